@@ -15,7 +15,7 @@ from apps.core.db.locks import ANY_WORK, BRIEF_SECONDS, Busy, Lock, Space, lock
 from apps.core.db.outages import contained
 from apps.core.time_budget import time_budget
 from apps.execution.models import Consumer, RunChange
-from apps.execution.orchestration.same_work import covers, note_reported_end, uses_date
+from apps.execution.orchestration.same_work import covers, uses_date
 from apps.execution.outbox import find_pending
 from apps.runs.models import REGULAR, Run, Scope
 from apps.runs.status import ACTIVE, Status
@@ -84,8 +84,6 @@ def _record(by_entry: dict[int, Evaluation], now: datetime) -> None:
         # Another tool's late report is out of date. Towpath's own runs can merely commit out of order.
         if is_watched and not _advance_watch(watches, run, now) and run.is_external:
             continue
-        if run.is_external:
-            note_reported_end(run)
         for kind, recovery in evaluation.recoveries.items():
             if (run.workflow_id, kind) in open_kinds:
                 with contained(f"close an incident after run {run.pk}"), transaction.atomic():

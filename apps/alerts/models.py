@@ -15,6 +15,7 @@ class Kind(models.TextChoices):
     FAILED = "failed"
     LATE = "late"
     MISSING = "missing"
+    STALE = "stale"
     TOO_LONG = "too_long", "Running too long"
     NO_ROWS = "no_rows", "No rows"
     FEWER_ROWS = "fewer_rows", "Far fewer rows"

@@ -14,10 +14,10 @@ from apps.core.formats import format_duration
 from apps.core.time_budget import time_budget
 from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
+from apps.workflows.freshness import GRACE
 from apps.workflows.models import Schedule
 from apps.workflows.validity import get_valid_definition
 
-GRACE = timedelta(minutes=15)
 MIN_OVERRUN = timedelta(minutes=5)
 MIN_TIMED_RUNS = 5
 TIMED_RUNS = 30
@@ -117,6 +117,8 @@ def _check_silences(now: datetime) -> None:
 def _check_silence(watch: Watch, now: datetime) -> tuple[datetime | None, str]:
     """Return when to check the workflow again, and the reason for an alert, if any."""
     definition = get_valid_definition(watch.workflow)
+    if definition and definition.expect:
+        return None, ""  # It has said how long a silence may be, and gets a Stale alert.
     if definition and definition.is_stream:
         return None, ""  # Most of its history is gone, and with it the usual gaps.
     runs = Run.objects.regular().filter(workflow=watch.pk)

@@ -10,6 +10,7 @@ from apps.alerts.models import Round
 from apps.alerts.overdue import check_overdue, delete_expired
 from apps.alerts.routes import route_incidents
 from apps.alerts.slots import check_slots
+from apps.alerts.stale import check_stale
 from apps.core import broker, periodic
 from apps.core.db.locks import database_now
 from apps.workflows.models import DEFAULT_AGENT
@@ -28,6 +29,7 @@ def watch_for_alerts() -> None:
     if has_checked := _claim_if_due("sweep", OVERDUE_INTERVAL, now):
         revisit_quiet_streams()
         check_overdue(now)
+        check_stale(now)
         check_slots(now)
         if _claim_if_due("tidy", CLEANUP_INTERVAL, now):
             delete_expired(now)

@@ -28,6 +28,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
 from apps.runs.models import Run
+from apps.workflows.freshness import lock_freshness, update
 from apps.workflows.models import Workflow
 
 MAX_CHANNELS = 50
@@ -224,5 +225,7 @@ def dismiss(*, member: Member, incident: Incident, shown_run: str | None = None)
         if failures.exclude(pk__in=Run.objects.restrict(member, Action.RUN)).exists():
             raise Refused("It also stands for runs that your role may not restart. Ask an admin.")
         count = failures.count() if incident.kind in FINDING_KINDS else failures.update(is_unresolved=False)
+        if incident.kind == Kind.DIFFERENCES:
+            update(lock_freshness(incident.workflow_id), differences_dismissed_at=now)
         close(Incident.objects.filter(pk=incident.pk), f"{member} dismissed it.", now)
         audit.record(member, "alerts.dismiss", incident.workflow, kind=incident.kind, runs=count)

@@ -40,6 +40,14 @@ def format_duration(duration: timedelta) -> str:
     return f"{hours} h {minutes:02} min"
 
 
+def format_age(age: timedelta) -> str:
+    """Format an age in one unit, rounded down."""
+    minutes = max(age // timedelta(minutes=1), 0)
+    if minutes < 120:
+        return f"{minutes} min" if minutes else "under 1 min"
+    return f"{minutes // 60} h" if minutes < 48 * 60 else f"{age.days:,} days"
+
+
 def format_count(count: int) -> str:
     return f"{count:,}"
 

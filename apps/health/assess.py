@@ -10,14 +10,15 @@ from urllib.parse import quote
 
 from django.db import models
 from django.db.models import Case, Count, F, Max, Q, QuerySet, Sum, TextField, Value, When
+from django.db.models.functions import Left
 
 from apps.health import reasons
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.verification.models import Verification
-from apps.workflows.freshness import GRACE, find_outdated, plan
-from apps.workflows.models import Freshness, LastOutcome, Workflow
+from apps.workflows.freshness import GRACE, OUTDATED, plan
+from apps.workflows.models import Freshness, LastOutcome, Limit, Workflow
 
 
 class Health(models.TextChoices):
@@ -102,11 +103,17 @@ def _find_failures(ids: QuerySet[Workflow, Any]) -> dict[int, tuple[str, int, st
     unresolved = Run.objects.unresolved().filter(workflow__in=ids, backfill=None).order_by()
     newest = unresolved.values("workflow").annotate(last=Max("pk")).values("last")
     runs = Run.objects.filter(pk__in=newest).order_by()
+    fields = (
+        "workflow",
+        "pk",
+        "error_code",
+        "status",
+        "error_step",
+        Left("error", reasons.MAX_ERROR_LENGTH + 1),
+    )
     return {
-        workflow: (reasons.explain_failure(pk, status, step, code), pk, code)
-        for workflow, pk, status, step, code in runs.values_list(
-            "workflow", "pk", "status", "error_step", "error_code"
-        )
+        workflow: (reasons.explain_failure(pk, *facts), pk, code)
+        for workflow, pk, code, *facts in runs.values_list(*fields)
     }
 
 
@@ -130,41 +137,50 @@ def _explain_paused(ids: QuerySet[Workflow, Any]) -> dict[int, str]:
 
 def explain_stale(ids: QuerySet[Workflow, Any], now: datetime) -> dict[int, tuple[str, int | None]]:
     """Return, for each stale workflow, the reason and the run that shows the cause."""
-    rows = Freshness.objects.filter(workflow__in=ids)
+    own = Freshness.objects.filter(workflow__in=ids)
     # Until the scheduler has stored them, as after an upgrade or a change of time zone.
-    outdated = {row.pk: row for row in (rows & find_outdated()).select_related("workflow__tenant")}
+    outdated = own.filter(OUTDATED).select_related("workflow__tenant").in_bulk()
     unfired = Q(due_slot__lt=now - GRACE, workflow__schedule__next_slot__lte=F("due_slot"))
-    rows = rows.filter(Q(stale_at__lte=now) | unfired | ~Q(time_zone=F("workflow__tenant__time_zone")))
+    rows = own.filter(Q(stale_at__lte=now) | unfired | OUTDATED)
     active = _find_active(rows.values("workflow"))
-    last = Run.objects.filter(pk__in=rows.values("last_run")).order_by()
     refusal = Case(When(status=Status.SKIPPED, then="warning"), default=Value(""), output_field=TextField())
-    refusals = dict(last.values_list("pk", refusal))
+    kept = dict(Run.objects.filter(pk__in=rows.values("last_run")).order_by().values_list("pk", refusal))
     found = {}
     for facts in map(reasons.Facts._make, rows.values_list(*reasons.FACT_FIELDS)):
         if row := outdated.get(facts.workflow):
             plan(row)
             facts = facts._replace(stale_at=row.stale_at, limit=row.limit, due_slot=row.due_slot)
-        is_late = bool(facts.next_slot and facts.next_slot < now - GRACE)
-        is_unfired = is_late and facts.due_slot and facts.next_slot and facts.next_slot <= facts.due_slot
-        if not (facts.stale_at and facts.stale_at <= now):
-            if not (is_unfired and facts.due_slot and facts.due_slot < now - GRACE):
-                continue
-            facts = facts._replace(limit="")
-        run = facts.last_run if facts.last_run in refusals else None
-        if under_way := active.get(facts.workflow):
-            cause, run = reasons.explain_active(*under_way), under_way[0]
-        elif facts.last_outcome == LastOutcome.EMPTIED:
-            cause = ""
-        elif facts.is_enabled is False:
-            cause, run = reasons.explain_pause(facts.switched_at, facts.switched_by, facts.time_zone), None
-        elif is_late:
-            cause, run = reasons.NO_SCHEDULER, None
-        elif facts.last_outcome == LastOutcome.NEW_DATA:
-            cause, run = reasons.NO_RUN_SINCE, None
-        else:
-            cause = f"{reasons.LAST_RUN[facts.last_outcome]} {refusals.get(run, '')}"
-        found[facts.workflow] = f"{reasons.explain_limit(facts)} {cause}".strip(), run
+        if _is_stale(facts, now):
+            cause, run = _find_cause(facts, active.get(facts.workflow), kept, now)
+            found[facts.workflow] = f"{reasons.explain_limit(facts)} {cause}".strip(), run
     return found
+
+
+def _is_stale(facts: reasons.Facts, now: datetime) -> bool:
+    if facts.stale_at and facts.stale_at <= now:
+        return True
+    # A slot that was never started need not wait for the one after it.
+    return bool(facts.next_slot and facts.due_slot and facts.next_slot <= facts.due_slot < now - GRACE)
+
+
+def _find_cause(
+    facts: reasons.Facts, active: tuple[int, str, str] | None, kept: dict[int, str], now: datetime
+) -> tuple[str, int | None]:
+    """`kept` holds the last runs that have not been deleted, each with the reason if it was refused."""
+    run = facts.last_run if facts.last_run in kept else None
+    if active:
+        return reasons.explain_active(*active), active[0]
+    if facts.limit == Limit.EMPTIED:
+        return "", run
+    if facts.is_enabled is False:
+        return reasons.explain_pause(facts.switched_at, facts.switched_by, facts.time_zone), None
+    if facts.next_slot and facts.next_slot < now - GRACE:
+        return reasons.NO_SCHEDULER, None
+    if facts.is_after and facts.last_outcome in ("", LastOutcome.NEW_DATA):
+        return reasons.NO_INPUT, None
+    if facts.last_outcome == LastOutcome.NEW_DATA:
+        return reasons.NO_RUN_SINCE, None
+    return f"{reasons.LAST_RUN[facts.last_outcome]} {kept[run] if run else ''}", run
 
 
 def _find_active(ids: QuerySet[Freshness, Any]) -> dict[int, tuple[int, str, str]]:

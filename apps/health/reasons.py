@@ -1,17 +1,21 @@
-"""The sentences that explain a workflow's health. They go into alerts, so none quotes an error or a row."""
+"""Sentences that explain a workflow's health. Those on staleness go into alerts, and quote no error."""
 
 from datetime import datetime
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
+
+from django.db.models import BooleanField, ExpressionWrapper, Q
 
 from apps.runs.status import ACTIVE, Status
 from apps.workflows.models import LastOutcome, Limit
 
+MAX_ERROR_LENGTH = 300
 SUSPENDED = "Its tenant is suspended."
 NEVER_RUN = "It has never run."
 NO_SUCCESS = "No run has succeeded yet."
 NO_RUN_SINCE = "No run has come since."
+NO_INPUT = "It is waiting for new data in what its `after` names."
 NO_SCHEDULER = "Its slot was not started: the scheduler is down or behind."
 HIDDEN = "The cause is in a run that your role may not see."
 LAST_RUN: dict[str, str] = {
@@ -47,12 +51,14 @@ class Facts(NamedTuple):
     next_slot: datetime | None
     switched_at: datetime | None
     switched_by: str | None
+    is_after: bool | None
 
 
-FACT_FIELDS = (
-    *Facts._fields[:-5],
-    "workflow__tenant__time_zone",
-    *(f"workflow__schedule__{name}" for name in Facts._fields[-4:]),
+FACT_FIELDS: tuple[Any, ...] = (
+    *("workflow", "max_age", "fresh_by", "data_as_of", "last_run", "last_outcome"),
+    *("due_slot", "stale_at", "limit", "workflow__tenant__time_zone"),
+    *(f"workflow__schedule__{name}" for name in ("is_enabled", "next_slot", "switched_at", "switched_by")),
+    ExpressionWrapper(Q(workflow__schedule__rule__has_key="inputs"), BooleanField()),
 )
 
 
@@ -86,7 +92,7 @@ def explain_pause(at: datetime | None, by: str | None, time_zone: str) -> str:
     return f"Its schedule was switched off by {by} on {format_moment(at, time_zone)}."
 
 
-def explain_failure(run_id: int, status: str, step: str, code: str) -> str:
+def explain_failure(run_id: int, status: str, step: str, error: str) -> str:
     if status in ACTIVE:
         return f"Run {run_id} failed, and is being restarted."
     if status == Status.CANCELLED:
@@ -94,7 +100,9 @@ def explain_failure(run_id: int, status: str, step: str, code: str) -> str:
     # Steps further down may be those of a workflow of another type.
     place = f" at the step {step.partition('/')[0][:100]}" if step else ""
     ended = "failed" if status == Status.FAILED else "ended in error"
-    return f"Run {run_id} {ended}{place}{f' ({code})' if code else ''}."
+    line = error.partition("\n")[0]
+    cut = f"{line[:MAX_ERROR_LENGTH]}…" if line[MAX_ERROR_LENGTH:] else line
+    return f"Run {run_id} {ended}{place}{f': {cut}' if cut else '.'}"
 
 
 def explain_differences(rows: int, tables: int) -> str:

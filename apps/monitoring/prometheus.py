@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from itertools import product
 from typing import Any
 
-from django.db.models import Count, Min, Sum
+from django.db.models import Count, F, Min, Sum
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -32,17 +32,19 @@ AGENT_GAUGES = {
 }
 
 
-def render_metrics() -> bytes:
-    return generate_latest(SiteCollector())
+def render_metrics(*others: Collector) -> bytes:
+    return b"".join(map(generate_latest, (SiteCollector(), *others)))
 
 
 class SiteCollector(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         now = database_now()
         schedulers = find_living(ProcessHeartbeat.Kind.SCHEDULER).count()
-        yield _gauge("clocks", "Schedulers that are answering.", [], {(): schedulers})
+        yield make_gauge("clocks", "Schedulers that are answering.", [], {(): schedulers})
         backlog = find_pending(Consumer.ROLLUPS).count()
-        yield _gauge("rollup_backlog", "Changes to runs that the sums do not hold yet.", [], {(): backlog})
+        yield make_gauge(
+            "rollup_backlog", "Changes to runs that the sums do not hold yet.", [], {(): backlog}
+        )
         yield from _measure_agents(now)
         yield from _measure_tenants(now)
         yield from _measure_logs()
@@ -52,11 +54,11 @@ def _measure_agents(now: datetime) -> Iterator[GaugeMetricFamily]:
     health = check_health([Agent(name=DEFAULT_AGENT), *Agent.objects.exclude(name=DEFAULT_AGENT)], None)
     for name, (attribute, description) in AGENT_GAUGES.items():
         values = {(agent,): getattr(one, attribute) for agent, one in health.items()}
-        yield _gauge(name, description, ["agent"], values)
+        yield make_gauge(name, description, ["agent"], values)
     ready = Node.objects.filter(ready_at__lte=now).order_by().values_list("agent")
     oldest: dict[str, datetime] = dict(ready.annotate(Min("ready_at")))
     waits = {(agent,): (now - oldest.get(agent, now)).total_seconds() for agent in health}
-    yield _gauge("queue_wait_seconds", "How long the oldest queued node has waited.", ["agent"], waits)
+    yield make_gauge("queue_wait_seconds", "How long the oldest queued node has waited.", ["agent"], waits)
 
 
 def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
@@ -69,16 +71,16 @@ def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
 
     runs, labels = Run.objects.order_by().values_list("tenant", "status"), ["tenant", "status"]
     active = runs.filter(status__in=ACTIVE).annotate(Count("pk"))
-    yield _gauge("runs_active", "Runs that have not ended.", labels, fill_zeros(active, ACTIVE))
+    yield make_gauge("runs_active", "Runs that have not ended.", labels, fill_zeros(active, ACTIVE))
     # With only one end to the range, SQLite would rather walk an index of all runs.
     hour = (now - timedelta(hours=1), now + timedelta(days=1))
     ended = runs.filter(finished_at__range=hour).annotate(Count("pk"))
-    yield _gauge("runs_ended_1h", "Runs that ended in the last hour.", labels, fill_zeros(ended, ENDED))
+    yield make_gauge("runs_ended_1h", "Runs that ended in the last hour.", labels, fill_zeros(ended, ENDED))
 
     day = (to_quarter(now - timedelta(days=1)), to_quarter(now))
     sums = Rollup.objects.filter(quarter__range=day).values_list("tenant").annotate(*map(Sum, FIGURES))
     rows = ((tenant, *pair) for tenant, *totals in sums for pair in zip(FIGURES, totals, strict=True))
-    yield _gauge(
+    yield make_gauge(
         "rows_24h",
         "Rows of runs that ended in the last day.",
         ["tenant", "outcome"],
@@ -87,7 +89,9 @@ def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
     failures = Share.objects.filter(is_failure=True, quarter__range=day).values_list("tenant")
     failed: dict[int, int] = dict(failures.annotate(Count("workflow", distinct=True)))
     values = {(slug,): failed.get(pk, 0) for pk, slug in slugs.items()}
-    yield _gauge("workflows_failed_24h", "Workflows with a failed run in the last day.", ["tenant"], values)
+    yield make_gauge(
+        "workflows_failed_24h", "Workflows with a failed run in the last day.", ["tenant"], values
+    )
 
     differing = Verification.objects.outstanding().order_by().values_list("workflow__tenant")
     changes = (
@@ -106,34 +110,34 @@ def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
         ),
     ):
         counts: dict[int, int] = dict(counted)
-        yield _gauge(
+        yield make_gauge(
             name, description, ["tenant"], {(slug,): counts.get(pk, 0) for pk, slug in slugs.items()}
         )
 
 
 def _measure_logs() -> Iterator[GaugeMetricFamily]:
-    """Only tenants that follow a log have these, since a lag of 0 would claim that the others are current."""
-    subscriptions = list(Subscription.objects.defer("source", "sealed_secrets"))
+    """Only those that follow a log have these, since a lag of 0 would claim that the others are current."""
+    subscriptions = list(
+        Subscription.objects.defer("source", "sealed_secrets").annotate(name_now=F("workflow__name"))
+    )
     live = [one for one in subscriptions if not (one.retired_at or one.is_stray)]
     slots = [one for one in subscriptions if one.has_slot]
-    for name, description, values in (
-        (
-            "cdc_lag_seconds",
-            "The greatest lag of a step that follows a log.",
-            [(one.tenant_slug, one.lag_seconds) for one in live],
-        ),
-        (
-            "cdc_retained_bytes",
-            "The most WAL that one replication slot retained when it was last measured.",
-            [(one.tenant_slug, one.retained or 0) for one in slots],
-        ),
-    ):
-        yield _gauge(name, description, ["tenant"], {(slug,): value for slug, value in sorted(values)})
+    # Sorted, so that the greatest of each label's values is kept.
+    lags = sorted(((one.tenant_slug, one.name_now or one.workflow_name), one.lag_seconds) for one in live)
+    description = "The greatest lag of a workflow's steps that follow a log."
+    yield make_gauge("cdc_lag_seconds", description, ["tenant", "workflow"], dict(lags))
+    retained = sorted(((one.tenant_slug,), one.retained or 0) for one in slots)
+    description = "The most WAL that one replication slot retained when it was last measured."
+    yield make_gauge("cdc_retained_bytes", description, ["tenant"], dict(retained))
     leftovers = Subscription.objects.leftovers().count()
-    yield _gauge("cdc_leftover_slots", "Replication slots that no step needs any more.", [], {(): leftovers})
+    yield make_gauge(
+        "cdc_leftover_slots", "Replication slots that no step needs any more.", [], {(): leftovers}
+    )
 
 
-def _gauge(name: str, description: str, labels: list[str], values: Mapping[Any, float]) -> GaugeMetricFamily:
+def make_gauge(
+    name: str, description: str, labels: list[str], values: Mapping[Any, float]
+) -> GaugeMetricFamily:
     family = GaugeMetricFamily(f"towpath_{name}", description, labels=labels)
     for key, value in sorted(values.items()):
         family.add_metric(key, value)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet, Subquery, Value
+from django.db.models.functions import Coalesce
 
 from apps.alerts.models import Finding, Incident, Kind
 from apps.core import broker
@@ -128,8 +129,18 @@ def _thin_streams(tenant: Tenant) -> Iterator[bool]:
 
 def _find_removable(tenant: Tenant, days: float) -> QuerySet[Run]:
     runs = _find_old(tenant, days).exclude(pk__in=_list_latest(tenant))
+    runs = runs.filter(Q(is_unresolved=False) | Exists(_find_same_failures()))
     # Without its finding, an open alert would report a recovery although nobody redid the work.
     return runs.exclude(pk__in=Finding.objects.filter(incident__closed_at=None).values("run"))
+
+
+def _find_same_failures() -> QuerySet[Run]:
+    """Return a subquery of the later unresolved runs that keep an alert open for the outer run's work."""
+    same = {name: OuterRef(name) for name in ("workflow", "status", "parameters", "for_date", "error_step")}
+    later = Run.objects.filter(is_unresolved=True, pk__gt=OuterRef("pk"), backfill=None, **same)
+    return later.alias(key=Coalesce("work_key", Value(""))).filter(
+        key=Coalesce(OuterRef("work_key"), Value(""))
+    )
 
 
 def _find_old(tenant: Tenant, days: float) -> QuerySet[Run]:

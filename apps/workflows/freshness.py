@@ -9,9 +9,11 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from django.db import transaction
-from django.db.models import F, QuerySet
+from django.db.models import F, Q, QuerySet
 
+from apps.core.db.outages import contained
 from apps.core.db.prepared import prepared, store
+from apps.core.time_budget import time_budget
 from apps.engine.definition.durations import parse_age
 from apps.engine.definition.expect import find_daily_deadline
 from apps.engine.definition.schedule import ScheduleSpec
@@ -20,7 +22,9 @@ from apps.workflows.models import Freshness, LastOutcome, Limit, Schedule, Workf
 
 GRACE = timedelta(minutes=15)  # how long a run may be overdue before it counts as late
 PLANNED_FIELDS = ("time_zone", "due_slot", "stale_at", "limit")
-REPLANNED_AT_ONCE = 200
+# The rows that were planned in another time zone than their tenant's, or never.
+OUTDATED = ~Q(time_zone=F("workflow__tenant__time_zone"))
+BUDGET_SECONDS = 1.0
 
 
 def sync_expect(workflow: Workflow, definition: Definition) -> None:
@@ -32,8 +36,9 @@ def sync_expect(workflow: Workflow, definition: Definition) -> None:
 def sync_slots(workflow_id: int, schedule: Schedule | None, now: datetime) -> None:
     """Start counting a schedule's slots afresh, after it was changed, switched, restored or removed."""
     schedule = schedule if schedule and schedule.is_timed else None
-    since = now if schedule and schedule.is_enabled else None
-    update(lock_freshness(workflow_id), rule=schedule.rule if schedule else {}, slots_since=since)
+    rule = schedule.rule if schedule and schedule.is_timed else {}
+    since = now if schedule and rule and schedule.is_enabled else None
+    update(lock_freshness(workflow_id), rule=rule, slots_since=since)
 
 
 def lock_freshness(workflow_id: int) -> Freshness:
@@ -72,7 +77,9 @@ def _find_limits(
     """Return the slot whose run is awaited, if slots are what counts, and when each limit is broken."""
     schedule = ScheduleSpec.model_validate(row.rule) if row.rule else None
     since, slot = row.data_as_of or created_at, None
-    limits: dict[str, datetime | None] = {Limit.EMPTIED: row.emptied_at}
+    limits: dict[str, datetime | None] = {}
+    if row.emptied_at and row.emptied_at >= (row.ended_well_at or row.emptied_at):
+        return None, {Limit.EMPTIED: row.emptied_at}
     if row.max_age:
         limits[Limit.MAX_AGE] = since + parse_age(row.max_age)
     if row.fresh_by:
@@ -87,13 +94,9 @@ def _find_limits(
     return slot, limits
 
 
-def find_outdated() -> QuerySet[Freshness]:
-    """Return the rows that were planned in another time zone than their tenant's, or never."""
-    return Freshness.objects.exclude(time_zone=F("workflow__tenant__time_zone"))
-
-
 def replan_outdated() -> None:
-    for pk in find_outdated().values_list("pk", flat=True)[:REPLANNED_AT_ONCE]:
-        with transaction.atomic():
+    ids = Freshness.objects.filter(OUTDATED).values_list("pk", flat=True)
+    for pk, _ in zip(ids, time_budget(BUDGET_SECONDS), strict=False):
+        with contained(f"find when workflow {pk} turns stale"), transaction.atomic():
             for row in _lock(pk):
                 update(row)

@@ -228,7 +228,7 @@ class Freshness(models.Model):
     data_as_of = models.DateTimeField(null=True)
     data_run = models.BigIntegerField(null=True)
     ended_well_at = models.DateTimeField(null=True)  # with a success, or with No Work
-    emptied_at = models.DateTimeField(null=True)  # by Truncate and Reset, until a run succeeds
+    emptied_at = models.DateTimeField(null=True)  # by Truncate and Reset
     last_run = models.BigIntegerField(null=True)
     last_outcome = models.CharField(max_length=15, blank=True)
     differences_dismissed_at = models.DateTimeField(null=True)

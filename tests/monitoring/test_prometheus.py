@@ -19,7 +19,7 @@ def test_only_the_sites_token_opens_the_metrics(client, settings, tenant_admin):
 
 def test_the_metrics_say_what_happened(transactional_db, client, settings, prices, inbox, globex):
     settings.TOWPATH_METRICS_TOKEN = "site-secret"
-    run_now(prices)
+    loaded = run_now(prices)
     (inbox / "prices.csv").unlink()
     run_now(prices)
     update_rollups()
@@ -31,8 +31,11 @@ def test_the_metrics_say_what_happened(transactional_db, client, settings, price
         for one in family.samples
     }
     assert found.pop("queue_wait_seconds default") > 0
+    assert found.pop("workflow_data_timestamp_seconds acme prices") == loaded.new_data_at.timestamp()
     assert found["clocks"] == found["rows_24h globex loaded"] == 0
     assert {name: value for name, value in found.items() if value} == {
+        "workflow_health acme failing prices": 1,
+        "workflow_unhealthy acme prices": 1,
         "workers default": 1,
         "worker_slots default": 4,
         "nodes_queued default": 1,

@@ -233,6 +233,7 @@ API = [
     ("GET", "schedules/", everyone()),
     ("POST", "schedules/switch/", everyone(), {"workflows": ["{workflow}"], "enabled": True}),
     ("GET", "agents/", everyone()),
+    ("GET", "status/", everyone()),
     ("GET", "locks/", everyone()),
     ("POST", "locks/{lock}/release/", admins(409)),  # it only waits
     ("GET", "runs/", everyone()),

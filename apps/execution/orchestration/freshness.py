@@ -3,9 +3,10 @@
 from datetime import UTC, date, datetime, time
 from typing import Any
 
+from apps.core.db.locks import database_now
 from apps.core.db.prepared import fetch
 from apps.engine.definition.reset import ResetSpec
-from apps.execution.orchestration.same_work import uses_date
+from apps.execution.orchestration.same_work import note_reported_end, uses_date
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, ENDED_WELL, STILL_ACTIVE, SUCCEEDED, Status
@@ -52,8 +53,6 @@ def _record(row: Freshness, run: Run, ended: Run | Node, version: Version | None
     outcome = _describe_end(run, ended)
     if ended.status in ENDED_WELL:
         changes["ended_well_at"] = max(ended.finished_at, row.ended_well_at or ended.finished_at)
-    if ended.status in SUCCEEDED and row.emptied_at and ended.finished_at > row.emptied_at:
-        changes["emptied_at"] = None
     if ended.status in SUCCEEDED and ended.new_data_at:
         as_of = _date_data(run, ended.new_data_at, version)
         if as_of >= (row.data_as_of or as_of):
@@ -98,18 +97,37 @@ def _record_truncate(run: Run) -> None:
 
 def _record_undo(undo: Run) -> None:
     """Take the data's age back to the load before, if the run that was undone had brought the latest."""
-    undone = undo.system_steps[0]["undo"]["run"]
-    if not Run.objects.filter(pk=undone).exclude(undone_in=[]).exists():
+    undone = Run.objects.filter(pk=undo.system_steps[0]["undo"]["run"]).exclude(undone_in=[]).first()
+    if undone is None:
         return
     row = lock_freshness(undo.workflow_id)
-    if row.data_run != undone:
+    loaded_at = undone.new_data_at or undone.finished_at
+    if undone.pk != row.data_run and loaded_at != row.data_as_of:
         return
-    runs = undo.workflow.runs
-    kept = runs.regular().filter(status__in=SUCCEEDED, undone_in=[]).exclude(new_data_at=None)
+    # A run that finished the undone one's work has the same time.
+    kept = undo.workflow.runs.regular().filter(status__in=SUCCEEDED, new_data_at__lt=loaded_at)
+    kept = kept.filter(undone_in=[], new_data_at__gt=row.emptied_at or undo.workflow.created_at)
     found = [
         (_date_data(run, run.new_data_at, run.version), run.pk)
         for run in (kept.order_by("new_data_at").last(), kept.order_by("for_date", "new_data_at").last())
         if run and run.new_data_at
     ]
-    data_as_of, data_run = max(found, default=(None, None))
+    data_as_of, data_run = max(found) if found else (None, None)
     update(row, data_as_of=data_as_of, data_run=data_run, last_run=undo.pk, last_outcome=LastOutcome.UNDONE)
+
+
+def record_reported_end(run: Run) -> None:
+    """Record the end of another tool's job. Reports may come out of order, or correct an earlier one."""
+    runs, now = run.workflow.runs.exclude(finished_at=None), database_now()
+    row = lock_freshness(run.workflow_id)
+    changes: dict[str, Any] = {}
+    # Its clock may be ahead.
+    if not runs.filter(finished_at__gt=run.finished_at, finished_at__lte=now).exists():
+        note_reported_end(run)
+        changes |= {"last_run": run.pk, "last_outcome": OUTCOMES.get(run.status, LastOutcome.NEW_DATA)}
+    is_corrected = row.data_run == run.pk
+    best = runs.filter(status__in=SUCCEEDED).order_by("finished_at").last() if is_corrected else run
+    at = min(best.finished_at, now) if best and best.finished_at and best.status in SUCCEEDED else None
+    if is_corrected or (at and at >= (row.data_as_of or at)):
+        changes |= {"data_as_of": at, "ended_well_at": at, "data_run": best and best.pk}
+    update(row, **changes)

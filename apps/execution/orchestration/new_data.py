@@ -61,6 +61,6 @@ def _has_copies(definition: Definition, nodes: QuerySet[Node]) -> bool:
 @prepared
 def _peek_last_two(workflow_id: int, run_id: int) -> QuerySet[Run, Any]:
     loaded_alone = Q(scope=Scope.SINGLE_NODE, new_data_at__isnull=False)
-    runs = Run.objects.filter(REGULAR | loaded_alone, workflow=workflow_id, pk__lte=run_id)
+    runs = Run.objects.filter(REGULAR | loaded_alone, workflow=workflow_id, pk__lte=run_id, undone_at=None)
     runs = runs.exclude(status__in=[Status.NO_WORK, Status.SKIPPED]).order_by("-id")
     return runs.values_list("new_data_at", "status", "scope")[:2]

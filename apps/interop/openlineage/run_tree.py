@@ -12,6 +12,7 @@ from django.db.models import QuerySet
 from apps.core.db.prepared import fetch, prepared, store
 from apps.core.errors import Invalid
 from apps.execution.actions.delete import erase_runs
+from apps.execution.orchestration.freshness import record_reported_end
 from apps.execution.outbox import publish_end, publish_recount
 from apps.interop.models import Report
 from apps.interop.openlineage.events import Facts, merge
@@ -186,6 +187,7 @@ class RunTree:
         if "workflow_id" in fields:
             delete_if_unused(run.workflow_id)
         if fields["status"] not in ACTIVE:
+            record_reported_end(Run.objects.get(pk=run.pk))
             publish_end(run.pk, fields["status"])
         elif not run.is_active:
             publish_recount(run.pk)

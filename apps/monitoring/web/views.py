@@ -14,6 +14,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_GET
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from apps.health.prometheus import HealthCollector
 from apps.monitoring.figures import Line, MemberDashboard
 from apps.monitoring.prometheus import render_metrics
 from apps.monitoring.web import parts
@@ -103,4 +104,4 @@ def serve_metrics(request: HttpRequest) -> HttpResponse:
     if scheme.lower() != "bearer" or not constant_time_compare(token.strip(), settings.TOWPATH_METRICS_TOKEN):
         advice = "Send the site's metrics token as a Bearer token.\n"
         return HttpResponse(advice, "text/plain", 401, headers={"WWW-Authenticate": "Bearer"})
-    return HttpResponse(render_metrics(), CONTENT_TYPE_PLAIN_0_0_4)
+    return HttpResponse(render_metrics(HealthCollector()), CONTENT_TYPE_PLAIN_0_0_4)

@@ -7,6 +7,7 @@ from apps.alerts.api import views as alerts
 from apps.connections.api.uploads import UploadViewSet
 from apps.connections.api.views import AddSiteDatabase, ConnectionViewSet, TryAddress
 from apps.exports.api import ExportDetail, ExportFile, serve_export
+from apps.health.api.status import StatusViewSet
 from apps.interop.api.labkey import ConvertLabKey
 from apps.interop.api.openlineage import BatchIntake, EventIntake
 from apps.locks.api.views import LockViewSet
@@ -40,6 +41,7 @@ router.register("alert-mutes", alerts.MuteViewSet, basename="api-mute")
 router.register("alert-channels", alerts.ChannelViewSet, basename="api-channel")
 router.register("alert-rules", alerts.RuleViewSet, basename="api-rule")
 router.register("alert-deliveries", alerts.DeliveryViewSet, basename="api-delivery")
+router.register("status", StatusViewSet, basename="api-status")
 router.register("locks", LockViewSet, basename="api-lock")
 router.register("schedules", ScheduleViewSet, basename="api-schedule")
 router.register("schedules", ScheduleSelectionViewSet, basename="api-schedules")

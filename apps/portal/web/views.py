@@ -12,6 +12,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from apps.core.errors import Refused
+from apps.health.web.status import HealthLine
 from apps.portal.models import HOME, Layout
 from apps.portal.web import layouts
 from apps.portal.web.switcher import list_places
@@ -50,7 +51,9 @@ class LayoutPage(Page):
 
     def get_panels(self) -> Sequence[Panel]:
         parts = map(webparts.registry.get, self.layout.parts)
-        return [part.panel_class(self.request) for part in parts if part]
+        # The home page's line is no web part, so that no layout can lack it.
+        line = [HealthLine(self.request)] if self.layout.is_home else []
+        return [*line, *(part.panel_class(self.request) for part in parts if part)]
 
     def get_context(self) -> dict[str, Any]:
         request, placed = self.request, self.layout.parts
@@ -59,6 +62,7 @@ class LayoutPage(Page):
             "layout": self.layout,
             "is_arranging": request.member.is_admin and get_mode_key(request) in request.session,
             "placed": [(name, webparts.registry.get(name)) for name in placed],
+            "has_parts": any(name in webparts.registry for name in placed),
             "offered": sorted((p.title, name) for name, p in webparts.registry.items() if name not in placed),
             # The button that was pressed gets the focus back, so that it can be pressed again.
             "focus": request.session.pop("page_admin_focus", ""),

@@ -34,6 +34,7 @@ VERSIONS_PER_PAGE = 10
 # What a new workflow starts from, by the kind of its step. The two connections are filled in.
 STARTERS = {
     "copy": """name: orders
+# expect: {{max_age: 26h, fresh_by: "07:00"}}  # Alerts you when its data is stale.
 steps:
   - id: load
     copy:

@@ -1,3 +1,4 @@
+from apps.health.web.filters import HealthFilter
 from apps.runs.status import Status
 from apps.ui import filters
 
@@ -9,6 +10,7 @@ class WorkflowFilterSet(filters.FilterSet):
     enabled = filters.ValueListFilter(
         "schedule__is_enabled", column="enabled", label="Enabled", choices=SWITCHED
     )
+    health = HealthFilter(column="health")
     status = filters.ValueListFilter(
         "last_status", column="status", label="Last Status", choices=Status.choices
     )

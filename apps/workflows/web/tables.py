@@ -9,6 +9,8 @@ from django.utils.html import format_html
 
 from apps.core.formats import format_watermark
 from apps.execution.actions.verify import explain_nothing_to_verify
+from apps.health.assess import Assessment
+from apps.health.web.status import render_age, render_health
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
@@ -34,6 +36,7 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
     enabled = tables.Column(
         "Enabled", accessor="schedule", order_by="schedule__is_enabled", default="", attrs=styled("tp-tight")
     )
+    health = tables.Column("Health", accessor="assessment", orderable=False, attrs=styled("tp-health"))
     status = tables.Column(
         "Last Status",
         accessor="latest__run",
@@ -63,6 +66,10 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
         context = {"workflow": record, "refusal": self.request.member.explain_denial("run", record.type_id)}
         return render_to_string("workflows/switch.html", context, self.request)
 
+    def render_health(self, value: Assessment) -> str:
+        badge = render_health(value.health, value.find_url(self.request.tenant.slug), title=value.reason)
+        return format_html("{}<small>{}</small>", badge, render_age(value.data_as_of))
+
     def render_status(self, value: Run) -> str:
         return status_badge(value.status, reverse("tenant:run", args=[value.pk]))
 
@@ -84,7 +91,7 @@ class ScheduleTable(WorkflowTable):
     actions = tables.Column("Links", empty_values=(), orderable=False, attrs=styled("tp-action"))
 
     class Meta:
-        exclude = ("source", "success", "checked")
+        exclude = ("source", "health", "success", "checked")
         sequence = ("name", "schedule", "enabled", "next", "last", "status", "actions")
 
     def render_schedule(self, value: str) -> str:  # type: ignore[override]

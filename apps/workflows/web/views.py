@@ -16,6 +16,7 @@ from apps.execution.actions import alter_table, reset, undo
 from apps.execution.actions.cursor_types import CursorType, explain_mixed_types, find_cursor_types
 from apps.execution.actions.set_range import explain_no_range, list_cursor_types, start_range, warn_of_repeats
 from apps.execution.actions.start import start_run
+from apps.health.web.status import WorkflowHealth
 from apps.nodes.web.panels import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
 from apps.runs.models import Run
@@ -63,6 +64,8 @@ class WorkflowPage(Page):
         replicates = definition.replicates.values() if definition else ()
         if any(spec.follows_log for spec in replicates) or self.workflow.subscriptions.exists():
             panels.insert(0, WorkflowLog(self.request, self.workflow))
+        if not self.workflow.archived_at:
+            panels.insert(0, WorkflowHealth(self.request, self.workflow))
         if definition and definition.steps_with_watermarks:
             panels.append(WorkflowWatermarks(self.request, self.workflow))
         if self.workflow.version and self.request.member.may(Action.VIEW_OBJECTS, self.workflow.type_id):

@@ -77,7 +77,7 @@ def test_a_slot_alerts_at_half_its_limit_and_is_dropped_past_it_without_losing_a
     assert "mirror" not in client_for(outsider).get("/t/globex/tasks/").text
     found = make_client(viewer).get("/api/v1/workflows/mirror/").json()
     assert (found["lag_seconds"] // 3600, found["logs"][0]["retained_bytes"]) == (2, 6 * 10**9)
-    assert b'towpath_cdc_lag_seconds{tenant="acme"} 72' in render_metrics()
+    assert b'towpath_cdc_lag_seconds{tenant="acme",workflow="mirror"} 72' in render_metrics()
     assert b'towpath_cdc_retained_bytes{tenant="acme"} 6e+09' in render_metrics()
     idle = run_now(mirror)
     assert (idle.status, reload(before).synced_at >= idle.queued_at) == ("no_work", True)
