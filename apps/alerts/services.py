@@ -1,11 +1,10 @@
-"""Channels, rules, mutes and dismissals. The actor is a tenant's member or a site admin."""
+"""Channels, rules, mutes and dismissals. The actor is a tenant's member, a site admin or the command line."""
 
 import re
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from django.contrib.auth.models import User
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.core.validators import validate_email
 from django.db import transaction
@@ -15,7 +14,7 @@ from django.utils import timezone
 from apps.alerts.incidents import close
 from apps.alerts.messages import TEST_SUBJECT
 from apps.alerts.models import FINDING_KINDS, Channel, Delivery, Incident, Kind, Medium, Mute, Rule
-from apps.connections.encryption import encrypt
+from apps.connections.encryption import decrypt, encrypt
 from apps.core.db.locks import database_now, lock_alerts, lock_tenant
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
@@ -24,7 +23,7 @@ from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 from apps.execution.models import Consumer
 from apps.execution.outbox import find_pending
-from apps.permissions import audit
+from apps.permissions import actors, audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
 from apps.runs.models import Run
@@ -38,13 +37,13 @@ MAX_URL_LENGTH = 4000
 MAX_TESTS_AN_HOUR = 60
 MAX_MUTE_HOURS = 24 * 366
 
-Actor = Member | User
+Actor = Member | actors.Actor
 
 
 def list_channels(actor: Actor) -> QuerySet[Channel]:
     if isinstance(actor, Member):
         return Channel.objects.restrict(actor, Action.VIEW)
-    return Channel.objects.filter(tenant=None) if actor.is_superuser else Channel.objects.none()
+    return Channel.objects.filter(tenant=None) if actors.is_site_admin(actor) else Channel.objects.none()
 
 
 def list_rules(actor: Actor) -> QuerySet[Rule]:
@@ -58,7 +57,7 @@ def list_deliveries(actor: Actor) -> QuerySet[Delivery]:
 def require_admin(actor: Actor, channel: Channel | None = None) -> None:
     if isinstance(actor, Member):
         actor.require_admin()
-    elif not actor.is_superuser:
+    elif not actors.is_site_admin(actor):
         raise PermissionDenied("The site's channels are for site admins.")
     if channel and not list_channels(actor).filter(pk=channel.pk).exists():
         raise PermissionDenied("That channel is not yours.")
@@ -103,8 +102,20 @@ def save_channel(
     return channel
 
 
+def read_url(channel: Channel) -> str:
+    """Return a channel's URL, which is a secret, or "" if it has none or its key is lost."""
+    try:
+        return decrypt(channel.sealed_url, owner=channel.name).get("url", "")
+    except StepError:
+        return ""
+
+
+def split_recipients(given: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"[^\s,;]+", " ".join(given))))
+
+
 def _check_recipients(given: Sequence[str]) -> list[str]:
-    addresses = list(dict.fromkeys(re.findall(r"[^\s,;]+", " ".join(given))))
+    addresses = split_recipients(given)
     if not 0 < len(addresses) <= MAX_RECIPIENTS:
         raise Invalid(f"An email channel needs from 1 to {MAX_RECIPIENTS} recipients.")
     for address in addresses:

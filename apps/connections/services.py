@@ -95,6 +95,25 @@ def change_connection(
     """
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
+    endpoint = revise_endpoint(connection, url=url, password=password, parts=parts)
+    if replace(endpoint, secrets={}) != connection.address:
+        _set_address(connection, member, endpoint)
+    elif endpoint.secrets != _read_secrets(connection):
+        connection.sealed_secrets = encrypt(endpoint.secrets)
+    if description is not None:
+        connection.description = description
+    validate_and_save(connection)
+    audit.record(member, "connection.change", connection, url=connection.display_url)
+    return connection
+
+
+def read_endpoint(connection: Connection) -> Endpoint:
+    """Return a connection's address and secrets, without permission to connect."""
+    return replace(connection.address, secrets=_read_secrets(connection))
+
+
+def revise_endpoint(connection: Connection, *, url: str, password: str = "", parts: Parts = None) -> Endpoint:
+    """Return the address and secrets that `change_connection` would store."""
     if connection.scheme == UPLOADS and (url != connection.display_url or password):
         raise Invalid(f"Connection {connection} holds the uploaded files, so its address cannot change.")
     endpoint = connection.address if connection.scheme == UPLOADS else _parse(connection.name, url, password)
@@ -102,20 +121,13 @@ def change_connection(
     public = [part.name for part in endpoint.kind.parts if part.name not in endpoint.kind.options]
     kept = {name: text for name, text in connection.options.items() if name in public}
     endpoint = attach(endpoint, {**kept, **parts})
-    secret_parts = [part for part in endpoint.kind.parts if part.secret]
-    if replace(endpoint, secrets={}) != connection.address:
-        if connection.sealed_secrets and not endpoint.secrets:
-            secrets = " or ".join(["password", *(part.title.lower() for part in secret_parts)])
-            raise Invalid(f"The address has changed, so enter the {secrets} again.")
-        _set_address(connection, member, endpoint)
-    elif endpoint.secrets or any(part.name in parts for part in secret_parts):
+    if replace(endpoint, secrets={}) == connection.address:
         stored = {name: text for name, text in _read_secrets(connection).items() if name not in parts}
-        connection.sealed_secrets = encrypt({**stored, **endpoint.secrets})
-    if description is not None:
-        connection.description = description
-    validate_and_save(connection)
-    audit.record(member, "connection.change", connection, url=connection.display_url)
-    return connection
+        return replace(endpoint, secrets={**stored, **endpoint.secrets})
+    if connection.sealed_secrets and not endpoint.secrets:
+        titles = (part.title.lower() for part in endpoint.kind.parts if part.secret)
+        raise Invalid(f"The address has changed, so enter the {' or '.join(['password', *titles])} again.")
+    return endpoint
 
 
 @transaction.atomic

@@ -4,7 +4,10 @@ import ipaddress
 import os
 import socket
 import sysconfig
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from stat import S_ISREG
@@ -33,6 +36,10 @@ SERVER_PATHS = (
     *(Path(__file__).parents[2] / package for package in ("apps", "config", "templates", "static")),
     *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "scripts")),
 )
+
+PARALLEL_LOOKUPS = 16
+
+_looked_up: ContextVar[Mapping[str, list[Address] | Exception]] = ContextVar("looked_up")
 
 
 def resolve_server(endpoint: Endpoint) -> list[str]:
@@ -147,7 +154,30 @@ def _is_socket(host: str) -> bool:
     return host.startswith(("/", "@"))
 
 
+@contextmanager
+def look_up_ahead(hosts: Collection[str]) -> Iterator[None]:
+    """Look hosts up in parallel. The block reuses the answers, so its transactions wait for none."""
+
+    def ask(host: str) -> list[Address] | Exception:
+        try:
+            return _look_up(host)
+        except (OSError, UnicodeError) as error:
+            return error
+
+    names = [host for host in hosts if host and not _is_socket(host)]
+    with ThreadPoolExecutor(PARALLEL_LOOKUPS) as pool:
+        token = _looked_up.set(dict(zip(names, pool.map(ask, names), strict=True)))
+    try:
+        yield
+    finally:
+        _looked_up.reset(token)
+
+
 def _look_up(host: str) -> list[Address]:
+    if isinstance(known := _looked_up.get({}).get(host), Exception):
+        raise known
+    if known:
+        return known
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(ipaddress.ip_address(entry[4][0]) for entry in found))
 

@@ -35,3 +35,9 @@ def get_channel(by: Actor) -> Channel:
     if isinstance(by, SiteAdmin):
         return Channel(by.channel)
     return Channel.BROWSER if by else Channel.COMMAND
+
+
+def is_site_admin(by: Actor) -> bool:
+    """The command line counts as one."""
+    user = get_user(by)
+    return user is None or user.is_superuser

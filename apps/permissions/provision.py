@@ -27,7 +27,7 @@ def create_tenant(*, slug: str, name: str = "", time_zone: str = "UTC", by: Acto
 @transaction.atomic
 def change_tenant(*, member: Member, name: str, time_zone: str, max_running_nodes: int) -> None:
     member.require_site_admin()
-    tenant = Tenant.objects.select_for_update().get(pk=member.tenant_id)
+    tenant = Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
     tenant.name, tenant.time_zone, tenant.max_running_nodes = name, time_zone, max_running_nodes
     validate_and_save(tenant)
     audit.record(member, "tenant.change", tenant.slug, name=name, zone=time_zone, cap=max_running_nodes)

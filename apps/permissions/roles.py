@@ -26,12 +26,16 @@ BUILT_IN_ROLES = {
 }
 
 
-def install_roles(tenant: Tenant) -> None:
-    """Give a new tenant its own copies of the built-in roles, which its admins may then change."""
+def install_types() -> None:
     WorkflowType.objects.bulk_create(
         [WorkflowType(name=name, description=text) for name, text in BUILT_IN_TYPES.items()],
         ignore_conflicts=True,
     )
+
+
+def install_roles(tenant: Tenant) -> None:
+    """Give a new tenant its own copies of the built-in roles, which its admins may then change."""
+    install_types()
     roles = Role.objects.bulk_create(
         Role(tenant=tenant, name=name, is_admin=name == "admin") for name in BUILT_IN_ROLES
     )

@@ -10,6 +10,7 @@ from apps.engine.definition.base import suggest
 from apps.permissions import audit
 from apps.permissions.actors import Actor
 from apps.permissions.members import act_as
+from apps.permissions.models import Member
 from apps.tenants.models import Tenant
 from apps.workflows.models import DEFAULT_AGENT, Agent, AgentQuerySet
 
@@ -54,7 +55,14 @@ def save_agent(
     old, new = set(agent.tenants.all()), set(tenants)
     if new and name == DEFAULT_AGENT:
         raise Invalid("The default agent is open to every tenant, so it takes no list of them.")
-    agent.tenants.set(new)
     for tenant in old ^ new:
-        audit.record(act_as(by, tenant), "agent.grant" if tenant in new else "agent.withdraw", agent)
+        set_access(member=act_as(by, tenant), agent=agent, granted=tenant in new)
     return agent
+
+
+@transaction.atomic
+def set_access(*, member: Member, agent: Agent, granted: bool) -> None:
+    """Let the member's tenant pin workflows to an agent, or stop it."""
+    member.require_site_admin()
+    (agent.tenants.add if granted else agent.tenants.remove)(member.tenant)
+    audit.record(member, "agent.grant" if granted else "agent.withdraw", agent)

@@ -38,6 +38,14 @@ class FileSet:
         return any(Path(origin).is_relative_to(folder.resolve()) for folder in self.folders)
 
 
+class InvalidFiles(Refused):
+    def __init__(self, by_tenant: Sequence[tuple[str, str]]) -> None:
+        super().__init__(
+            "\n".join(["Nothing was saved.", *(f"{text} (tenant {slug})" for slug, text in by_tenant)])
+        )
+        self.by_tenant = by_tenant
+
+
 class Change(NamedTuple):
     name: str
     workflow: Workflow
@@ -163,8 +171,8 @@ class _TenantApply:
 
 
 def _refuse_if_problems(tenants: Sequence[_TenantApply]) -> None:
-    if problems := [f"{text} (tenant {one.member.tenant.slug})" for one in tenants for text in one.problems]:
-        raise Refused("\n".join(["Nothing was saved.", *problems]))
+    if problems := [(one.member.tenant.slug, text) for one in tenants for text in one.problems]:
+        raise InvalidFiles(problems)
 
 
 def _refuse_undeclared_rename(new: Save, gone: Sequence[Workflow]) -> None:

@@ -19,7 +19,7 @@ from apps.workflows.keep_or_reset import KEEP, Question, explain_reset
 from apps.workflows.models import Version, Workflow
 from apps.workflows.services import lock_definitions
 from apps.workflows.streams import StreamBinding, filter_watermarks, has_committed, is_running, read_bindings
-from apps.workflows.validity import get_valid_definition
+from apps.workflows.validity import HasDefinition, get_valid_definition
 
 
 @transaction.atomic
@@ -54,6 +54,25 @@ def delete_connection(*, member: Member, connection: Connection) -> None:
     services.delete_connection(member=member, connection=connection)
     for workflow, routes in _list_bindings(connection):
         _store(workflow, {step: _note_location(binding, connection) for step, binding in routes.items()})
+
+
+def find_user_of(connection: Connection) -> Workflow | None:
+    """Return a workflow that needs the connection: for a step, an unfinished run or a kept watermark."""
+    name = connection.name
+    workflows = Workflow.objects.filter(tenant=connection.tenant_id, archived_at=None).select_related(
+        "version"
+    )
+    for workflow in workflows.filter(Q(version__source__contains=name) | Q(version__routes__icontains=name)):
+        turns = (turn for binding in read_bindings(workflow.version).values() for turn in binding.turns)
+        if _may_name(workflow, name) or any(turn.get("connection") == name for turn in turns):
+            return workflow
+    runs = connection.tenant.runs.active().filter(version__source__contains=name)
+    return next((run.workflow for run in runs if _may_name(run, name)), None)
+
+
+def _may_name(owner: HasDefinition, connection: str) -> bool:
+    definition = get_valid_definition(owner)  # An invalid one may become valid.
+    return definition is None or connection in definition.connections
 
 
 def _apply_address_change(

@@ -51,6 +51,7 @@ class Space(IntEnum):
     ALERTS = 0x75
     ROLLUPS = 0x76
     MIGRATIONS = 0x77
+    PROVISION = 0x7F
 
     def key(self, number: int = 0, *, shared: bool = False) -> "Key":
         return Key(self << 56 | number, shared)

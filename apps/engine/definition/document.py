@@ -79,11 +79,12 @@ class Document:
         return found
 
 
-def read_document(text: str) -> Document:
+def read_document(text: str, subject: str = "definition") -> Document:
+    """`subject` is what messages call the text."""
     if len(text) > MAX_CHARACTERS:
-        raise DefinitionError(Problem(1, f"A definition may have {MAX_CHARACTERS:,} characters at most."))
+        raise DefinitionError(Problem(1, f"A {subject} may have {MAX_CHARACTERS:,} characters at most."))
     try:
-        return _Builder(text).read()
+        return _Builder(text, subject).read()
     except yaml.MarkedYAMLError as error:
         raise DefinitionError(_describe_syntax_error(error, text)) from None
     except yaml.YAMLError as error:
@@ -125,7 +126,8 @@ class _Builder:
     An alias shares its anchor's value, and counts toward the limits as if it had been written out.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, subject: str) -> None:
+        self.subject = subject
         self.next_event: Callable[[], Any] = yaml.CSafeLoader(text).get_event
         self.document = Document()
         self.anchors: dict[str, _Anchor] = {}
@@ -140,7 +142,7 @@ class _Builder:
             self.document.data = self._build(event, self.document.first_line, 0)
             self.next_event()
             if isinstance(event := self.next_event(), yaml.DocumentStartEvent):
-                raise _refuse(event, "A second document starts here. Give each workflow a file of its own.")
+                raise _refuse(event, "A second document starts here. Give each a file of its own.")
         return self.document
 
     def _build(self, event: Any, line: int, depth: int) -> Any:
@@ -163,10 +165,10 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             self._count(event, 1, len(event.value), depth)
             if "\0" in event.value:
-                raise _refuse(event, "A definition cannot hold the NUL character.")
+                raise _refuse(event, f"A {self.subject} cannot hold the NUL character.")
             return event.value if event.style else _read_plain(event.value)
         if depth >= MAX_DEPTH:
-            raise _refuse(event, f"A definition may nest {MAX_DEPTH} levels deep at most.")
+            raise _refuse(event, f"A {self.subject} may nest {MAX_DEPTH} levels deep at most.")
         self._count(event, 1, 0, depth + 1)
         if isinstance(event, yaml.MappingStartEvent):
             return self._build_mapping(line, depth + 1)
@@ -238,7 +240,7 @@ class _Builder:
         if self.values > MAX_VALUES or self.characters > MAX_EXPANDED_CHARACTERS or depth > MAX_DEPTH:
             raise _refuse(
                 event,
-                f"Aliases included, a definition may have {MAX_VALUES:,} values, "
+                f"Aliases included, a {self.subject} may have {MAX_VALUES:,} values, "
                 f"{MAX_EXPANDED_CHARACTERS:,} characters and {MAX_DEPTH} levels at most.",
             )
 

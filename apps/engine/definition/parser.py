@@ -87,6 +87,12 @@ def _list_errors(error: ValidationError, data: Any, location: Location) -> Itera
 
 
 def _describe(details: ErrorDetails, document: Document) -> Problem:
+    location, message = explain_error(details, Definition)
+    return Problem(document.find_line(location), message)
+
+
+def explain_error(details: ErrorDetails, model: type[BaseModel]) -> tuple[Location, str]:
+    """Return where in the model's data an error is, and a message that says how to fix it."""
     location: Location = details["loc"]
     cause = details.get("ctx", {}).get("error")
     key = next((part for part in reversed(location) if isinstance(part, str)), "")[:100]
@@ -96,7 +102,8 @@ def _describe(details: ErrorDetails, document: Document) -> Problem:
         case "value_error":
             message = str(cause)
         case "extra_forbidden":
-            message = f"`{key}` is not a key that can stand here. {suggest(key, _list_keys(location[:-1]))}"
+            advice = suggest(key, list_keys(model, location[:-1]))
+            message = f"`{key}` is not a key that can stand here. {advice}"
         case "missing":
             message = f"`{key}` is missing. Add it."
         case "string_pattern_mismatch":
@@ -107,12 +114,11 @@ def _describe(details: ErrorDetails, document: Document) -> Problem:
             message = f"`{key}` must hold keys and values, such as `{{key: value}}`. Check the indentation."
         case _:
             message = f"`{key}`: {details['msg']}."
-    return Problem(document.find_line(location), message.strip())
+    return location, message.strip()
 
 
-def _list_keys(location: Location) -> list[str]:
+def list_keys(model: type[BaseModel], location: Location) -> list[str]:
     """Return the keys that the schema allows in the mapping at a location."""
-    model: type[BaseModel] = Definition
     for before, part in pairwise(("", *location)):
         fields = {field.alias or name: field for name, field in model.model_fields.items()}
         # What follows `tables` is a table's name, which may be that of a key.

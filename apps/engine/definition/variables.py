@@ -43,8 +43,8 @@ def read_variables(text: str, slugs: list[str]) -> Variables:
         if slug not in slugs:  # A mistyped tenant would silently get the defaults.
             message = f"There is no tenant `{slug}`. {suggest(slug, slugs)}"
             raise DefinitionError(Problem(document.find_line(("tenants", slug)), message))
-        tenants[slug] = _read_values(document, values, ("tenants", slug))
-    return Variables(_read_values(document, top.get("defaults"), ("defaults",)), tenants)
+        tenants[slug] = read_values(document, values, ("tenants", slug))
+    return Variables(read_values(document, top.get("defaults"), ("defaults",)), tenants)
 
 
 def _read_mapping(document: Document, data: Any, location: Location) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _read_mapping(document: Document, data: Any, location: Location) -> dict[str
     return data or {}
 
 
-def _read_values(document: Document, data: Any, location: Location) -> dict[str, str]:
+def read_values(document: Document, data: Any, location: Location) -> dict[str, str]:
     values = {}
     for name, value in _read_mapping(document, data, location).items():
         line = document.find_line((*location, name))

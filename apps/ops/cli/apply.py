@@ -109,43 +109,23 @@ def apply(
 
 def _read_files(paths: tuple[Path, ...], variables_file: Path | None, label: str) -> "FileSet":
     from apps.workflows.apply import FileSet
+    from apps.workflows.files import list_definition_files, read_text_file
 
-    files: dict[Path, Path] = {}
-    for path in paths:
-        found = (
-            [path]
-            if not path.is_dir()
-            else [
-                file
-                for file in sorted(path.rglob("*"))
-                if file.suffix.lower() in (".yaml", ".yml")
-                and not any(part.startswith(".") for part in file.relative_to(path).parts)
-                and not (variables_file and file.samefile(variables_file))
-            ]
-        )
-        if not found:
-            raise click.ClickException(f"{path} holds no .yaml or .yml file. Nothing was saved.")
-        files |= {file.resolve(): file for file in found}
+    files = {file.resolve(): file for path in paths for file in list_definition_files(path, variables_file)}
     return FileSet(
-        {file: _read_text(file) for file in files.values()}, [one for one in paths if one.is_dir()], label
+        {file: read_text_file(file) for file in files.values()}, [one for one in paths if one.is_dir()], label
     )
 
 
 def _read_variables(file: Path | None, slugs: list[str]) -> "Variables":
     from apps.engine.definition.document import DefinitionError
     from apps.engine.definition.variables import read_variables
+    from apps.workflows.files import read_text_file
 
     try:
-        return read_variables(_read_text(file) if file else "", slugs)
+        return read_variables(read_text_file(file) if file else "", slugs)
     except DefinitionError as error:
         raise click.ClickException(f"{file}:{error.problems[0].line}: {error.problems[0].message}") from None
-
-
-def _read_text(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise click.ClickException(f"{file}: This is not UTF-8 text. Save it as UTF-8.") from None
 
 
 @click.command()

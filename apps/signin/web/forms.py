@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from typing import Any
 
 from allauth.account.adapter import get_adapter
@@ -5,6 +6,7 @@ from django import forms
 from django.contrib.auth import forms as auth_forms
 from django.contrib.auth.models import User
 
+from apps.permissions.first_password import awaits_password
 from apps.signin.requirements import list_stopped_tokens
 from apps.tenants.models import Requirement, Tenant
 
@@ -17,6 +19,12 @@ class ChangePasswordForm(auth_forms.PasswordChangeForm):
         if not get_adapter().reauthenticate(self.user, password := self.cleaned_data["old_password"]):
             raise forms.ValidationError("That is not your present password.")
         return str(password)
+
+
+class AskForResetForm(auth_forms.PasswordResetForm):
+    def get_users(self, email: str) -> Iterator[Any]:
+        yield from super().get_users(email)
+        yield from filter(awaits_password, User.objects.filter(email__iexact=email, is_active=True))
 
 
 class NewAccountForm(auth_forms.UserCreationForm[User]):

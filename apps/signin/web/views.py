@@ -27,7 +27,7 @@ from apps.permissions import audit
 from apps.permissions.invitations import GONE, AlreadyMember, accept_invitation, came_by_mail, find_invitation
 from apps.signin.requirements import get_provider_name
 from apps.signin.web.adapters import INVITATION, render_notice
-from apps.signin.web.forms import ChangePasswordForm, NewAccountForm
+from apps.signin.web.forms import AskForResetForm, ChangePasswordForm, NewAccountForm
 from apps.tenants.models import Requirement
 from apps.ui.sites import tenant_url
 
@@ -64,6 +64,7 @@ class ChangePassword(auth_views.PasswordChangeView):
 
 class AskForReset(auth_views.PasswordResetView):
     template_name = "signin/reset.html"
+    form_class = AskForResetForm
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         if not can_mail():
