@@ -1,0 +1,1 @@
+"""Makes the site match a provisioning file. `service.py` is the way in."""

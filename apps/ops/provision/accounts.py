@@ -1,0 +1,77 @@
+"""Provisions users' accounts."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from django.contrib.auth.hashers import make_password
+from django.contrib.auth.models import User
+
+from apps.core.errors import Invalid
+from apps.core.mail import can_mail
+from apps.engine.definition.document import Location
+from apps.ops.provision.changes import Mode, Outcome, Request, compare
+from apps.ops.provision.spec import UserSpec
+from apps.permissions.first_password import add_account, awaits_password, check_new_password, update_account
+from apps.signin.requirements import get_provider_name
+
+# Hashing takes a third of a second, which a rehearsal need not spend.
+STAND_IN_HASH = "pbkdf2_sha256$1$rehearsal$"
+
+
+def provision_user(outcome: Outcome, name: str, location: Location) -> User | None:
+    """Return the account of this name, made or changed as the file says, or None if that is refused."""
+    request = outcome.request
+    listed = request.file.site.users or {}
+    spec = listed.get(name, UserSpec())
+    with outcome.attempt(at=("users", name) if name in listed else location):
+        user = User.objects.filter(username=name).first()
+        details = compare({"email": user.email} if user else {}, {"email": spec.email})
+        is_new_address, password_hash = bool(details), None
+        if spec.initial_password and (user is None or awaits_password(user)):
+            check_new_password(spec.initial_password)
+            details.append("initial_password")
+            password_hash = STAND_IN_HASH
+            if outcome.mode is Mode.SAVE:
+                password_hash = request.password_hashes.get(name) or make_password(spec.initial_password)
+        if user is None or details:
+            with outcome.change("user", name, "updated" if user else "created", details, on_site=True):
+                values = {"email": spec.email, "password_hash": password_hash}
+                if user:
+                    update_account(user=user, by=request.by, **values)
+                else:
+                    user = add_account(username=name, by=request.by, **values)
+        if awaits_password(user) and user.is_active:
+            if not (user.email and (can_mail() or get_provider_name())):
+                outcome.without_sign_in.append(name)
+            elif is_new_address and can_mail():
+                outcome.to_welcome.append(user)
+        return user
+    return None
+
+
+def hash_passwords(request: Request, names: Iterable[str]) -> None:
+    """Hash these users' initial passwords, before any transaction is open."""
+    users = request.file.site.users or {}
+    passwords = {name: text for name in names if name in users and (text := users[name].initial_password)}
+    with ThreadPoolExecutor(4) as pool:
+        request.password_hashes.update(
+            zip(passwords, pool.map(make_password, passwords.values()), strict=True)
+        )
+
+
+def find_clashes(outcome: Outcome) -> None:
+    """Report the file's users who would be mistaken for each other. Each alone would pass its rehearsal."""
+    file = outcome.request.file
+    places: dict[str, Location] = {
+        name: ("tenants", slug, "members", name)
+        for slug, one in file.tenants.items()
+        for name in one.members or ()
+    }
+    places |= {name: ("users", name) for name in file.site.users or ()}
+    owners: dict[tuple[str, str], str] = {}
+    for name, location in places.items():
+        email = (file.site.users or {}).get(name, UserSpec()).email or ""
+        for what, text in ("name, but for its capitals", name), ("email address", email):
+            with outcome.attempt(at=location):
+                if text and (other := owners.setdefault((what, text.lower()), name)) != name:
+                    raise Invalid(f"The user {name} has the same {what} as {other}.")
