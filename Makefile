@@ -4,7 +4,7 @@ PORT ?= 8000
 JOBS ?= 3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint format constraints
+.PHONY: demo test test-quick dbt lint format constraints
 
 demo: .venv/.installed
 	@TOWPATH_HOME="$${TOWPATH_HOME:-.towpath}" exec $(BIN)/towpath up --demo --port $(PORT)
@@ -20,6 +20,9 @@ QUICK := core permissions execution/actions execution/orchestration execution/te
 
 test-quick:
 	@$(MAKE) --no-print-directory test ARGS="$(addprefix tests/,$(QUICK)) -m 'not browser' $(ARGS)"
+
+# dbt has an environment of its own, so that its pins do not constrain Towpath's. Its tests skip without it.
+dbt: .venv/dbt/.installed
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -39,6 +42,12 @@ constraints:
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Towpath needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+
+.venv/dbt/.installed: tests/support/dbt-requirements.txt | $(BIN)/pip
+	@echo "Installing dbt into .venv/dbt..."
+	@$(PYTHON) -m venv --without-pip .venv/dbt
+	@$(BIN)/pip --python .venv/dbt/bin/python install --quiet --no-deps --no-compile --requirement $<
+	@touch $@
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Towpath into .venv..."

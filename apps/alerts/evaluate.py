@@ -1,13 +1,17 @@
-"""Find the problems and recoveries in an ended run. Reasons omit the error's text, which may quote a row."""
+"""Find the problems and recoveries in an ended run. Reasons omit any text that may quote a row."""
 
 from dataclasses import dataclass, field
 
 from apps.alerts.baselines import Load, check_row_count
 from apps.alerts.history import list_successes
 from apps.alerts.models import VOLUME_KINDS, Kind
+from apps.engine.errors import NAMING_CODES, remove_citations
+from apps.interop.openlineage.summary import find_assertion_warning
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, ENDED_WELL, SUCCEEDED, Status
 from apps.workflows.validity import get_valid_definition
+
+MAX_FINDING_LENGTH = 1000
 
 
 @dataclass
@@ -54,8 +58,26 @@ def _evaluate_checks(run: Run, result: Evaluation) -> None:
     warned = run.nodes.filter(kind="check", is_current=True, status=Status.WARNING)
     if run.status == Status.WARNING and (path := warned.values_list("path", flat=True).first()):
         result.problems[Kind.CHECK_WARNING] = f"A check of run {run.pk} warned{_name_step(path)}."
+    elif run.status == Status.WARNING and (reason := _explain_tests(run)):
+        result.problems[Kind.CHECK_WARNING] = reason
     else:
         result.recover("passed its checks", Kind.CHECK_WARNING)
+
+
+def _explain_tests(run: Run) -> str:
+    """Name the dbt test or the reported assertion that a run warned of, if there is one."""
+    if run.is_external:
+        warning = find_assertion_warning(run)
+        return warning and f"A check of run {run.pk} warned.{_name_finding(warning)}"
+    steps = run.nodes.filter(kind="dbt", is_current=True, status=Status.WARNING)
+    if not (step := steps.filter(error_code__in=("", *NAMING_CODES)).first()):
+        return ""
+    finding = "" if step.nested_types else _name_finding(step.warning)
+    return f"A check of run {run.pk} warned{_name_step(step.path)}.{finding}"
+
+
+def _name_finding(message: str) -> str:
+    return f" {remove_citations(message)[:MAX_FINDING_LENGTH]}"
 
 
 def _evaluate_counts(run: Run, result: Evaluation) -> None:
@@ -91,7 +113,10 @@ def explain_skip(run: Run) -> str:
 def explain_failure(run: Run) -> str:
     step = _name_step(run.error_step)
     code = f" ({run.error_code})" if run.error_code else ""
-    return f"Run {run.pk} {'failed' if run.status == Status.FAILED else 'ended in error'}{step}{code}."
+    finding = _name_finding(run.error) if run.error_code in NAMING_CODES else ""
+    return (
+        f"Run {run.pk} {'failed' if run.status == Status.FAILED else 'ended in error'}{step}{code}.{finding}"
+    )
 
 
 def _name_step(path: str) -> str:

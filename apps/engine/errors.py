@@ -1,10 +1,29 @@
 """The ways in which a step ends other than by succeeding."""
 
+import re
+
+DBT_BUILD_FAILED = "dbt_build_failed"
+DBT_TEST_FAILED = "dbt_test_failed"
+DBT_SOURCE_STALE = "dbt_source_stale"
+ASSERTION_FAILED = "assertion_failed"
+# These errors name a model, test or assertion. All that might quote a row is inside `cite`.
+NAMING_CODES = (DBT_BUILD_FAILED, DBT_TEST_FAILED, DBT_SOURCE_STALE, ASSERTION_FAILED)
+
+
+def cite(text: str) -> str:
+    """Return another program's message, to end a sentence with. Unlike Towpath's own, it may quote a row."""
+    return f": “{text}”" if text else ""
+
+
+def remove_citations(message: str) -> str:
+    """Return what is safe to send to an alert's channel."""
+    return re.sub(r"(?s): “(.*”|.*)", "", message)
+
 
 class StepError(Exception):
     """A failure that a user can understand. The message names the cause and what to try.
 
-    It is shown to anyone who may view the run, so it never quotes a row's values.
+    It is shown to anyone who may view the run, so it never quotes a row's values, except through `cite`.
     """
 
     def __init__(self, code: str, message: str, *, transient: bool = False) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from uuid import UUID, uuid4
 
 from apps.engine.columns import Reject
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from apps.engine.definition.copy import CopySpec
 
 C = TypeVar("C", bound=AbstractContextManager[Any])
+ReportStatus = Literal["success", "warning", "failed", "skipped", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Job:
     # Plain values that SQL may name as :bound parameters.
     parameters: Mapping[str, Any] = field(default_factory=dict)
     keep_rejects: Callable[[Sequence[Reject]], None] = lambda rejects: None
+    # Takes what the step's program says it did, in order, to show under the step however that ends.
+    keep_reports: Callable[[Sequence["Report"]], None] = lambda reports: None
     # Called just before the commit, so that the rejected rows are safe before a watermark passes them.
     prepare_commit: Callable[[], None] = lambda: None
     # If several tenants write the step's target: when each last loaded rows into it, except those named.
@@ -153,3 +156,20 @@ class Table:
     @property
     def lock_key(self) -> str:
         return hashlib.sha256(self.key.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Report:
+    """One thing that a step's program did, such as a dbt model or test."""
+
+    name: str
+    kind: str  # what users call it
+    status: ReportStatus
+    message: str
+    error_code: str = ""
+    detail: str = ""  # the program's whole error, which may quote SQL
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    rows: int | None = None
+    needs: tuple[str, ...] = ()  # the names of what it depends on
+    table: Table | None = None  # that it writes

@@ -29,10 +29,12 @@ class Kind:
     PROBE = "probe"  # looks for work before a run's steps start
     VERIFY = "verify"  # compares a copy's target with its source
     LOG = "apply_log"  # applies the source's log to all tables of a replicate step
-    EXTERNAL = "external"  # not a step: a job that another tool reported
+    EXTERNAL = "external"  # not a step: a job that another tool reported, or a dbt model or test
 
 
 CONTAINERS = (Kind.GROUP, Kind.LOOP, Kind.WORKFLOW, Kind.HANDLER)
+# The opposite of `Node.is_superseded`.
+LATEST = models.Q(is_current=True) | models.Q(kind=Kind.EXTERNAL)
 CHANGED_ROWS = ~models.Q(loaded=0, deleted=0)
 # In the context of a loop with a log node: the `digest` of its tables, how many are `gone`, and those to
 # `repair` because a restart began from them.
@@ -75,7 +77,7 @@ class Node(Tracked):
     iterations = models.PositiveIntegerField(null=True)  # once its items are listed
     iterations_started = models.PositiveIntegerField(default=0)
     iteration = models.PositiveIntegerField(null=True)  # from 1
-    label = models.TextField(blank=True)  # the key of its item
+    label = models.TextField(blank=True)  # the key of its item, or what dbt calls it, such as model
     awaits_redo = models.BooleanField(default=False)  # a restart reruns it when its loop has a free slot
     is_replicate = models.BooleanField(default=False)  # a replicate step's loop, or one of its children
     # Set if the loop ends with a log node. Of these tables, the unchanged ones get no node.
@@ -155,6 +157,8 @@ class Node(Tracked):
         """The node's display name, without its parents' path."""
         if self.kind == Kind.HANDLER:
             return "on error"
+        if self.kind == Kind.EXTERNAL:
+            return self.step
         if self.is_replicate and self.iteration:
             return self.label
         return f"{self.step} [{self.label or self.iteration}]" if self.iteration else self.step
@@ -177,12 +181,19 @@ class Node(Tracked):
     @property
     def display_kind(self) -> str:
         """The kind that users see. A replicate step runs as a loop, but its definition does not say so."""
+        if self.kind == Kind.EXTERNAL and self.label:
+            return self.label
         return "replicate" if self.is_replicate and self.kind == Kind.LOOP else self.kind
 
     @property
     def iteration_noun(self) -> str:
         """What users call one of a loop's children."""
-        return "table" if self.is_replicate else "iteration"
+        return "table" if self.is_replicate else "node" if self.has_reports else "iteration"
+
+    @property
+    def needs(self) -> list[str]:
+        """The names of what a dbt model or test depends on."""
+        return list(self.context.get("needs", ())) if self.kind == Kind.EXTERNAL and self.iteration else []
 
     @property
     def is_superseded(self) -> bool:

@@ -9,8 +9,10 @@ from django.conf import settings
 from apps.connections.models import Connection
 from apps.core.errors import Invalid
 from apps.engine.catalogue import get_kind
+from apps.engine.dbt.invocation import check_step
 from apps.engine.definition.base import suggest
 from apps.engine.definition.capabilities import find_faults
+from apps.engine.definition.dbt import DbtSpec
 from apps.engine.definition.document import MAX_PROBLEMS, DefinitionError, Document, Problem, read_document
 from apps.engine.definition.parser import check_document
 from apps.engine.definition.programs import ProgramSpec
@@ -87,6 +89,10 @@ def _check_programs(member: Member, definition: Definition, document: Document) 
         try:
             if isinstance(program := step.action, ProgramSpec):
                 check_program(program, settings.TOWPATH_PROGRAMS.offer_to(member.tenant.slug))
+            elif isinstance(program, DbtSpec):
+                named = Connection.objects.restrict(member, Action.EDIT).filter(name=program.connection)
+                scheme = named.values_list("scheme", flat=True).first()
+                check_step(program, settings.TOWPATH_PROGRAMS.offer_to(member.tenant.slug), scheme)
         except StepError as error:
             yield Problem(
                 document.find_line((*definition.outline.places[name].location, step.kind)), error.message

@@ -1,5 +1,6 @@
 import pytest
 
+from apps.alerts.evaluate import evaluate_run
 from apps.runs.models import Run
 from tests.support.openlineage import make_event, send
 
@@ -47,3 +48,35 @@ def test_a_test_of_the_run_itself_counts_too(operator, status, warning):
     event["run"]["facets"]["test"] = {"tests": [{"name": "no_orphans", "status": status, "severity": "warn"}]}
     send(operator, event)
     assert Run.objects.get().warning == warning
+
+
+NOT_NULL = {"assertion": "not_null", "name": "not_null_orders_id", "column": "id", "success": False}
+NAMED = "The assertion not_null_orders_id failed on orders.id."
+ONLY_WARNS = {"success": False, "severity": "warn", "column": "a"}
+
+
+def test_a_failed_job_names_its_assertion_and_keeps_its_message_from_channels(operator):
+    event = make_tested("FAIL", ONLY_WARNS, NOT_NULL, FAILED | {"column": "z"}, error="Found 4111")
+    event["run"]["facets"]["test"] = {"tests": [{"name": "not_null_orders_id", "status": "fail"}]}
+    send(operator, event)
+
+    run = Run.objects.get()
+    assert run.error == f"{NAMED} So did 1 more: “Found 4111”."
+    assert evaluate_run(run).problems["failed"].endswith(f"(assertion_failed). {NAMED} So did 1 more.")
+
+
+def test_an_assertion_that_only_warns_is_not_blamed_for_an_error(operator):
+    send(operator, make_tested("FAIL", ONLY_WARNS, error="No connection"))
+    assert Run.objects.get().error == "No connection"
+
+
+@pytest.mark.parametrize("child", ["COMPLETE", "FAIL"])
+@pytest.mark.parametrize(("parent", "alert"), [("COMPLETE", "check_warning"), ("FAIL", "failed")])
+def test_a_childs_assertion_is_named_in_its_parents_alert(operator, child, parent, alert):
+    event = make_tested(child, NOT_NULL)
+    event["run"]["facets"] = make_event("tests", parent="build")["run"]["facets"]
+    send(operator, event, make_event("build", parent))
+
+    run = Run.objects.get()
+    assert (run.error or run.warning).endswith(NAMED)
+    assert evaluate_run(run).problems[alert].endswith(NAMED)

@@ -189,7 +189,10 @@ class SqlSource(Connector):
 
     def identify(self, table: str) -> Table:
         """Return the key that identifies a table in locks and lineage, whichever connection leads to it."""
-        name = self.locate(table)
+        return self.identify_located(self.locate(table))
+
+    def identify_located(self, name: TableName) -> Table:
+        """Identify a table by its exact name. Only the first call asks the server anything."""
         self._server = self._server or self.identify_server()
         key, label = f"{self.system}:{self._server}/{name.sql.lower()}", f"{self.endpoint.name}: {name}"
         return Table(key, label, key, label)

@@ -1,10 +1,11 @@
-"""The tasks and commands that the site installed, and the arguments that tenants may give them."""
+"""The tasks, commands and dbt projects that the site installed, and what tenants may give them."""
 
 import re
 import tomllib
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, JsonValue, StringConstraints, ValidationError, model_validator
 
@@ -65,12 +66,32 @@ class Command(Program):
     arguments: dict[str, Argument] = {}
 
 
+class DbtProject(Program):
+    folder: Path
+    """Where its dbt_project.yml is. Nothing is written there."""
+    program: Text = "dbt"
+    profiles: Path | None = None
+    """The folder of a profiles.yml to use. Without it, Towpath writes one from the step's connection."""
+    target: Name | None = None
+    """The target's name in the profile."""
+    vars: dict[str, Argument] | None = None
+    """Without it, tenants may give any, or none if the project has its own profile."""
+
+    @model_validator(mode="after")
+    def _has_absolute_folders(self) -> Self:
+        if not all(path.is_absolute() for path in (self.folder, self.profiles) if path):
+            raise ValueError("`folder` and `profiles` must start with a slash.")
+        return self
+
+
+P = TypeVar("P", bound=Program)
 WAIT = Task(function="apps.engine.programs.builtin:wait", arguments={"seconds": Argument(required=True)})
 
 
 class Programs(Spec):
     tasks: dict[Name, Task] = {"wait": WAIT}
     commands: dict[Name, Command] = {}
+    dbt: dict[Name, DbtProject] = {}
 
     def offer_to(self, tenant: str) -> "Programs":
         def allows(program: Program) -> bool:
@@ -79,15 +100,24 @@ class Programs(Spec):
         return Programs(
             tasks={name: task for name, task in self.tasks.items() if allows(task)},
             commands={name: command for name, command in self.commands.items() if allows(command)},
+            dbt={name: project for name, project in self.dbt.items() if allows(project)},
         )
 
     def find(self, spec: ProgramSpec) -> Task | Command:
-        kind, known = ("task", self.tasks) if isinstance(spec, TaskSpec) else ("command", self.commands)
-        if spec.name not in known:
-            others = f"Choose from: {', '.join(sorted(known))}. " if known else ""
-            message = f"There is no {kind} named {spec.name}. {others}A site admin can install more."
-            raise StepError("unknown_program", message)
-        return known[spec.name]
+        if isinstance(spec, TaskSpec):
+            return _find("task", spec.name, self.tasks)
+        return _find("command", spec.name, self.commands)
+
+    def find_project(self, name: str) -> DbtProject:
+        return _find("dbt project", name, self.dbt)
+
+
+def _find(kind: str, name: str, known: Mapping[str, P]) -> P:
+    if name not in known:
+        others = f"Choose from: {', '.join(sorted(known))}. " if known else ""
+        message = f"There is no {kind} named {name}. {others}A site admin can install more."
+        raise StepError("unknown_program", message)
+    return known[name]
 
 
 def load_programs(path: Path) -> Programs:
@@ -104,7 +134,7 @@ def load_programs(path: Path) -> Programs:
         point.name: Task(function=f"{point.module}:{point.attr}")
         for point in entry_points(group=ENTRY_POINTS)
     }
-    return Programs(tasks=Programs().tasks | packaged | site.tasks, commands=site.commands)
+    return Programs(tasks=Programs().tasks | packaged | site.tasks, commands=site.commands, dbt=site.dbt)
 
 
 def check_program(spec: ProgramSpec, programs: Programs, *, filled: bool = False) -> None:
@@ -112,19 +142,30 @@ def check_program(spec: ProgramSpec, programs: Programs, *, filled: bool = False
     allowed = programs.find(spec).arguments
     if spec.writes and not spec.connection:
         raise StepError("bad_argument", "`writes` needs the `connection` that those tables are in.")
-    if allowed is None:
-        return
-    if unknown := sorted(spec.arguments.keys() - allowed.keys()):
-        message = f"{spec.name} has no argument `{unknown[0]}`. It takes: {', '.join(allowed) or 'none'}."
+    if allowed is not None:
+        for_command = isinstance(spec, CommandSpec)
+        check_arguments(spec.name, spec.arguments, allowed, for_command=for_command, filled=filled)
+
+
+def check_arguments(
+    program: str,
+    given: Mapping[str, JsonValue],
+    allowed: Mapping[str, Argument],
+    *,
+    for_command: bool,
+    filled: bool,
+) -> None:
+    if unknown := sorted(given.keys() - allowed.keys()):
+        message = f"{program} has no argument `{unknown[0]}`. It takes: {', '.join(allowed) or 'none'}."
         raise StepError("bad_argument", message)
     for name, argument in allowed.items():
-        value = spec.arguments.get(name)
+        value = given.get(name)
         if value is None or value == []:
             problem = "is required" if argument.required else ""
         else:
-            problem = _find_problem(argument, value, isinstance(spec, CommandSpec), filled)
+            problem = _find_problem(argument, value, for_command, filled)
         if problem:
-            raise StepError("bad_argument", f"The argument `{name}` of {spec.name} {problem}.")
+            raise StepError("bad_argument", f"The argument `{name}` of {program} {problem}.")
 
 
 def _find_problem(argument: Argument, value: JsonValue, for_command: bool, filled: bool) -> str:

@@ -1,7 +1,8 @@
 """A script that stands between a worker and a program, so that nothing of the program outlives its step.
 
-Its input is a pipe that only the worker holds. That closes on Stop, and also when the worker is killed.
-Arguments: a scratch folder to delete at the end, then the program and its own arguments.
+Its input is a pipe that only the worker holds. The worker writes to it on Stop, and it closes when the
+worker is killed. Arguments: a scratch folder to delete if the worker has gone, then the program and its
+own arguments.
 """
 
 import ctypes
@@ -68,8 +69,18 @@ def supervise(command: list[str]) -> int:
     return program.returncode if program.returncode >= 0 else 128 - program.returncode
 
 
+def is_orphaned() -> bool:
+    os.set_blocking(0, False)
+    with suppress(BlockingIOError):
+        while os.read(0, 64):
+            pass
+        return True
+    return False
+
+
 if __name__ == "__main__":
     try:
         sys.exit(supervise(sys.argv[2:]))
     finally:
-        shutil.rmtree(sys.argv[1], ignore_errors=True)
+        if is_orphaned():  # Otherwise the worker may yet read what the program left there.
+            shutil.rmtree(sys.argv[1], ignore_errors=True)

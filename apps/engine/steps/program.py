@@ -1,12 +1,12 @@
-"""Runs a task's or a command's process under the reaper, which ends whatever it leaves running."""
+"""Runs a task's, a command's or dbt's process under the reaper, which ends whatever it leaves running."""
 
 import os
 import select
-import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from apps.engine import ledger, programs
 from apps.engine.connectors import connect, find_endpoint
 from apps.engine.connectors.database import Transactional
 from apps.engine.connectors.store import FileStore
+from apps.engine.definition.dbt import DbtSpec
 from apps.engine.definition.programs import ProgramSpec
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
@@ -27,7 +28,7 @@ REAPER = str(Path(programs.__file__).with_name("reaper.py"))
 POLL_SECONDS = 0.05
 
 
-def find_tables(spec: ProgramSpec, job: Job) -> list[Table]:
+def find_tables(spec: ProgramSpec | DbtSpec, job: Job) -> list[Table]:
     if not spec.connection:
         return []
     with connect(find_endpoint(job.endpoints, spec.connection), job.monitor) as target:
@@ -50,36 +51,61 @@ def run_program(
     command: Sequence[str], spec: ProgramSpec, program: Program, job: Job, *, files: Sequence[int] = ()
 ) -> None:
     """Return once the program has succeeded, and all that it started has ended."""
+    with make_scratch() as scratch:
+        environment = make_environment(program, spec.connection, scratch, job)
+        exit_code = supervise(command, spec.name, program, job, scratch, environment, files=files)
+    if exit_code:
+        job.monitor.check()
+        raise explain_exit(spec.name, exit_code)
+
+
+def explain_exit(name: str, exit_code: int) -> StepError:
+    return StepError("program_failed", f"{name} ended with exit code {exit_code}. Its output is in the log.")
+
+
+def make_scratch() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="towpath-", ignore_cleanup_errors=True)
+
+
+def make_environment(program: Program, connection: str | None, scratch: str, job: Job) -> dict[str, str]:
+    endpoint = find_endpoint(job.endpoints, connection) if connection else None
+    return _add_reporting(build_environment(program, endpoint, scratch, job.run_id), job)
+
+
+def supervise(
+    command: Sequence[str],
+    name: str,
+    program: Program,
+    job: Job,
+    scratch: str,
+    environment: dict[str, str],
+    *,
+    files: Sequence[int] = (),
+) -> int:
+    """Log the program's output, and return its exit code once all that it started has ended."""
     monitor = job.monitor
     monitor.check()
     monitor.activity = Activity.SCRIPT
-    endpoint = find_endpoint(job.endpoints, spec.connection) if spec.connection else None
-    scratch = tempfile.mkdtemp(prefix="towpath-")
     try:
         reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", REAPER, scratch, *command],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=program.folder or scratch,
-            env=_add_reporting(build_environment(program, endpoint, scratch, job.run_id), job),
+            env=environment,
             pass_fds=files,
             # A signal to the worker's whole group must leave the reaper alive to clear up.
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
-        message = f"{spec.name} cannot be started: {cause}. Ask a site admin to check how it is installed."
+        message = f"{name} cannot be started: {cause}. Ask a site admin to check how it is installed."
         raise StepError("program_failed", message) from None
-    else:
-        with reaper:
-            _log_output(reaper, monitor, Transcript(monitor, make_mask(program, job)))
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    if reaper.returncode:
-        monitor.check()
-        message = f"{spec.name} ended with exit code {reaper.returncode}. Its output is in the log."
-        raise StepError("program_failed", message)
+    with reaper:
+        _log_output(reaper, monitor, Transcript(monitor, make_mask(program, job)))
+        return reaper.wait()
 
 
 def _add_reporting(environment: dict[str, str], job: Job) -> dict[str, str]:
@@ -95,9 +121,12 @@ def _log_output(reaper: "subprocess.Popen[bytes]", monitor: Monitor, transcript:
     assert reaper.stdout
     output = select.poll()
     output.register(reaper.stdout, select.POLLIN)
+    is_told = False
     while True:
-        if monitor.stopped.is_set():
-            reaper.stdin.close()
+        if monitor.stopped.is_set() and not is_told:
+            is_told = True
+            with suppress(BrokenPipeError):
+                reaper.stdin.write(b"stop")
         ended = reaper.poll() is not None
         if output.poll(POLL_SECONDS * 1000):
             if not (chunk := os.read(reaper.stdout.fileno(), 65536)):

@@ -30,7 +30,7 @@ def summarise(children: QuerySet[Node], status: Status) -> Outcome:
         first = children.filter(status=Status.WARNING).order_by("finished_at", "id")[0]
         if _is_redacted(first):
             return Outcome(status, warning=f"{_find_caller(first).path}: {NESTED_WARNING}")
-        is_own = first.error_code or not first.children.exists()
+        is_own = first.error_code or first.has_reports or not first.children.exists()
         return Outcome(
             status, warning=f"{first.error_step or first.path}: {first.warning}" if is_own else first.warning
         )

@@ -39,6 +39,7 @@ from apps.execution.worker.heartbeat import PROBE_TIMEOUT, Heartbeat
 from apps.execution.worker.openlineage import make_reporting_environment
 from apps.execution.worker.postponed_tables import fail_if_postponed
 from apps.execution.worker.recovery import settle_earlier_claims
+from apps.execution.worker.reports import record_reports
 from apps.execution.worker.table_loaders import find_loaders
 from apps.nodes.models import Kind, Node, RejectPart
 from apps.nodes.rejects import RejectWriter, read_rejects
@@ -77,6 +78,7 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             stream=name_stream(origin),
             window=_find_window(node, action),
             target_session=session,
+            programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
         )
         if not (rejecter or node.doubted_claims):
             look_for_files(node, action, job)
@@ -93,10 +95,10 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             parameters=(node.run.parameters if rejecter else {}) | gather_bound_values(origin, variables),
             find_loaders=partial(find_loaders, node, tables),
             keep_rejects=keeper.add,
+            keep_reports=partial(record_reports, node, monitor),
             prepare_commit=keeper.save,
             reload=_make_reload(rejecter) if rejecter else None,
             access=access,
-            programs=settings.TOWPATH_PROGRAMS.offer_to(node.run.tenant.slug),
             reporting=make_reporting_environment(node),
             is_repair=repairs(node),
             varying_constants=list_varying_constants(node.spec.action, action),

@@ -96,14 +96,19 @@ def _read_checks(event: Any) -> Iterator[tuple[str, bool | None]]:
         stated = [{_identify(one) for one in checks if _read_status(one)} for checks in lists]
         for checks, elsewhere in zip(lists, reversed(stated), strict=True):
             for check in checks:
-                key = f"check {json.dumps([*name, *_identify(check)[:2]])}"
+                key = _name_check(check, *name, *_identify(check))
                 if status := _read_status(check):
                     yield key, TEST_STATUSES[status]
                 elif type(success := _get(check, "success")) is bool and _identify(check) not in elsewhere:
                     yield key, not success
     for test in _list(event, "run", "facets", "test", "tests"):
         if status := _read_status(test):
-            yield f"check {json.dumps(['', '', '', _text(test, 'name')])}", TEST_STATUSES[status]
+            yield _name_check(test, "", "", "", "", _text(test, "name")), TEST_STATUSES[status]
+
+
+def _name_check(check: Any, *parts: str) -> str:
+    """Return a fact's key: the dataset's namespace and name, the column, type, name and severity."""
+    return f"check {json.dumps([*parts, _text(check, 'severity').lower()])}"
 
 
 def _identify(check: Any) -> tuple[str, str, str]:

@@ -4,16 +4,20 @@ import json
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import F, QuerySet
+from django.db.models import F, Q, QuerySet
 
+from apps.engine.errors import ASSERTION_FAILED, cite
 from apps.interop.models import Report
 from apps.interop.openlineage.events import ENDS, Facts
 from apps.nodes.logs import make_storable
 from apps.nodes.models import Node
+from apps.runs.models import Run
 from apps.runs.status import ACTIVE, Status
 
 SILENT = "silent"
 FAILED = "external_failed"
+ASSERTION = "The assertion "
+MAX_CITED_LENGTH = 10_000
 FAILURES = (Status.FAILED, Status.RUNNING_ERROR)
 STATUSES = dict(zip(ENDS, (Status.SUCCESS, Status.CANCELLED, Status.FAILED), strict=True))
 SILENCE = "This job went silent without reporting its end, so its outcome is unknown. Look in its own tool."
@@ -49,7 +53,7 @@ def compute_fields(report: Report, children: QuerySet[Node]) -> dict[str, Any]:
     if status == Status.ERROR:
         fields |= {"error_code": SILENT, "error": SILENCE}
     elif status in FAILURES:
-        fields |= _explain_failure(facts, failure)
+        fields |= _explain_failure(facts, failure, children)
     elif status == Status.SUCCESS and (warning := _warn(facts, failure, children)):
         fields |= {"status": Status.WARNING, "warning": make_storable(warning)}
     return fields
@@ -68,10 +72,14 @@ def _find_status(report: Report, children: QuerySet[Node], failure: Node | None)
     return Status.FAILED if failure else Status.SUCCESS
 
 
-def _explain_failure(facts: Facts, failure: Node | None) -> dict[str, str]:
+def _explain_failure(facts: Facts, failure: Node | None, children: QuerySet[Node]) -> dict[str, str]:
     """Return the error fields. Prefer a child's error, since a parent's tends to say only that one failed."""
     _, error, trace = facts.get("error", ("", "", ""))
-    if failure and (failure.error_code == FAILED or not error):
+    is_explained = failure and failure.error_code in (FAILED, ASSERTION_FAILED)
+    if not is_explained and (named := _name_assertions(facts, with_warnings=not (error or failure))):
+        message = f"{named.removesuffix('.')}{cite(error[:MAX_CITED_LENGTH])}."
+        return {"error_code": ASSERTION_FAILED, "error": make_storable(message), "trace": trace}
+    if failure and (is_explained or not error):
         return {
             "error_step": failure.error_step or failure.path,
             "error_code": failure.error_code,
@@ -80,20 +88,51 @@ def _explain_failure(facts: Facts, failure: Node | None) -> dict[str, str]:
         }
     if error:
         return {"error_code": FAILED, "error": error, "trace": trace}
+    # Some tools complete the job of a failed test, and fail only its parent.
+    if tested := _find_first(children.filter(warning__startswith=ASSERTION), Status.WARNING):
+        return {"error_step": tested.path, "error_code": ASSERTION_FAILED, "error": tested.warning}
     return {"error_code": f"{FAILED}_unexplained", "error": "The job failed, and did not report why."}
 
 
 def _warn(facts: Facts, failure: Node | None, children: QuerySet[Node]) -> str:
     if failure:
         return f"{failure.step} failed: {failure.error}"
-    checks = sorted(key for key, fact in facts.items() if key.startswith("check ") and fact[-1])
-    if checks:
-        _, dataset, column, assertion = json.loads(checks[0].removeprefix("check "))
-        more = f" So did {len(checks) - 1:,} more." if checks[1:] else ""
-        place = f" on {'.'.join(filter(None, (dataset, column)))}" if dataset or column else ""
-        return f"The assertion {assertion} failed{place}.{more}"
+    if named := _name_assertions(facts, with_warnings=True):
+        return named
     child = _find_first(children, Status.WARNING, Status.ERROR)
     return f"{child.step}: {child.warning or child.error}" if child else ""
+
+
+def _name_assertions(facts: Facts, *, with_warnings: bool) -> str:
+    """Name the first assertion that failed, and count the others. Those that only warn come last."""
+    keys = (
+        key.removeprefix("check ") for key, fact in facts.items() if key.startswith("check ") and fact[-1]
+    )
+    # A stored key may end after the assertion's type.
+    failed = [[*json.loads(key), "", ""][1:6] for key in keys]
+    # A test may be reported both on its dataset and on its run.
+    placed = {name for dataset, _, _, name, _ in failed if dataset}
+    checks = sorted(
+        (severity == "warn", dataset, column, assertion, name)
+        for dataset, column, assertion, name, severity in failed
+        if (dataset or name not in placed) and (with_warnings or severity != "warn")
+    )
+    if not checks:
+        return ""
+    _, dataset, column, assertion, name = checks[0]
+    title = f"{name} ({assertion})" if name and assertion not in name else name or assertion
+    place = f" on {'.'.join(filter(None, (dataset, column)))}" if dataset or column else ""
+    more = f" So did {len(checks) - 1:,} more." if checks[1:] else ""
+    return f"{ASSERTION}{title} failed{place}.{more}"
+
+
+def find_assertion_warning(run: Run) -> str:
+    """Return the sentence about an assertion that failed in a reported run, which completed all the same."""
+    if run.warning.startswith(ASSERTION):
+        return run.warning
+    named = Q(error_code=ASSERTION_FAILED) | Q(warning__startswith=ASSERTION)
+    node = _find_first(run.nodes.filter(named), Status.WARNING, *FAILURES)
+    return node.error or node.warning if node else ""
 
 
 def _find_first(children: QuerySet[Node], *statuses: Status) -> Node | None:

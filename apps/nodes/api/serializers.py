@@ -22,6 +22,9 @@ class NodeSerializer(TrackedSerializer):
     kind = serializers.CharField(source="display_kind")
     trace = serializers.SerializerMethodField(help_text="For those who may view objects.")
     worker = serializers.SerializerMethodField(help_text="An alias, unless you are a site admin.")
+    needs = serializers.ListField(
+        child=serializers.CharField(), read_only=True, help_text="What a dbt model or test depends on."
+    )
     loop = serializers.SerializerMethodField(
         help_text="The counts of a loop, or of a replicate step's tables."
     )
@@ -33,7 +36,7 @@ class NodeSerializer(TrackedSerializer):
             *("is_current", "is_automatic", *TrackedSerializer.Meta.fields),
             *("watermark_before", "watermark_after", "skip_reason", "activity", "worker", "trace"),
             "waits_for",
-            *("name", "loop"),
+            *("name", "loop", "needs"),
         ]
 
     def get_worker(self, node: Node) -> str:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from django.db.models import Q, QuerySet
 
 from apps.nodes.metrics.flat import COPY, DEFERRED_FIELDS
-from apps.nodes.metrics.iterations import RANGE_SIZE, Tally, tally_loops
+from apps.nodes.metrics.iterations import RANGE_SIZE, Tally, tally_loops, tally_reports
 from apps.nodes.metrics.search import match_nodes, match_through_parent, split_words
-from apps.nodes.models import CONTAINERS, Kind, Node
+from apps.nodes.models import CONTAINERS, LATEST, Kind, Node
 from apps.runs.status import ENDED_BADLY
 
 MAX_MATCHES = 500
@@ -40,7 +40,7 @@ class Span:
         found = Q(parent=self.parent)
         if self.index is not None:
             found &= Q(iteration__range=(self.index * RANGE_SIZE + 1, (self.index + 1) * RANGE_SIZE))
-        return found & Q(status__in=ENDED_BADLY, is_current=True) if self.only_failed else found
+        return found & Q(LATEST, status__in=ENDED_BADLY) if self.only_failed else found
 
     def covers(self, child: Node) -> bool:
         if self.index is not None and ((child.iteration or 0) - 1) // RANGE_SIZE != self.index:
@@ -117,7 +117,8 @@ class Hierarchy:
 
     def _unfold(self, level: Sequence[Row]) -> list[Row]:
         """Attach children to the open rows of one level, and return the next level."""
-        tallies = tally_loops(row.node for row in level if row.node)
+        nodes = [row.node for row in level if row.node]
+        tallies = tally_loops(nodes) | tally_reports(nodes)
         reading: list[Row] = []
         following: list[Row] = []
         for row in level:
@@ -141,14 +142,15 @@ class Hierarchy:
         is_plain = node.kind != Kind.LOOP and not node.iteration
         # Failed iterations open under the Failures heading, and stay closed among the other iterations.
         leads_to_failure = _has_failed(node) and (not node.iteration or bool(row.scope))
-        size = min(node.iterations_started, RANGE_SIZE) or USUAL_CHILDREN
+        numbered = row.tally.size if row.tally else node.iterations_started
+        size = min(numbered, RANGE_SIZE) or USUAL_CHILDREN
         self._set_open(row, size, default=(is_plain and node.is_current) or leads_to_failure)
         if not row.is_open:
             return []
         headings = [self._make_failures_row(row, node, row.tally)] if row.tally and row.tally.failures else []
         row.children = list(headings)
-        if row.tally and node.iterations_started > RANGE_SIZE:
-            indexes = range((node.iterations_started - 1) // RANGE_SIZE + 1)
+        if row.tally and numbered > RANGE_SIZE:
+            indexes = range((numbered - 1) // RANGE_SIZE + 1)
             row.children += [self._make_range_row(row, node, row.tally, index) for index in indexes]
         else:
             row.span = Span(node.pk)
@@ -168,7 +170,7 @@ class Hierarchy:
         return row
 
     def _make_range_row(self, parent: Row, loop: Node, tally: Tally, index: int) -> Row:
-        key, last = f"{parent.key}r{index}", min((index + 1) * RANGE_SIZE, loop.iterations_started)
+        key, last = f"{parent.key}r{index}", min((index + 1) * RANGE_SIZE, tally.size)
         return Row(
             key,
             parent.depth + 1,
@@ -241,7 +243,7 @@ class Hierarchy:
 
 
 def _has_failed(node: Node) -> bool:
-    return node.is_current and node.status in ENDED_BADLY
+    return not node.is_superseded and node.status in ENDED_BADLY
 
 
 def _is_copy(node: Node) -> bool:

@@ -28,6 +28,8 @@ ICONS = {
     **{name: kind.icon for name, kind in load_step_kinds().items()},
     Kind.VERIFY: "fact_check",
     Kind.EXTERNAL: "open_in_new",
+    **dict.fromkeys(("model", "seed", "snapshot", "source"), "database"),
+    **dict.fromkeys(("test", "unit test"), "rule"),
     Kind.GROUP: "folder",
     Kind.LOOP: "repeat",
     "replicate": "sync",
@@ -78,11 +80,21 @@ def draw_rows(rows: Iterable[Row], run: Run, member: Member) -> SafeString:
         )
         for pk, name, type in visible.values_list("versions", "name", "type")
     }
+    _load_needs([row.node for row in shown if row.node])
     base, day = reverse("tenant:run", args=[run.pk]), find_day(run)
     drawn = (
         _draw_node(row, row.node, base, editors, day) if row.node else _draw_heading(row) for row in shown
     )
     return mark_safe("".join(drawn))
+
+
+def _load_needs(nodes: list[Node]) -> None:
+    """Read the context of dbt's nodes in one query. The tree leaves it out, since a loop's may be large."""
+    if reported := [node for node in nodes if node.kind == Kind.EXTERNAL and node.iteration]:
+        found = Node.objects.filter(pk__in=[node.pk for node in reported]).order_by()
+        contexts = dict(found.values_list("pk", "context"))
+        for node in reported:
+            node.context = contexts.get(node.pk, {})
 
 
 def _draw_heading(row: Row) -> str:
@@ -128,7 +140,9 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: da
         error=error,
         aside=_describe(row, node),
         step=node.step.lstrip(":"),
-        loop=f"{node.iteration:,}" if node.iteration and not node.is_replicate else "",
+        loop=f"{node.iteration:,}"
+        if node.iteration and not (node.is_replicate or node.kind == Kind.EXTERNAL)
+        else "",
         attempt=node.attempt,
         started=format_clock(node.started_at, day),
         finished=format_clock(node.finished_at, day),
@@ -147,8 +161,13 @@ def _describe(row: Row, node: Node) -> str:
             f"{begun}{total:,} {node.iteration_noun}{pluralize(total)}, "
             f"{failures:,} failure{pluralize(failures)}, {retries:,} retr{pluralize(retries, 'y,ies')}"
         )
+    if row.tally and node.has_reports:
+        size, failures = row.tally.size, row.tally.failures
+        again = f", attempt {node.attempt}" if node.previous_id else ""
+        return f"{size:,} node{pluralize(size)}, {failures:,} failure{pluralize(failures)}{again}"
     if node.waits_for:
         return f"Waiting for {node.waits_for}"
     if node.previous_id:
         return f"{'retry' if node.is_automatic else 'restart'} of attempt {node.attempt - 1}"
-    return node.skip_reason or ("" if node.error else node.warning)
+    after = f"after {', '.join(node.needs)}" if node.needs else ""
+    return node.skip_reason or ("" if node.error else node.warning) or after

@@ -10,7 +10,7 @@ from django.db.models.functions import RowNumber
 from django.template.defaultfilters import pluralize
 
 from apps.engine.definition.dependencies import Flow
-from apps.nodes.models import CONTAINERS, Kind, Node
+from apps.nodes.models import CONTAINERS, LATEST, Kind, Node
 from apps.runs.status import ACTIVE, ENDED_BADLY, TROUBLED, Status
 
 MAX_ROWS = 300
@@ -104,8 +104,8 @@ def _select_nodes(
     """Return each node's children, each long loop's failure count, and whether rows were left out."""
     urgency = Case(
         When(pk__in=wanted, then=0),
-        When(status__in=TROUBLED, is_current=True, then=1),
-        When(status__in=NOTABLE, is_current=True, then=2),
+        When(LATEST, status__in=TROUBLED, then=1),
+        When(LATEST, status__in=NOTABLE, then=2),
         default=3,
     )
     children: dict[int | None, list[Node]] = defaultdict(list)

@@ -3,6 +3,7 @@
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.check import CheckSpec
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.dbt import DbtSpec
 from apps.engine.definition.file import FileSpec
 from apps.engine.definition.http import HttpSpec
 from apps.engine.definition.kinds import Requirement, StepKind
@@ -26,6 +27,7 @@ KINDS = (
     StepKind("http", HttpSpec, "apps.engine.steps.http", icon="language", requires=IS_WEB, escapes_urls=True),
     StepKind("task", TaskSpec, "apps.engine.steps.task"),
     StepKind("command", CommandSpec, "apps.engine.steps.command"),
+    StepKind("dbt", DbtSpec, "apps.engine.steps.dbt", icon="account_tree"),
     StepKind("reset", ResetSpec, "apps.engine.steps.reset", system=True),
     StepKind("watermark", WatermarkSpec, "apps.engine.steps.watermark", system=True),
     StepKind("alter", AlterSpec, "apps.engine.steps.alter", system=True),

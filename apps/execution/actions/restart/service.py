@@ -38,8 +38,10 @@ RESTARTED_FIELDS = (*retry.OUTCOME_FIELDS, "restarts", "own_restarts", "attended
 def explain_no_restart(member: Member, run: Run, node: Node | None = None) -> str:
     if node and not member.may_all(Action.RUN, node.nested_types):
         return "Your role may not run the nested workflow that this step is part of."
-    if run.is_external or (node and node.kind == Kind.EXTERNAL):
+    if run.is_external:
         return RUNS_ELSEWHERE
+    if node and node.kind == Kind.EXTERNAL:
+        return "This is part of what a step's program did. Restart that step."
     if run.is_active:
         return "This run is still active."
     if run.workflow.archived_at:
