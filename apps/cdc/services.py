@@ -3,13 +3,13 @@
 import json
 from collections.abc import Collection, Iterable
 
-from django.contrib.auth.models import User
 from django.db import transaction
 
 from apps.cdc import guard
 from apps.cdc.models import Subscription
 from apps.cdc.review import UNREVIEWED, retire, review
 from apps.permissions import audit
+from apps.permissions.actors import Actor
 from apps.workflows.models import Workflow
 
 
@@ -59,7 +59,7 @@ def describe_release(workflow: Workflow) -> list[str]:
 
 
 @transaction.atomic
-def forget_leftover(*, subscription: Subscription, by: User) -> None:
+def forget_leftover(*, subscription: Subscription, by: Actor) -> None:
     """Stop trying to drop a slot, and erase the credentials that were kept for it. Only site admins do."""
     if Subscription.objects.leftovers().filter(pk=subscription.pk).delete()[0]:
         details = {"tenant": subscription.tenant_slug, "location": subscription.location}

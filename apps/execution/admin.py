@@ -18,7 +18,6 @@ from apps.workflows.models import DEFAULT_AGENT, Agent
 @admin.register(Agent, site=console)
 class AgentAdmin(ServiceAdmin):
     route = "agents"
-    audited_as = "agent"
     delete_warning = "Workflows that are pinned to it will not start until their definitions name another."
 
     def get_fields(self, request: HttpRequest, obj: Agent | None = None) -> tuple[str, ...]:

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import uuid4
 
-from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import Count, Max, Q, QuerySet, Sum
+from django.db.models import Count, Max, Min, Q, QuerySet, Sum
 
 from apps.core.db.locks import database_now
 from apps.core.errors import Refused
 from apps.execution.models import ProcessHeartbeat
 from apps.nodes.models import Node
+from apps.permissions import audit
+from apps.permissions.actors import Actor
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE
-from apps.workflows.agents import save_agent
+from apps.workflows.agents import find_agents, save_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
 HEARTBEAT_SECONDS = 5
@@ -46,6 +47,11 @@ class Reporter:
 
 def find_living(kind: str) -> QuerySet[ProcessHeartbeat]:
     return ProcessHeartbeat.objects.filter(kind=kind, seen_at__gt=database_now() - LOST_AFTER)
+
+
+def list_processes() -> QuerySet[ProcessHeartbeat]:
+    """Return every worker and scheduler, each with `is_living`."""
+    return ProcessHeartbeat.objects.annotate(is_living=Q(seen_at__gt=database_now() - LOST_AFTER))
 
 
 def is_scheduler_running() -> bool:
@@ -93,8 +99,36 @@ def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, He
     }
 
 
+@dataclass(frozen=True)
+class SiteHealth:
+    is_scheduler_running: bool
+    workers: int
+    concurrency: int
+    running: int
+    queued: int
+    oldest_queued_at: datetime | None
+    unserved_agents: list[str]  # They have no worker, but have work or have lost one.
+
+
+def check_site() -> SiteHealth:
+    agents = check_health(find_agents(), None)
+    return SiteHealth(
+        is_scheduler_running=is_scheduler_running(),
+        workers=sum(one.workers for one in agents.values()),
+        concurrency=sum(one.concurrency for one in agents.values()),
+        running=sum(one.running for one in agents.values()),
+        queued=sum(one.queued for one in agents.values()),
+        oldest_queued_at=Node.objects.filter(ready_at__lte=database_now()).aggregate(at=Min("ready_at"))[
+            "at"
+        ],
+        unserved_agents=[
+            name for name, one in agents.items() if not one.workers and (one.queued or one.seen_at)
+        ],
+    )
+
+
 @transaction.atomic
-def remove_agent(*, agent: Agent, by: User | None = None) -> None:
+def remove_agent(*, agent: Agent, by: Actor = None) -> None:
     if agent.name == DEFAULT_AGENT:
         raise Refused("The default agent cannot be removed.")
     if find_living(ProcessHeartbeat.Kind.WORKER).filter(agent=agent.name).exists():
@@ -103,3 +137,4 @@ def remove_agent(*, agent: Agent, by: User | None = None) -> None:
         raise Refused(f"The agent {agent} has unfinished runs. Stop them first.")
     save_agent(name=agent.name, tenants=[], by=by).delete()
     ProcessHeartbeat.objects.filter(agent=agent.name).delete()
+    audit.record_on_site(by, "agent.delete", agent)

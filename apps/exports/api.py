@@ -1,6 +1,7 @@
 from typing import Any
 from uuid import UUID
 
+from django.contrib.auth.models import User
 from django.http import HttpResponseBase
 from django.urls import reverse
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
@@ -14,7 +15,10 @@ from apps.exports.models import Export, State
 from apps.exports.services import find_export, open_file, start_export
 from apps.exports.sources import Source
 from apps.exports.web.views import read_list, send_file, send_text
+from apps.permissions.actors import SiteAdmin
 from apps.permissions.api.authentication import get_member
+from apps.permissions.api.base import SiteView
+from apps.permissions.models import Member
 from apps.ui.api.schema import FILE, describe_filters
 from apps.ui.writers import CONTENT_TYPES
 
@@ -34,23 +38,32 @@ MEDIA_TYPES = {name: kind.partition(";")[0] for name, kind in CONTENT_TYPES.item
 
 def _describe(request: Request, export: Export) -> dict[str, Any]:
     def locate(name: str) -> str:
-        return request.build_absolute_uri(reverse(name, args=[export.pk]))
+        prefix = "api" if export.tenant_id else "api-site"
+        return request.build_absolute_uri(reverse(f"{prefix}-{name}", args=[export.pk]))
 
     return {
         **{name: getattr(export, name) for name in ("id", "state", "total", "written", "error")},
-        "url": locate("api-export-detail"),
-        "file": locate("api-export-file") if export.state == State.READY else None,
+        "url": locate("export-detail"),
+        "file": locate("export-file") if export.state == State.READY else None,
     }
+
+
+def _find_caller(request: Request) -> tuple[User, Member | None]:
+    """Return the user with their member, or with None in the site API."""
+    if isinstance(request.auth, SiteAdmin):
+        return request.auth.user, None
+    member = get_member(request)
+    return member.user, member
 
 
 class StartExport(APIView):
     source_class: type[Source] = Source
 
     def get(self, request: Request, extension: str) -> HttpResponseBase:
-        member, query = get_member(request), request.query_params.copy()
+        query = request.query_params.copy()
         columns = read_list(query, "columns")
         query.pop("columns", None)
-        source = self.source_class(member.user, member)
+        source = self.source_class(*_find_caller(request))
         export = start_export(source=source, format=extension, query=query, columns=columns, for_scripts=True)
         if export.state == State.STREAMING:
             return send_text(export, source)
@@ -59,11 +72,13 @@ class StartExport(APIView):
         return Response(shown, status=202, headers={"Location": shown["url"]})
 
 
-def serve_export(name: str, source_class: type[Source], filterset: Any) -> Any:
+def serve_export(
+    name: str, source_class: type[Source], filterset: Any, base: type[StartExport] = StartExport
+) -> Any:
     """Return the view that exports one list."""
     describe = extend_schema(
         summary=f"Export the {name} list",
-        operation_id=f"{name}_export",
+        operation_id=f"{name}_export".replace(" ", "_"),
         description="CSV, TSV and JSON are streamed at once. A workbook is written by a worker.",
         parameters=[
             OpenApiParameter("extension", str, "path", enum=list(CONTENT_TYPES)),
@@ -77,20 +92,31 @@ def serve_export(name: str, source_class: type[Source], filterset: Any) -> Any:
             202: ExportSerializer,
         },
     )
-    view: Any = type("Export", (StartExport,), {"source_class": source_class})
+    view: Any = type("Export", (base,), {"source_class": source_class})
     return extend_schema_view(get=describe)(view).as_view()
 
 
 class ExportDetail(APIView):
     @extend_schema(summary="Get an export's progress", responses=ExportSerializer)
     def get(self, request: Request, pk: UUID) -> Response:
-        member = get_member(request)
-        return Response(_describe(request, find_export(member.user, member, pk)))
+        return Response(_describe(request, find_export(*_find_caller(request), pk)))
 
 
 class ExportFile(APIView):
     @extend_schema(summary="Download a workbook", responses={(200, MEDIA_TYPES["xlsx"]): FILE})
     def get(self, request: Request, pk: UUID) -> HttpResponseBase:
-        member = get_member(request)
-        export = find_export(member.user, member, pk)
-        return send_file(export, open_file(member.user, member, export))
+        user, member = _find_caller(request)
+        export = find_export(user, member, pk)
+        return send_file(export, open_file(user, member, export))
+
+
+class StartSiteExport(SiteView, StartExport):
+    """Exports a list of every tenant's rows."""
+
+
+class SiteExportDetail(SiteView, ExportDetail):
+    """An export of every tenant's rows."""
+
+
+class SiteExportFile(SiteView, ExportFile):
+    """An export of every tenant's rows."""

@@ -79,7 +79,8 @@ def start_export(
     )
     stamp = f"{timezone.now().astimezone(export.zone):%Y-%m-%d-%H%M%S}"
     export.filename = f"{source.name}-{tenant.slug if tenant else 'all-tenants'}-{stamp}.{format}"
-    actors = [source.member] if source.member else _act_in_each_tenant(source, ids)
+    channel = Channel.API if for_scripts else Channel.BROWSER
+    actors = [source.member] if source.member else _act_in_each_tenant(source, ids, channel)
     with transaction.atomic():
         # The row lock serialises concurrent requests, so that they cannot all pass the limit.
         row: Any = Tenant.objects.filter(pk=tenant.pk) if tenant else User.objects.filter(pk=source.user.pk)
@@ -93,15 +94,14 @@ def start_export(
     return export
 
 
-def _act_in_each_tenant(source: Source, ids: Sequence[int]) -> list[Member]:
+def _act_in_each_tenant(source: Source, ids: Sequence[int], channel: str) -> list[Member]:
     rows = source.get_rows().order_by()
     owners = rows.values_list(rows.model.ownership.tenant, flat=True).distinct()
     found: set[int] = set()
     for start in range(0, len(ids), 10 * BATCH_ROWS):
         found.update(owners.filter(among(ids[start : start + 10 * BATCH_ROWS])))
     return [
-        make_trusted_member(one, Channel.BROWSER, source.user)
-        for one in Tenant.objects.filter(among(list(found)))
+        make_trusted_member(one, channel, source.user) for one in Tenant.objects.filter(among(list(found)))
     ]
 
 

@@ -24,8 +24,8 @@ def describe_waits(member: Member, run: Run) -> list[Wait]:
     return list(dict.fromkeys(find_holders(member, waiting).values()))
 
 
-def find_holders(member: Member, locks: Iterable[Lock]) -> dict[int, Wait]:
-    """Return the head of each waiting lock's queue, by lock id, in two queries."""
+def find_holders(member: Member | None, locks: Iterable[Lock]) -> dict[int, Wait]:
+    """Return the head of each waiting lock's queue, by lock id, in two queries. None is the site API."""
     waiting = [lock for lock in locks if lock.state == Lock.State.WAITING]
     queues = Lock.objects.filter(key__in={lock.key for lock in waiting}).exclude(state=Lock.State.UNSETTLED)
     firsts = {
@@ -34,7 +34,7 @@ def find_holders(member: Member, locks: Iterable[Lock]) -> dict[int, Wait]:
             pk__in=queues.order_by().values("key").annotate(first=Min("pk")).values("first")
         ).select_related("node")
     }
-    visible = Run.objects.restrict(member, "view").select_related("tenant")
+    visible = (Run.objects.restrict(member, "view") if member else Run.objects).select_related("tenant")
     runs = visible.in_bulk({lock.node.run_id for lock in firsts.values()})
     return {
         lock.pk: Wait(

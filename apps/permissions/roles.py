@@ -8,6 +8,7 @@ from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.actions import Action
+from apps.permissions.actors import Actor
 from apps.permissions.models import Grant, Member, Role, WorkflowType
 from apps.tenants.models import Tenant
 
@@ -43,7 +44,7 @@ def install_roles(tenant: Tenant) -> None:
 
 
 @transaction.atomic
-def add_workflow_type(*, name: str, description: str = "") -> WorkflowType:
+def add_workflow_type(*, name: str, description: str = "", by: Actor = None) -> WorkflowType:
     """Add a type to the site. Built-in roles get their usual grants on it, unless they have been narrowed."""
     others = list(WorkflowType.objects.values_list("name", flat=True))
     workflow_type = WorkflowType(name=name, description=description)
@@ -54,7 +55,15 @@ def add_workflow_type(*, name: str, description: str = "") -> WorkflowType:
         if all(set(BUILT_IN_ROLES[role.name]) <= set(role.matrix.get(other, ())) for other in others)
     ]
     _grant_defaults(roles, [workflow_type])
+    audit.record_on_site(by, "type.add", workflow_type)
     return workflow_type
+
+
+@transaction.atomic
+def change_workflow_type(*, workflow_type: WorkflowType, description: str, by: Actor = None) -> None:
+    workflow_type.description = description
+    validate_and_save(workflow_type)
+    audit.record_on_site(by, "type.change", workflow_type, description=description)
 
 
 @transaction.atomic

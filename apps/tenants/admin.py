@@ -15,7 +15,6 @@ from django.views.decorators.debug import sensitive_post_parameters
 from unfold.widgets import UnfoldAdminSelectWidget
 
 from apps.core.errors import Refused
-from apps.permissions import audit
 from apps.permissions.last_admin import find_working_admins, report_lost_admins
 from apps.permissions.members import find_member
 from apps.permissions.models import Member
@@ -45,25 +44,14 @@ def warn_of_lost_admins(request: HttpRequest, tenants: Iterable[Tenant]) -> Iter
 class ServiceAdmin(BaseAdmin):
     """An admin whose `save_model` and `delete_model` call a service. A refusal is shown on the form."""
 
-    audited_as = ""  # for rows of the whole site, which no tenant's service records
     delete_verb = "Delete"
     delete_warning = "This cannot be undone."
     delete_confirmation_template = "tenants/confirm_delete.html"
 
-    def log_addition(self, request: SignedInRequest, obj: Any, message: Any) -> None:
-        self.record(request, "add", obj)
+    def log_addition(self, request: HttpRequest, *details: Any) -> None:
+        """The services write the audit trail, so the admin keeps no log of its own."""
 
-    def log_change(self, request: SignedInRequest, obj: Any, message: Any) -> None:
-        fields = [name for part in message for name in part.get("changed", {}).get("fields", ())]
-        self.record(request, "change", obj, fields=fields)
-
-    def log_deletions(self, request: SignedInRequest, queryset: Any) -> None:
-        for obj in queryset:
-            self.record(request, "delete", obj)
-
-    def record(self, request: SignedInRequest, verb: str, obj: Any, **details: Any) -> None:
-        if self.audited_as:
-            audit.record_on_site(request.user, f"{self.audited_as}.{verb}", obj, **details)
+    log_change = log_deletions = log_addition
 
     @method_decorator(sensitive_post_parameters())
     def changeform_view(

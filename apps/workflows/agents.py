@@ -47,9 +47,11 @@ def save_agent(
 ) -> Agent:
     """Add or change an agent. An argument that is None leaves its field unchanged."""
     agent = find_agents().select_for_update().filter(name=name).first() or Agent(name=name)
-    if description is not None:
-        agent.description = description
-    validate_and_save(agent)
+    if agent.pk is None or description not in (None, agent.description):
+        action = "agent.change" if agent.pk else "agent.add"
+        agent.description = description or ""
+        validate_and_save(agent)
+        audit.record_on_site(by, action, agent, description=agent.description)
     if tenants is None:
         return agent
     old, new = set(agent.tenants.all()), set(tenants)

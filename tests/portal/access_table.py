@@ -405,9 +405,49 @@ CONSOLE = [
 
 # Under /api/v1/site/. The status is a site token's, and test_access.py works out what other tokens must get.
 SITE_API = [
-    ("GET", "tokens/", 200),
+    *(
+        ("GET", f"{things}/", 200)
+        for things in (
+            *("users", "members", "tokens", "audit", "connections", "allowances", "workflow-types"),
+            *("workflows", "schedules", "runs", "nodes", "tasks", "locks", "lags", "slots", "agents"),
+            *("processes", "health", "monitoring"),
+            *("alerts", "alert-channels", "alert-rules", "alert-deliveries"),
+        )
+    ),
+    ("POST", "users/", 201, {"username": "new"}),
+    ("GET", "users/{user}/", 200),
+    ("PATCH", "users/{user}/", 200, {"active": False}),
+    ("POST", "users/{user}/password/", 204, {"password": None}),
     ("POST", "tokens/", 201, {"name": "new"}),
     ("DELETE", "tokens/{site_token}/", 204),
+    ("GET", "audit/export.csv", 200),
+    ("POST", "allowances/", 201, {"tenant": "acme", "kind": "folder", "value": "/srv"}),
+    ("DELETE", "allowances/{allowance}/", 204),
+    ("POST", "workflow-types/", 201, {"name": "new"}),
+    ("PATCH", "workflow-types/lake/", 200, {"description": "Raw"}),
+    ("GET", "workflows/{workflow_id}/", 200),
+    ("POST", "schedules/switch/", 200, {"ids": ["{workflow_id}"], "enabled": True}),
+    ("GET", "runs/{run}/", 200),
+    *(("POST", f"runs/{verb}/", 200, {"ids": ["{run}"]}) for verb in ("stop", "restart", "delete")),
+    ("GET", "runs/export.csv", 200),
+    ("GET", "exports/{export}/", 404),  # It is a tenant's.
+    ("GET", "exports/{export}/file/", 404),
+    ("GET", "nodes/{node}/", 200),
+    ("POST", "locks/{lock}/release/", 409),  # it only waits
+    ("POST", "slots/{subscription}/forget/", 204),
+    ("POST", "agents/", 201, {"name": "new", "tenants": ["acme"]}),
+    ("GET", "agents/far/", 200),
+    ("PATCH", "agents/far/", 200, {"description": "Remote"}),
+    ("DELETE", "agents/far/", 204),
+    ("GET", "agents/default/runs/", 200),
+    ("POST", "alerts/{incident}/dismiss/", 204),
+    ("POST", "alert-channels/", 201, CHANNEL),
+    ("PUT", "alert-channels/{site_channel}/", 200, CHANNEL),
+    ("DELETE", "alert-channels/{site_channel}/", 204),
+    ("POST", "alert-channels/{site_channel}/test/", 202),
+    ("POST", "alert-rules/", 201, {"channel": "{site_channel}"}),
+    ("PUT", "alert-rules/{site_rule}/", 200, {"channel": "{site_channel}"}),
+    ("DELETE", "alert-rules/{site_rule}/", 204),
 ]
 
 # The statuses are for an anonymous user, and for anyone who is signed in.

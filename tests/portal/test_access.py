@@ -274,6 +274,8 @@ def test_the_site_api_is_for_site_tokens(ids, acme, tenant_admin, site_admin):
     def list_statuses(client):
         return {row[:2]: send(client, "/api/v1/site/", row, ids).status_code for row in SITE_API}
 
+    in_browser = APIClient()
+    in_browser.force_login(site_admin)
     others = [create_user(username=name, password="-", site_admin=True) for name in ("demoted", "off")]
     demoted, switched_off = map(make_site_client, others)
     expired, revoked = (make_site_client(site_admin, name=name) for name in ("expired", "revoked"))
@@ -288,7 +290,7 @@ def test_the_site_api_is_for_site_tokens(ids, acme, tenant_admin, site_admin):
     }
     for member in tenant_admin, find_member(site_admin, acme):
         assert set(list_statuses(make_client(member)).values()) == {403}
-    for client in APIClient(), client_for(site_admin), expired, revoked, demoted, switched_off:
+    for client in APIClient(), in_browser, expired, revoked, demoted, switched_off:
         assert set(list_statuses(client).values()) == {401}
 
 

@@ -13,7 +13,7 @@ from apps.alerts.api import serializers
 from apps.alerts.models import Channel, Incident, Mute
 from apps.alerts.web.filters import DeliveryFilterSet, IncidentFilterSet
 from apps.core.errors import Invalid
-from apps.permissions.api.authentication import get_member
+from apps.permissions.api.authentication import get_admin, get_member
 from apps.ui.api.base import read
 from apps.workflows.models import Workflow
 
@@ -25,9 +25,10 @@ class Listing(mixins.ListModelMixin, viewsets.GenericViewSet[Any]):
 class AdminListing(Listing):
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
-        # An admin's read-only token may read these. The services refuse its changes.
-        if not (member := get_member(request)).role.is_admin:
-            member.deny("admin")
+        self.actor = self.find_actor()
+
+    def find_actor(self) -> services.Actor:
+        return get_admin(self.request)
 
 
 @extend_schema_view(list=extend_schema(summary="List incidents, open and recovered"))
@@ -80,11 +81,11 @@ class ChannelViewSet(AdminListing):
     serializer_class = serializers.ChannelSerializer
 
     def get_queryset(self) -> QuerySet[Channel]:
-        return services.list_channels(get_member(self.request))
+        return services.list_channels(self.actor)
 
     def _save(self, channel: Channel | None, status: int) -> Response:
         values = read(serializers.SaveChannelSerializer, self.request.data)
-        saved = services.save_channel(actor=get_member(self.request), channel=channel, **values)
+        saved = services.save_channel(actor=self.actor, channel=channel, **values)
         return Response(self.get_serializer(saved).data, status)
 
     @extend_schema(summary="Add a channel", request=serializers.SaveChannelSerializer)
@@ -97,13 +98,13 @@ class ChannelViewSet(AdminListing):
 
     @extend_schema(summary="Delete a channel and its rules")
     def destroy(self, request: Request, pk: str) -> Response:
-        services.delete_channel(actor=get_member(request), channel=self.get_object())
+        services.delete_channel(actor=self.actor, channel=self.get_object())
         return Response(status=204)
 
     @extend_schema(summary="Send a test", request=None, responses={202: serializers.DeliverySerializer})
     @action(detail=True, methods=["post"])
     def test(self, request: Request, pk: str) -> Response:
-        delivery = services.send_test(actor=get_member(request), channel=self.get_object())
+        delivery = services.send_test(actor=self.actor, channel=self.get_object())
         return Response(serializers.DeliverySerializer(delivery).data, 202)
 
 
@@ -112,13 +113,13 @@ class RuleViewSet(AdminListing):
     serializer_class = serializers.RuleSerializer
 
     def get_queryset(self) -> QuerySet[Any]:
-        return services.list_rules(get_member(self.request))
+        return services.list_rules(self.actor)
 
     def _save(self, rule: Any, status: int) -> Response:
-        member, values = get_member(self.request), read(serializers.SaveRuleSerializer, self.request.data)
-        if not (channel := services.list_channels(member).filter(pk=values.pop("channel")).first()):
+        values = read(serializers.SaveRuleSerializer, self.request.data)
+        if not (channel := services.list_channels(self.actor).filter(pk=values.pop("channel")).first()):
             raise Invalid("There is no such channel. Give the id of one from alert-channels/.")
-        saved = services.save_rule(actor=member, rule=rule, channel=channel, **values)
+        saved = services.save_rule(actor=self.actor, rule=rule, channel=channel, **values)
         return Response(self.get_serializer(saved).data, status)
 
     @extend_schema(summary="Add a rule", request=serializers.SaveRuleSerializer)
@@ -131,7 +132,7 @@ class RuleViewSet(AdminListing):
 
     @extend_schema(summary="Delete a rule")
     def destroy(self, request: Request, pk: str) -> Response:
-        services.delete_rule(actor=get_member(request), rule=self.get_object())
+        services.delete_rule(actor=self.actor, rule=self.get_object())
         return Response(status=204)
 
 
@@ -141,4 +142,4 @@ class DeliveryViewSet(AdminListing):
     filterset_class = DeliveryFilterSet
 
     def get_queryset(self) -> QuerySet[Any]:
-        return services.list_deliveries(get_member(self.request))
+        return services.list_deliveries(self.actor)

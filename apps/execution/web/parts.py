@@ -4,8 +4,7 @@ from typing import Any
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from apps.core.db.locks import database_now
-from apps.execution.agents import LOST_AFTER, check_health, is_scheduler_running
+from apps.execution.agents import check_health, is_scheduler_running, list_processes
 from apps.execution.models import ProcessHeartbeat
 from apps.execution.web.tables import AgentTable, ProcessTable, SiteAgentTable, health_badge
 from apps.runs.models import RunQuerySet
@@ -67,12 +66,7 @@ class Processes(Grid):
     empty_hint = "Start them with towpath worker and towpath beat, or both with towpath up."
 
     def get_queryset(self) -> QuerySet[ProcessHeartbeat]:
-        return ProcessHeartbeat.objects.all()
-
-    def add_details(self, records: Sequence[Any]) -> None:
-        since = database_now() - LOST_AFTER
-        for process in records:
-            process.is_living = process.seen_at > since
+        return list_processes()
 
     def get_context(self) -> dict[str, Any]:
         running = is_scheduler_running()

@@ -29,14 +29,18 @@ class BarSerializer(FiguresSerializer):
     start = serializers.DateTimeField()
 
 
-class SourceLineSerializer(TotalSerializer):
+class LineSerializer(FiguresSerializer):
+    tenant = serializers.CharField(required=False, allow_null=True, help_text="Only in the site API.")
+
+
+class SourceLineSerializer(LineSerializer, TotalSerializer):
     source = serializers.CharField(allow_null=True)  # type: ignore[assignment]
     kind = serializers.CharField(allow_null=True)
     category = serializers.CharField()
     last_failed_run = serializers.IntegerField(allow_null=True)
 
 
-class WorkflowLineSerializer(FiguresSerializer):
+class WorkflowLineSerializer(LineSerializer):
     workflow = serializers.CharField()
     sources = serializers.ListField(child=serializers.CharField())
     targets = serializers.ListField(child=serializers.CharField())

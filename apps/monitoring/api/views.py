@@ -1,4 +1,6 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from datetime import tzinfo
+from functools import partial
 from typing import Any
 
 from django.db.models import QuerySet
@@ -22,8 +24,9 @@ from apps.monitoring.api.serializers import (
     TableDetailSerializer,
     TableSerializer,
 )
-from apps.monitoring.figures import Figures, Line, MemberDashboard
+from apps.monitoring.figures import Dashboard, Figures, Line, MemberDashboard
 from apps.monitoring.models import NO_SOURCE
+from apps.monitoring.periods import Period
 from apps.monitoring.rollups import update_rollups
 from apps.monitoring.web.filters import TableFilterSet
 from apps.monitoring.web.forms import DashboardForm
@@ -62,6 +65,39 @@ def _serialize_line(line: Line) -> dict[str, Any]:
     }
 
 
+def read_dashboard(
+    request: Request, zone: tzinfo, make: Callable[[Period, str], Dashboard], also_known: Collection[str] = ()
+) -> tuple[Dashboard, list[Line]]:
+    """Return the dashboard that the query asks for, and the lines that it finds there."""
+    form = DashboardForm(request.query_params, zone)
+    known = [*form.fields, *also_known]
+    if unknown := [key for key in request.query_params if key not in known]:
+        raise Invalid(f"{unknown[0]}: Unknown. The keys are: {', '.join(known)}.")
+    if problems := form.list_problems():
+        raise Invalid(" ".join(problems))
+    update_rollups()
+    source = form.cleaned_data["source"]
+    dashboard = make(form.make_period(), source)
+    return dashboard, form.list_lines(
+        dashboard, form.cleaned_data["by"] or ("workflow" if source else "source")
+    )
+
+
+def describe_dashboard(dashboard: Dashboard, lines: Sequence[Line]) -> dict[str, Any]:
+    dashboard.add_details(lines)
+    results, period = [_serialize_line(line) for line in lines], dashboard.period
+    if dashboard.names_tenants:
+        for line, result in zip(lines, results, strict=True):
+            result["tenant"] = line.tenant and line.tenant.slug
+    return {
+        "start": period.edges[0].astimezone(period.zone),
+        "end": period.edges[-1].astimezone(period.zone),
+        "total": _serialize(dashboard.summarise(), "failed_workflows"),
+        "chart": [_serialize(bar, "start") for bar in dashboard.list_bars()],
+        "results": results,
+    }
+
+
 class MonitoringViewSet(viewsets.ViewSet):
     @extend_schema(
         summary="Get the dashboard's figures",
@@ -70,26 +106,8 @@ class MonitoringViewSet(viewsets.ViewSet):
     )
     def list(self, request: Request) -> Response:
         member = get_member(request)
-        form = DashboardForm(request.query_params, member.tenant.zone)
-        if unknown := [key for key in request.query_params if key not in form.fields]:
-            raise Invalid(f"{unknown[0]}: Unknown. The keys are: {', '.join(form.fields)}.")
-        if problems := form.list_problems():
-            raise Invalid(" ".join(problems))
-        update_rollups()
-        period, source = form.make_period(), form.cleaned_data["source"]
-        dashboard = MemberDashboard(member, period, source)
-        lines = form.list_lines(dashboard, form.cleaned_data["by"] or ("workflow" if source else "source"))
-        dashboard.add_details(lines)
-        return Response(
-            {
-                "start": period.edges[0].astimezone(period.zone),
-                "end": period.edges[-1].astimezone(period.zone),
-                "total": _serialize(dashboard.summarise(), "failed_workflows"),
-                "chart": [_serialize(bar, "start") for bar in dashboard.list_bars()],
-                "results": [_serialize_line(line) for line in lines],
-                "next": None,
-            }
-        )
+        dashboard, lines = read_dashboard(request, member.tenant.zone, partial(MemberDashboard, member))
+        return Response({**describe_dashboard(dashboard, lines), "next": None})
 
 
 class TableViewSet(viewsets.GenericViewSet[TableUse]):

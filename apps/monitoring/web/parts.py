@@ -4,11 +4,11 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django.core.paginator import Paginator
-from django.db.models import Min, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 
-from apps.execution.agents import check_health, is_scheduler_running
+from apps.execution.agents import check_site
 from apps.execution.web.tables import health_badge
 from apps.monitoring import lineage
 from apps.monitoring.figures import CATEGORIES, Bar, Dashboard, Line, MemberDashboard, SiteDashboard
@@ -17,7 +17,6 @@ from apps.monitoring.rollups import update_rollups
 from apps.monitoring.web.filters import TableFilterSet
 from apps.monitoring.web.forms import PERIODS, DashboardForm
 from apps.monitoring.web.tables import TableTable
-from apps.nodes.models import Node
 from apps.runs.models import RunQuerySet
 from apps.runs.web.parts import TenantRuns
 from apps.ui import webparts
@@ -26,7 +25,6 @@ from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import tenant_url
 from apps.verification.reports import find_proofs
-from apps.workflows.agents import find_agents
 from apps.workflows.models import TableUse
 
 REFRESH_SECONDS = 15
@@ -134,23 +132,19 @@ class Health(Panel):
     template_name = "monitoring/health.html"
 
     def get_context(self) -> dict[str, Any]:
-        agents = check_health(find_agents(), None)
-        workers, now = sum(one.workers for one in agents.values()), timezone.now()
-        scheduler = ("online", "Running") if is_scheduler_running() else ("lost", "Not running")
-        online = ("online", f"{workers} online") if workers else ("lost", "None")
-        oldest = Node.objects.filter(ready_at__lte=now).aggregate(at=Min("ready_at"))["at"]
+        site = check_site()
+        scheduler = ("online", "Running") if site.is_scheduler_running else ("lost", "Not running")
+        online = ("online", f"{site.workers} online") if site.workers else ("lost", "None")
         return {
             "scheduler": health_badge(*scheduler),
             "workers": health_badge(*online),
             "unserved": [
-                health_badge("lost", f"{name} has no worker")
-                for name, one in agents.items()
-                if workers and not one.workers and (one.queued or one.seen_at)
+                health_badge("lost", f"{name} has no worker") for name in site.unserved_agents if site.workers
             ],
-            "running": sum(one.running for one in agents.values()),
-            "places": sum(one.concurrency for one in agents.values()),
-            "queued": sum(one.queued for one in agents.values()),
-            "wait": oldest and now - oldest,
+            "running": site.running,
+            "places": site.concurrency,
+            "queued": site.queued,
+            "wait": site.oldest_queued_at and timezone.now() - site.oldest_queued_at,
             "refresh_seconds": IDLE_REFRESH_SECONDS,
         }
 

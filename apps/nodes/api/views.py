@@ -12,7 +12,6 @@ from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
-from rest_framework.utils.urls import replace_query_param
 
 from apps.core.errors import Invalid
 from apps.execution.actions.reload_rejects import reload_rejects
@@ -44,7 +43,7 @@ from apps.permissions.api.authentication import get_member
 from apps.runs.api.serializers import RunSerializer
 from apps.runs.models import Run
 from apps.runs.status import Status
-from apps.ui.api.base import InputSerializer, Pagination, read
+from apps.ui.api.base import InputSerializer, OffsetSerializer, Pagination, link_next_page, read
 from apps.ui.api.schema import FILE
 
 
@@ -76,7 +75,7 @@ class TableQuery(CursorQuery):
 
 
 def _respond_with_page(request: Request, rows: Any, offset: int, limit: int) -> Response:
-    later = replace_query_param(request.build_absolute_uri(), "offset", offset + limit)
+    later = link_next_page(request, offset + limit)
     return Response({"results": rows[:limit], "next": later if len(rows) > limit else None})
 
 
@@ -219,13 +218,6 @@ def _list_tasks(view: viewsets.GenericViewSet[Any], nodes: QuerySet[Node]) -> Re
     return view.get_paginated_response(TaskSerializer(tasks, many=True).data)
 
 
-class RejectQuerySerializer(serializers.Serializer[None]):
-    offset = serializers.IntegerField(min_value=0, max_value=2**53, default=0)
-    limit = serializers.IntegerField(
-        min_value=1, max_value=Pagination.max_page_size, default=Pagination.page_size
-    )
-
-
 class ReloadSerializer(InputSerializer):
     step = serializers.CharField(
         required=False, help_text="Its path. Needed where several steps rejected rows."
@@ -235,14 +227,14 @@ class ReloadSerializer(InputSerializer):
 class RejectViewSet(RunPartsViewSet):
     @extend_schema(
         summary="List a run's rejected rows",
-        parameters=[RejectQuerySerializer],
+        parameters=[OffsetSerializer],
         responses=RejectSerializer(many=True),
     )
     @action(detail=True, pagination_class=None)
     def rejects(self, request: Request, pk: str) -> Response:
         run = self.get_object()
         get_member(request).require(Action.VIEW_OBJECTS, run)
-        query = read(RejectQuerySerializer, request.query_params)
+        query = read(OffsetSerializer, request.query_params)
         offset, limit = query["offset"], query["limit"]
         parts = find_parts(run).restrict(get_member(request), Action.VIEW_OBJECTS)
         found = islice(read_rejects(parts, skip=offset), limit + 1)

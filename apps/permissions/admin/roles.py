@@ -5,11 +5,11 @@ from django.db.models import Count, QuerySet
 from django.http import HttpRequest
 
 from apps.permissions.models import Role, WorkflowType
-from apps.permissions.roles import add_workflow_type, delete_role, save_role
+from apps.permissions.roles import add_workflow_type, change_workflow_type, delete_role, save_role
 from apps.permissions.web.forms import RoleForm
 from apps.tenants.admin import ServiceAdmin
 from apps.ui.model_admins import display_field
-from apps.ui.requests import TenantRequest
+from apps.ui.requests import SignedInRequest, TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 
 
@@ -67,7 +67,6 @@ class RoleAdmin(ServiceAdmin):
 @admin.register(WorkflowType, site=console)
 class WorkflowTypeAdmin(ServiceAdmin):
     route = "types"
-    audited_as = "type"
     fields = list_display = ("name", "description")
 
     def get_readonly_fields(self, request: HttpRequest, obj: WorkflowType | None = None) -> tuple[str, ...]:
@@ -76,11 +75,11 @@ class WorkflowTypeAdmin(ServiceAdmin):
     def has_delete_permission(self, request: HttpRequest, obj: WorkflowType | None = None) -> bool:
         return False  # Runs keep their type for good.
 
-    def save_model(self, request: HttpRequest, obj: WorkflowType, form: Any, change: bool) -> None:
+    def save_model(self, request: SignedInRequest, obj: WorkflowType, form: Any, change: bool) -> None:
         if change:
-            obj.save(update_fields=["description"])
+            change_workflow_type(workflow_type=obj, description=obj.description, by=request.user)
         else:
-            add_workflow_type(name=obj.name, description=obj.description)
+            add_workflow_type(name=obj.name, description=obj.description, by=request.user)
 
 
 console.add_menu_entry(

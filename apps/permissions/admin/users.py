@@ -8,11 +8,13 @@ from django.urls import reverse
 from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
 
 from apps.core.formats import format_time
-from apps.permissions import audit
-from apps.permissions.provision import create_user
+from apps.permissions.users import add_user, change_user, record_password_change
 from apps.tenants.admin import ServiceAdmin, warn_of_lost_admins
 from apps.tenants.models import Tenant
+from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console
+
+ACCOUNT_FIELDS = ("username", "email", "is_active", "is_superuser")
 
 
 @admin.register(User, site=console)
@@ -44,16 +46,13 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
     def has_delete_permission(self, request: HttpRequest, obj: User | None = None) -> bool:
         return False  # Switching a user off keeps the record of what they did.
 
-    def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
+    def save_model(self, request: SignedInRequest, obj: User, form: Any, change: bool) -> None:
+        fields = {name: form.cleaned_data[name] for name in ACCOUNT_FIELDS if name in form.changed_data}
         if change:
-            obj.is_staff = obj.is_superuser
             with warn_of_lost_admins(request, Tenant.objects.filter(members__user=obj)):
-                obj.save()
+                change_user(by=request.user, user=obj, **fields)
         else:
-            password = form.cleaned_data["password1"]
-            obj.pk = create_user(
-                username=obj.username, password=password, email=obj.email, site_admin=obj.is_superuser
-            ).pk
+            obj.pk = add_user(by=request.user, password=form.cleaned_data["password1"], **fields).pk
 
     def user_change_password(self, request: HttpRequest, id: str, form_url: str = "") -> HttpResponse:
         # The form can also take a password away.
@@ -61,9 +60,10 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
         with warn_of_lost_admins(request, tenants):
             return super().user_change_password(request, id, form_url)
 
-    def record(self, request: Any, verb: str, obj: User, **details: Any) -> None:
-        state = {"site_admin": obj.is_superuser, "active": obj.is_active}
-        audit.record_on_account(request.user, f"user.{verb}", obj, **details, **state)
+    def log_change(self, request: SignedInRequest, obj: User, message: Any) -> None:  # type: ignore[override]
+        """Django's password form saves by itself, so its change is recorded here."""
+        if message == [{"changed": {"fields": ["password"]}}]:
+            record_password_change(by=request.user, user=obj)
 
     def response_add(self, request: HttpRequest, obj: User, post_url_continue: Any = None) -> HttpResponse:
         if obj.is_superuser:

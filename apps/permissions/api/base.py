@@ -1,18 +1,22 @@
 """The base classes of the site API, under /api/v1/site/."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from django.core.exceptions import PermissionDenied
 from django.http import Http404
-from rest_framework import viewsets
+from rest_framework import serializers, viewsets
 from rest_framework.exceptions import NotFound
 from rest_framework.permissions import SAFE_METHODS
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from apps.core.errors import Invalid
 from apps.permissions.actors import SiteAdmin
 from apps.permissions.api.authentication import SiteAuthentication
+from apps.tenants.models import Tenant
+from apps.ui.api.base import PAGE_PARAMETERS
 
 
 class SiteView(APIView):
@@ -36,6 +40,13 @@ class SiteView(APIView):
             raise PermissionDenied("This token is read-only.")
         self.admin = request.auth
 
+    def filter_queryset(self, queryset: Any) -> Any:
+        """Refuse an unknown filter, since a mistyped `tenant` would find every tenant's rows."""
+        filterset = getattr(self, "filterset_class", None)
+        if filterset is None or getattr(self, "detail", False):
+            return queryset
+        return filterset(self.request.query_params, queryset).require_rows(also_known=PAGE_PARAMETERS)
+
     def handle_exception(self, exc: Exception) -> Response:
         # The usual message speaks of a tenant, and of rows that are hidden.
         return super().handle_exception(
@@ -45,3 +56,22 @@ class SiteView(APIView):
 
 class SiteViewSet(SiteView, viewsets.GenericViewSet[Any]):
     lookup_value_regex = "[0-9]{1,18}"
+
+    def read_page(self) -> Sequence[Any]:
+        return self.paginate_queryset(self.filter_queryset(self.get_queryset())) or []
+
+
+def with_tenant(serializer: Any, source: str = "tenant.slug") -> Any:
+    """Return a serializer that is the tenant API's, with the slug of the row's tenant in front."""
+    more: dict[str, Any] = {"tenant": serializers.CharField(source=source)}
+    if meta := getattr(serializer, "Meta", None):
+        more["Meta"] = type("Meta", (meta,), {"fields": ["tenant", *meta.fields]})
+    return type(f"Site{serializer.__name__}", (serializer,), more)
+
+
+def find_tenants(slugs: Sequence[str]) -> list[Tenant]:
+    """Return the tenants that a request's body names."""
+    found = Tenant.objects.in_bulk(slugs, field_name="slug")
+    if unknown := [slug for slug in slugs if slug not in found]:
+        raise Invalid(f"There is no tenant named {unknown[0]}. site/tenants/ lists their slugs.")
+    return list(found.values())

@@ -22,7 +22,7 @@ from apps.runs.api.views import RunViewSet, StartViewSet
 from apps.runs.web.exports import RunSource
 from apps.runs.web.filters import RunFilterSet
 from apps.signin.api.views import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
-from apps.tenants.api import AllowanceViewSet, TenantView
+from apps.tenants.api.views import AllowanceViewSet, TenantView
 from apps.ui.api.base import refuse_unknown_path
 from apps.verification.api.views import VerifyReportViewSet, VerifyViewSet
 from apps.workflows.api.views import AgentViewSet, CheckDefinition, ScheduleViewSet, WorkflowViewSet

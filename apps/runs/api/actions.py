@@ -14,6 +14,7 @@ from apps.execution.actions.registry import RunAction, list_run_actions
 from apps.execution.actions.restart.service import RESTART
 from apps.execution.actions.undo import UNDO
 from apps.permissions.api.authentication import get_member
+from apps.permissions.models import Member
 from apps.runs.api.serializers import RunSerializer
 from apps.runs.models import Run
 from apps.ui.api.base import InputSerializer, read
@@ -42,33 +43,44 @@ class RunActionViewSet(viewsets.GenericViewSet[Run]):
     def get_queryset(self) -> QuerySet[Run]:
         return Run.objects.restrict(get_member(self.request), "view")
 
+    def find_actor(self, run: Run) -> Member:
+        return get_member(self.request)
+
 
 def _add_endpoint(action: RunAction) -> None:
     def endpoint(self: RunActionViewSet, request: Request, pk: str) -> Response:
         return Response(RunSerializer(action.service(member=get_member(request), run=self.get_object())).data)
 
-    _route(action.name, endpoint, detail=True, summary=f"{action.label} a run", request=None)
+    _route(
+        RunActionViewSet, action.name, endpoint, detail=True, summary=f"{action.label} a run", request=None
+    )
 
 
-def _add_bulk_endpoint(action: RunAction) -> None:
+def add_bulk_endpoint(viewset: Any, action: RunAction, operation_prefix: str) -> None:
+    """Add the action on several runs to a viewset that has `find_actor`."""
     body = RestartSeveralSerializer if action is RESTART else RunIdsSerializer
 
-    def endpoint(self: RunActionViewSet, request: Request) -> Response:
-        member, options = get_member(request), read(body, request.data)
+    def endpoint(self: Any, request: Request) -> Response:
+        options = read(body, request.data)
         ids = options.pop("ids")
         found = self.get_queryset().in_bulk(ids)
-        outcomes = act_on_each(ids, found, lambda run: action.service(member=member, run=run, **options))
+        outcomes = act_on_each(
+            ids, found, lambda run: action.service(member=self.find_actor(run), run=run, **options)
+        )
         return present_outcomes(outcomes, "id")
 
-    names = {"summary": f"{action.label} several runs", "operation_id": f"runs_{action.name}_several"}
-    _route(action.name, endpoint, detail=False, request=body, responses=OUTCOMES, **names)
+    names = {
+        "summary": f"{action.label} several runs",
+        "operation_id": f"{operation_prefix}_{action.name}_several",
+    }
+    _route(viewset, action.name, endpoint, detail=False, request=body, responses=OUTCOMES, **names)
 
 
-def _route(name: str, endpoint: Any, *, detail: bool, **schema: Any) -> None:
+def _route(viewset: Any, name: str, endpoint: Any, *, detail: bool, **schema: Any) -> None:
     # Never the bare name: a method named `delete` would answer every DELETE request.
     endpoint.__name__ = f"{name}_one" if detail else f"{name}_several"
     routed = decorators.action(["post"], detail=detail, url_path=name)(endpoint)
-    setattr(RunActionViewSet, endpoint.__name__, extend_schema(**schema)(routed))
+    setattr(viewset, endpoint.__name__, extend_schema(**schema)(routed))
 
 
 for run_action in list_run_actions():
@@ -76,4 +88,4 @@ for run_action in list_run_actions():
     if run_action not in (RESTART, UNDO, DELETE):
         _add_endpoint(run_action)
     if run_action.bulk_explanation:
-        _add_bulk_endpoint(run_action)
+        add_bulk_endpoint(RunActionViewSet, run_action, "runs")

@@ -34,7 +34,7 @@ from apps.runs.notes import set_note
 from apps.runs.progress import attach_progress
 from apps.runs.targets import list_targets
 from apps.runs.web.filters import RunFilterSet
-from apps.ui.api.base import InputSerializer, read
+from apps.ui.api.base import PAGE_PARAMETERS, InputSerializer, read
 from apps.ui.api.schema import IDEMPOTENCY_KEY, describe_filters
 from apps.workflows.api.serializers import ConfirmationSerializer, StartSerializer
 from apps.workflows.models import Workflow
@@ -52,6 +52,19 @@ class RestartSerializer(ConfirmationSerializer):
     newest = serializers.BooleanField(default=False, help_text="Use the workflow's newest definition.")
 
 
+def describe_run(member: Member, run: Run) -> dict[str, Any]:
+    reveal_errors(member, [run])
+    shown = dict(RunSerializer(run).data)
+    attach_progress([run])
+    shown["progress_percent"] = run.progress and run.progress.percent
+    targets = list_targets(member, run)
+    shown["targets"] = targets and [asdict(target) for target in targets]
+    shown["trace"] = run.trace if member.may(Action.VIEW_OBJECTS, run.type_id) else None
+    if run.is_active:
+        shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(member, run)]
+    return shown
+
+
 class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     serializer_class = RunSerializer
     lookup_value_regex = "[0-9]{1,18}"
@@ -64,23 +77,13 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     def list(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         member, history = get_member(request), self.get_queryset().history()
         filters = RunFilterSet(request.query_params, history, member=member, every_scope=True)
-        runs = self.paginate_queryset(filters.require_rows(also_known=("cursor", "limit"))) or []
+        runs = self.paginate_queryset(filters.require_rows(also_known=PAGE_PARAMETERS)) or []
         reveal_errors(member, runs)
         return self.get_paginated_response(RunSerializer(runs, many=True).data)
 
     @extend_schema(summary="Get a run", responses=RunDetailSerializer)
     def retrieve(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        run, member = self.get_object(), get_member(request)
-        reveal_errors(member, [run])
-        shown = dict(RunSerializer(run).data)
-        attach_progress([run])
-        shown["progress_percent"] = run.progress and run.progress.percent
-        targets = list_targets(member, run)
-        shown["targets"] = targets and [asdict(target) for target in targets]
-        shown["trace"] = run.trace if member.may(Action.VIEW_OBJECTS, run.type_id) else None
-        if run.is_active:
-            shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(member, run)]
-        return Response(shown)
+        return Response(describe_run(get_member(request), self.get_object()))
 
     @extend_schema(summary="Set a run's note", request=NoteSerializer)
     def partial_update(self, request: Request, pk: str) -> Response:

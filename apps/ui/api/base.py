@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 50
 MAX_INPUT_VALUES = 10_000
+PAGE_PARAMETERS = ("cursor", "limit")
 UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
@@ -50,6 +51,19 @@ class Pagination(CursorPagination):
         later = {"type": "string", "format": "uri", "nullable": True, "description": "The next page."}
         properties = {"results": schema, "next": later}
         return {"type": "object", "required": list(properties), "properties": properties}
+
+
+class OffsetSerializer(serializers.Serializer[None]):
+    """Chooses a page of a list that is worked out for each call, and so has no cursor."""
+
+    offset = serializers.IntegerField(min_value=0, max_value=2**53, default=0)
+    limit = serializers.IntegerField(
+        min_value=1, max_value=Pagination.max_page_size, default=Pagination.page_size
+    )
+
+
+def link_next_page(request: Request, offset: int) -> str:
+    return replace_query_param(request.build_absolute_uri(), "offset", offset)
 
 
 class AlwaysJson(DefaultContentNegotiation):

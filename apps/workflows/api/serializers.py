@@ -1,14 +1,16 @@
+from dataclasses import asdict
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from apps.cdc.models import Subscription
+from apps.execution.agents import Health
 from apps.permissions.actions import Action
 from apps.runs.api.serializers import RunSerializer
 from apps.ui.api.base import InputSerializer
 from apps.workflows.keep_or_reset import ANSWERS
-from apps.workflows.models import Schedule, Version, Watermark, Workflow
+from apps.workflows.models import Agent, Schedule, Version, Watermark, Workflow
 
 
 class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
@@ -216,3 +218,7 @@ class AgentSerializer(serializers.Serializer[Any]):
     seen_at = serializers.DateTimeField(allow_null=True)
     queued = serializers.IntegerField()
     running = serializers.IntegerField()
+
+
+def describe_agent(agent: Agent, health: Health) -> dict[str, Any]:
+    return {"name": agent.name, "description": agent.description, "status": health.status, **asdict(health)}

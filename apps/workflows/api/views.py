@@ -49,6 +49,7 @@ from apps.workflows.api.serializers import (
     WorkflowDetailSerializer,
     WorkflowQuerySerializer,
     WorkflowSerializer,
+    describe_agent,
 )
 from apps.workflows.archive import archive_workflow, restore_workflow
 from apps.workflows.confirmations import fingerprint_loads
@@ -258,17 +259,7 @@ class AgentViewSet(viewsets.GenericViewSet[Agent]):
         member = get_member(request)
         agents = self.paginate_queryset(find_agents().open_to(member.tenant_id)) or []
         health = check_health(agents, member)
-        return self.get_paginated_response(
-            [
-                {
-                    "name": agent.name,
-                    "description": agent.description,
-                    "status": health[agent.name].status,
-                    **asdict(health[agent.name]),
-                }
-                for agent in agents
-            ]
-        )
+        return self.get_paginated_response([describe_agent(agent, health[agent.name]) for agent in agents])
 
 
 class CheckDefinition(APIView):

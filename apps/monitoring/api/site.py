@@ -1,0 +1,28 @@
+"""The console's dashboard in the site API."""
+
+from django.utils import timezone
+from drf_spectacular.utils import extend_schema
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.monitoring.api.serializers import DashboardSerializer
+from apps.monitoring.api.views import describe_dashboard, read_dashboard
+from apps.monitoring.figures import SiteDashboard
+from apps.monitoring.web.forms import DashboardForm
+from apps.permissions.api.base import SiteView
+from apps.ui.api.base import OffsetSerializer, link_next_page, read
+from apps.ui.api.schema import describe_form
+
+
+class SiteMonitoringView(SiteView):
+    @extend_schema(
+        summary="Get the dashboard's figures for all tenants",
+        parameters=[*describe_form(DashboardForm), OffsetSerializer],
+        responses=DashboardSerializer,
+    )
+    def get(self, request: Request) -> Response:
+        page, zone = read(OffsetSerializer, request.query_params), timezone.get_current_timezone()
+        dashboard, lines = read_dashboard(request, zone, SiteDashboard, also_known=page)
+        end = page["offset"] + page["limit"]
+        later = link_next_page(request, end) if len(lines) > end else None
+        return Response({**describe_dashboard(dashboard, lines[page["offset"] : end]), "next": later})
