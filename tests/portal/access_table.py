@@ -410,7 +410,7 @@ SITE_API = [
         for things in (
             *("users", "members", "tokens", "audit", "connections", "allowances", "workflow-types"),
             *("workflows", "schedules", "runs", "nodes", "tasks", "locks", "lags", "slots", "agents"),
-            *("processes", "health", "monitoring"),
+            *("processes", "health", "monitoring", "status"),
             *("alerts", "alert-channels", "alert-rules", "alert-deliveries"),
         )
     ),

@@ -1,11 +1,9 @@
 """Provisions what belongs to no tenant: workflow types, agents and the site's alert channels."""
 
-from apps.core.validation import validate_and_save
 from apps.ops.provision.changes import Mode, Outcome, compare
 from apps.ops.provision.channels import provision_channels
-from apps.permissions import audit
 from apps.permissions.models import WorkflowType
-from apps.permissions.roles import add_workflow_type, install_types
+from apps.permissions.roles import add_workflow_type, change_workflow_type, install_types
 from apps.workflows.agents import save_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
@@ -24,11 +22,9 @@ def provision_site(outcome: Outcome) -> None:
             outcome.change("workflow type", name, "updated" if found else "created", details),
         ):
             if found:
-                found.description = spec.description or ""
-                validate_and_save(found)
+                change_workflow_type(workflow_type=found, description=spec.description or "", by=by)
             else:
-                add_workflow_type(name=name, description=spec.description or "")
-            audit.record_on_site(by, "type.change" if found else "type.add", name)
+                add_workflow_type(name=name, description=spec.description or "", by=by)
 
     agents = {agent.name: agent for agent in Agent.objects.all()}
     for name, spec in (site.agents or {}).items():
@@ -41,7 +37,6 @@ def provision_site(outcome: Outcome) -> None:
             outcome.change("agent", name, "updated" if agent else "created", details),
         ):
             save_agent(name=name, description=spec.description, by=by)
-            audit.record_on_site(by, "agent.change" if agent else "agent.add", name)
     if site.agents is not None:
         for name in sorted(agents.keys() - {DEFAULT_AGENT}):
             outcome.may_remove("agent", name, section=site.agents, reason="`towpath agent remove` removes it")

@@ -8,6 +8,7 @@ from apps.cdc.api import LagViewSet, LeftoverViewSet
 from apps.connections.api.site import SiteAllowanceViewSet, SiteConnectionViewSet
 from apps.execution.api.site import ProcessViewSet, SiteAgentViewSet, SiteHealthView
 from apps.exports.api import SiteExportDetail, SiteExportFile, StartSiteExport, serve_export
+from apps.health.api.site_status import SiteStatusViewSet
 from apps.locks.api.site import SiteLockViewSet
 from apps.monitoring.api.site import SiteMonitoringView
 from apps.nodes.api.site import SiteNodeViewSet, SiteTaskViewSet
@@ -29,6 +30,7 @@ router.register("connections", SiteConnectionViewSet, basename="api-site-connect
 router.register("allowances", SiteAllowanceViewSet, basename="api-site-allowance")
 router.register("workflow-types", SiteWorkflowTypeViewSet, basename="api-site-type")
 router.register("workflows", SiteWorkflowViewSet, basename="api-site-workflow")
+router.register("status", SiteStatusViewSet, basename="api-site-status")
 router.register("schedules", SiteScheduleViewSet, basename="api-site-schedule")
 router.register("runs", SiteRunViewSet, basename="api-site-run")
 router.register("nodes", SiteNodeViewSet, basename="api-site-node")
