@@ -36,7 +36,8 @@ def find_due(now: datetime) -> QuerySet[Delivery]:
     # A recovery must not overtake the alert that it ends, but one full mailbox holds up nobody else's mail.
     ahead = pending.filter(channel=OuterRef("channel"), is_test=False, sent_to=[], pk__lt=OuterRef("pk"))
     busy = pending.filter(leased_until__gt=now)
-    return Delivery.objects.filter(Q(is_test=True) | ~Exists(ahead), ~Exists(busy), due_at__lte=now)
+    may_go = Q(is_test=True) | Q(~Exists(ahead), channel__tenant__suspended_at=None)
+    return Delivery.objects.filter(may_go, ~Exists(busy), due_at__lte=now)
 
 
 def send_due() -> None:

@@ -41,6 +41,8 @@ WORK_KINDS = (Kind.FAILED, Kind.SKIPPED, *FINDING_KINDS)
 DISMISSABLE_KINDS = (*WORK_KINDS, Kind.DIFFERENCES, Kind.VERIFY_FAILED, Kind.SCHEMA_LOSS, Kind.SLOT_DROPPED)
 # An archived workflow has no other incidents, but its slot can still fill a disk.
 UNARCHIVED_KINDS = tuple(kind for kind in Kind if kind != Kind.SLOT_LEFT)
+# A suspended tenant's slots can too, so the site's channels still get these.
+SLOT_KINDS = (Kind.RETAINED_WAL, Kind.SLOT_DROPPED, Kind.SLOT_LEFT)
 # These need no action, so they close at once, send no recovery, and go only to rules that name them.
 NOTICE_KINDS = (Kind.SCHEMA_CHANGE,)
 
@@ -78,7 +80,9 @@ class IncidentQuerySet(RestrictedQuerySet["Incident"]):
         state = models.Case(
             models.When(closed_at=None, then=models.Value("open")), default=models.Value("recovered")
         )
-        return self.annotate(is_muted=models.Exists(mutes), state=state).select_related("workflow", "tenant")
+        is_suspended = models.Q(tenant__suspended_at__isnull=False) & ~models.Q(kind__in=SLOT_KINDS)
+        is_muted = models.ExpressionWrapper(is_suspended | models.Exists(mutes), models.BooleanField())
+        return self.annotate(is_muted=is_muted, state=state).select_related("workflow", "tenant")
 
 
 class Incident(models.Model):

@@ -48,7 +48,7 @@ def delete_expired(now: datetime) -> None:
 
 def _check_late(now: datetime) -> None:
     cutoff = now - GRACE
-    unfired = Schedule.objects.filter(next_slot__lt=cutoff)
+    unfired = Schedule.objects.unsuspended().filter(next_slot__lt=cutoff)
     unstarted = Run.objects.regular().filter(status__in=ACTIVE, started_at=None, queued_at__lt=cutoff)
     known = find_open(Kind.LATE).values("workflow")
     with lock_alerts():
@@ -99,10 +99,10 @@ def _explain_overrun(run: Run, now: datetime) -> str:
 def _check_silences(now: datetime) -> None:
     # A schedule has its own alerts for runs that do not start, and a pause is deliberate.
     scheduled = Q(workflow__schedule__isnull=False, is_idle=False) | Q(workflow__schedule__is_enabled=False)
-    due = Watch.objects.filter(look_at__lte=now)
+    due = Watch.objects.filter(look_at__lte=now, workflow__tenant__suspended_at=None)
     with lock_alerts():
         due.filter(scheduled).update(look_at=None)
-    due = due.exclude(scheduled).select_related("workflow").order_by("look_at")
+    due = due.exclude(scheduled).select_related("workflow__tenant").order_by("look_at")
     for _ in time_budget(BUDGET_SECONDS):
         if (watch := due.first()) is None:
             return
@@ -130,7 +130,8 @@ def _check_silence(watch: Watch, now: datetime) -> tuple[datetime | None, str]:
     end_times = list_end_times(watch.pk)
     if (gap := find_longest_gap(end_times)) is None:
         return None, ""
-    if (limit := end_times[0] + max(gap * SILENCE_FACTOR, MIN_SILENCE)) > now:
+    since = max(end_times[0], watch.workflow.tenant.resumed_at or end_times[0])
+    if (limit := since + max(gap * SILENCE_FACTOR, MIN_SILENCE)) > now:
         return limit, ""
     what = "It has found no work" if watch.is_idle else "No run has come"
     silence = format_duration(now - end_times[0])

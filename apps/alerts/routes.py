@@ -31,7 +31,8 @@ def route_incidents(now: datetime) -> None:
             rules[rule.channel.tenant_id].append(rule)
         events: dict[Channel, list[dict[str, Any]]] = defaultdict(list)
         for one in incidents:
-            for channel in {rule.channel for rule in rules[None] + rules[one.tenant_id] if rule.matches(one)}:
+            own = [] if one.tenant.suspended_at else rules[one.tenant_id]
+            for channel in {rule.channel for rule in rules[None] + own if rule.matches(one)}:
                 events[channel] += _list_events(one)
         for channel, found in events.items():
             if found:
@@ -54,6 +55,19 @@ def tell_site(kind: str, tenant: str, subject: str, reason: str, now: datetime) 
     rules = Rule.objects.filter(channel__tenant=None).select_related("channel")
     for channel in {rule.channel for rule in rules if not rule.types and kind in (rule.kinds or [kind])}:
         _queue(channel, [event], now)
+
+
+def forget_tenant(slug: str) -> None:
+    """Take a deleted tenant's events out of the site's messages. Those about slots that it left stay."""
+    mentions = Delivery.objects.filter(channel__tenant=None, events__icontains=f'"{slug}"')
+    for pk in list(mentions.values_list("pk", flat=True)):
+        with lock_alerts():
+            for delivery in Delivery.objects.filter(pk=pk):
+                events = [one for one in delivery.events if one["tenant"] != slug or not one["incident"]]
+                if not events:
+                    delivery.delete()
+                elif events != delivery.events:
+                    Delivery.objects.filter(pk=pk).update(events=events, subject=render_subject(events))
 
 
 def _list_events(incident: Any) -> list[dict[str, Any]]:

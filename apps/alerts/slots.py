@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 
 from apps.alerts.incidents import close, find_open, open_incident
-from apps.alerts.models import Kind
+from apps.alerts.models import SLOT_KINDS, Kind
 from apps.alerts.routes import tell_site
 from apps.cdc.models import Subscription
 from apps.core.db.locks import lock_alerts
@@ -12,12 +12,11 @@ from apps.core.formats import format_duration, format_size
 
 MAX_UNMEASURED = timedelta(minutes=15)
 MAX_NAMED = 3
-KINDS = (Kind.RETAINED_WAL, Kind.SLOT_DROPPED, Kind.SLOT_LEFT)
 
 
 def check_slots(now: datetime) -> None:
     slots = Subscription.objects.filter(has_slot=True).select_related("workflow")
-    if not (slots.exists() or find_open(*KINDS).exists()):
+    if not (slots.exists() or find_open(*SLOT_KINDS).exists()):
         return
     with lock_alerts():
         live, left = list(slots.live().exclude(workflow=None)), list(slots.leftovers())

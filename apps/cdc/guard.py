@@ -200,6 +200,7 @@ def _load_source(subscription: Subscription) -> Endpoint:
     if subscription.tenant_id is None:
         access = replace(access, networks=tuple(subscription.networks))
     elif list(access.networks) != subscription.networks:
-        Subscription.objects.filter(pk=subscription.pk).update(networks=access.networks)
+        # A tenant that is being deleted loses its allowances, after its records have lost their tenant.
+        Subscription.objects.filter(pk=subscription.pk).exclude(tenant=None).update(networks=access.networks)
     connection = Connection(tenant_id=0, sealed_secrets=subscription.sealed_secrets, **subscription.source)
     return unseal(connection, access)

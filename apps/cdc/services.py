@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Collection, Iterable
+from datetime import timedelta
 
 from django.db import transaction
 
 from apps.cdc import guard
-from apps.cdc.models import Subscription
+from apps.cdc.models import Subscription, SubscriptionQuerySet
 from apps.cdc.review import UNREVIEWED, retire, review
+from apps.connections.endpoints import find_access
+from apps.core.db.locks import database_now
 from apps.permissions import audit
 from apps.permissions.actors import Actor
 from apps.workflows.models import Workflow
@@ -30,6 +33,29 @@ def release_unneeded(tenant_ids: Iterable[int]) -> list[str]:
         review(subscription)
     # The scheduler may have retired some first. A source that has failed before would only delay the command.
     return guard.check_now(own.releasing().filter(problem=""))
+
+
+def retire_tenant(tenant_id: int) -> SubscriptionQuerySet:
+    """Have the guard drop all of a tenant's slots, and return their records."""
+    own = Subscription.objects.filter(tenant=tenant_id)
+    retire(own.live(), "its tenant was deleted")
+    return own
+
+
+def release_for_deletion(tenant_id: int, *, patience: timedelta) -> bool:
+    """Return whether a deletion may go on: the guard has tried to drop each slot, or has had time to.
+
+    The records that are left then lose their tenant, and all that the guard does not need.
+    """
+    own = retire_tenant(tenant_id)
+    if not own.exists():
+        return True
+    own.filter(has_slot=False).delete()
+    if own.releasing().filter(problem="", retired_at__gt=database_now() - patience).exists():
+        return False
+    networks = list(find_access(tenant_id).networks)
+    own.update(tenant=None, workflow=None, workflow_name="", step="", stream="", networks=networks)
+    return True
 
 
 def retire_other_items(workflow: Workflow, start: str, keys: Collection[str]) -> None:

@@ -91,6 +91,8 @@ def _find_due() -> QuerySet[Tenant]:
 
 def _purge(tenant: Tenant) -> Iterator[bool]:
     """Remove what the tenant's periods no longer keep, and yield after each batch."""
+    if tenant.suspended_at:
+        return
     yield from _thin_streams(tenant)
     if days := tenant.keep_runs_days:
         alerting = Incident.objects.filter(kind=Kind.DIFFERENCES, closed_at=None).values("workflow")

@@ -4,6 +4,7 @@ from django.contrib.auth.models import User
 
 from apps.core.db.prepared import insert
 from apps.permissions.actors import Actor, get_channel
+from apps.permissions.append_only import TENANT_DELETION
 from apps.permissions.models import AuditEvent, Channel, Member
 
 
@@ -23,6 +24,10 @@ def record(member: Member, action: str, subject: object, **details: Any) -> None
 def record_on_site(by: Actor, action: str, subject: object, **details: Any) -> None:
     """Record a change that belongs to no tenant. `by` is None for the command line."""
     _record_in([None], by, action, subject, details)
+
+
+def count_tenant_deletions(slug: str) -> int:
+    return AuditEvent.objects.filter(tenant=None, action=TENANT_DELETION, subject=slug).count()
 
 
 def record_by_system(tenant_id: int | None, action: str, subject: object, **details: Any) -> None:

@@ -42,6 +42,7 @@ class Sent:
 def invite(*, member: Member, email: str, role: str) -> Sent:
     """Send an invitation that replaces any to the same address. Never reveal whether it has an account."""
     member.require_admin()
+    member.tenant.require_active()
     tenant, now = member.tenant, timezone.now()
     today = AuditEvent.objects.filter(tenant=tenant, action="invitation.add", at__gt=now - timedelta(days=1))
     if today.count() >= MAX_PER_DAY:

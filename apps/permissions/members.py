@@ -10,12 +10,12 @@ from apps.permissions.actors import Actor, SiteAdmin, get_channel, get_user
 from apps.permissions.last_admin import require_another_admin
 from apps.permissions.models import Channel, Member, Role, Token
 from apps.permissions.roles import find_role
-from apps.tenants.models import Tenant
+from apps.tenants.models import Suspended, Tenant
 
 
 def find_member(user: User | AnonymousUser, tenant: Tenant) -> Member | None:
     """Return the user's membership of the tenant, or None. A site admin is an admin of every tenant."""
-    if not isinstance(user, User) or not user.is_active:
+    if not isinstance(user, User) or not user.is_active or tenant.deleting_since:
         return None
     if user.is_superuser:
         return make_trusted_member(tenant, Channel.BROWSER, user)
@@ -31,15 +31,18 @@ def _read_member(tenant_id: int, user_id: int) -> QuerySet[Member]:
 
 
 def find_tenants(user: User) -> QuerySet[Tenant]:
-    return Tenant.objects.all() if user.is_superuser else Tenant.objects.filter(members__user=user)
+    tenants = Tenant.objects.filter(deleting_since=None)
+    return tenants if user.is_superuser else tenants.filter(members__user=user)
 
 
 def command_line_member(tenant: Tenant) -> Member:
-    return make_trusted_member(tenant, Channel.COMMAND)
+    return act_as(None, tenant)
 
 
 def act_as(by: Actor, tenant: Tenant) -> Member:
     """Return the member through which a site admin, or the command line, acts in a tenant."""
+    if tenant.deleting_since:
+        raise Suspended(f"The tenant {tenant.slug} is being deleted, which cannot be undone.")
     member = make_trusted_member(tenant, get_channel(by), get_user(by))
     if isinstance(by, SiteAdmin):
         member.read_only, member.expires_at, member.checks = by.read_only, by.expires_at, by.checks

@@ -5,7 +5,7 @@ import secrets
 from django.contrib.auth.models import User
 from django.db import transaction
 
-from apps.core.errors import Invalid
+from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.actors import Actor
@@ -18,6 +18,10 @@ from apps.tenants.models import Tenant
 @transaction.atomic
 def create_tenant(*, slug: str, name: str = "", time_zone: str = "UTC", by: Actor = None) -> Tenant:
     tenant = Tenant(slug=slug, name=name or slug, time_zone=time_zone)
+    if "\0" not in slug:  # PostgreSQL raises an error for it, where validation names the cause.
+        if Tenant.objects.filter(slug=slug).exclude(deleting_since=None).exists():
+            raise Refused(f"The tenant {slug} is still being deleted. Wait for that, or choose another slug.")
+        tenant.generation = audit.count_tenant_deletions(slug) + 1
     validate_and_save(tenant)
     install_roles(tenant)
     audit.record(act_as(by, tenant), "tenant.add", slug)

@@ -114,6 +114,8 @@ def _find_member(token: Token, tenant: Tenant) -> Member | None:
     member = find_member(token.user, tenant)
     if member is None:
         return None
+    if not member.is_trusted:
+        member.tenant.require_active()
     if not member.is_trusted and not token.meets(requirement := tenant.required_sign_in):
         way = Requirement(requirement).label
         raise Refused(

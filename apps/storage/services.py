@@ -75,6 +75,10 @@ def holding_files() -> Iterator[datetime]:
         hold.delete()
 
 
+def is_holding_files() -> bool:
+    return Hold.objects.filter(until__gt=timezone.now()).exists()
+
+
 def delete_orphans(*, seconds: float) -> None:
     """Delete the files that crashes and outages have left behind, within a time budget."""
     due = Orphan.objects.filter(delete_at__lte=timezone.now()).order_by("delete_at")
@@ -91,20 +95,23 @@ def _delete_unless_kept(orphan: Orphan) -> None:
 
 
 def _delete(orphans: Iterable[Orphan]) -> None:
-    if Hold.objects.filter(until__gt=timezone.now()).exists():
+    if is_holding_files():
         return
     for orphan in orphans:
         try:
-            if orphan.name.endswith("/"):
-                _empty_folder(orphan.name)
-            default_storage.delete(orphan.name)
+            (delete_folder if orphan.name.endswith("/") else default_storage.delete)(orphan.name)
         except OSError as error:
             logger.warning("The stored file %s cannot be deleted yet: %s", orphan.name, error)
             return  # If the storage is down, each of the others would wait for it too.
         orphan.delete()
 
 
-def _empty_folder(folder: str) -> None:
+def delete_folder(folder: str) -> None:
+    """Delete a folder, whose name ends with a slash, with all that is in it. No record may refer to that."""
     with suppress(FileNotFoundError):
-        for name in default_storage.listdir(folder)[1]:
+        folders, names = default_storage.listdir(folder)
+        for name in folders:
+            delete_folder(f"{folder}{name}/")
+        for name in names:
             default_storage.delete(folder + name)
+    default_storage.delete(folder)

@@ -9,8 +9,8 @@ from django.contrib import admin, messages
 from django.db.models import Count, Exists, OuterRef, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
+from django.urls import URLPattern, reverse
 from django.utils.decorators import method_decorator
-from django.utils.html import format_html
 from django.views.decorators.debug import sensitive_post_parameters
 from unfold.widgets import UnfoldAdminSelectWidget
 
@@ -20,7 +20,8 @@ from apps.permissions.members import find_member
 from apps.permissions.models import Member
 from apps.permissions.provision import change_tenant, create_tenant
 from apps.tenants.models import Tenant, list_time_zones
-from apps.ui.model_admins import BaseAdmin, display_field
+from apps.tenants.web.views import Delete, Resume, Suspend
+from apps.ui.model_admins import BaseAdmin, display_field, format_links
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console, tenant_url
 
@@ -117,7 +118,7 @@ class TenantAdmin(ServiceAdmin):
     route = "tenants"
     form = TenantForm
     fields = ("name", "slug", "time_zone", "max_running_nodes")
-    list_display = ("name", "site", "time_zone", "member_count", "has_admin")
+    list_display = ("name", "site", "status", "time_zone", "member_count", "has_admin", "controls")
     search_fields = ("name", "slug")
     ordering = ("name",)
     empty_hint = "A tenant is a customer or a team, with its own members, connections and workflows."
@@ -133,7 +134,10 @@ class TenantAdmin(ServiceAdmin):
         return ("slug",) if obj else ()  # Links and scripts depend on it.
 
     def has_delete_permission(self, request: HttpRequest, obj: Tenant | None = None) -> bool:
-        return False
+        return False  # `Delete` takes the place of the admin's own page.
+
+    def has_change_permission(self, request: HttpRequest, obj: Tenant | None = None) -> bool:
+        return not (obj and obj.deleting_since) and super().has_change_permission(request, obj)
 
     def save_model(self, request: SignedInRequest, obj: Tenant, form: Any, change: bool) -> None:
         tenant = (
@@ -152,7 +156,26 @@ class TenantAdmin(ServiceAdmin):
 
     @admin.display(ordering="slug")
     def site(self, tenant: Tenant) -> str:
-        return format_html('<a class="tp-link" href="{0}">{0}</a>', tenant_url(tenant.slug))
+        url = tenant_url(tenant.slug)
+        return url if tenant.deleting_since else format_links({url: url})
 
+    @admin.display(ordering="suspended_at")
+    def status(self, tenant: Tenant) -> str:
+        if tenant.deleting_since:
+            return f"Being deleted. {tenant.deletion_note}"
+        return "Suspended" if tenant.suspended_at else "Active"
+
+    @admin.display(description="Actions")
+    def controls(self, tenant: Tenant) -> str:
+        verbs = () if tenant.deleting_since else ("resume" if tenant.suspended_at else "suspend", "delete")
+        return format_links({verb.title(): reverse(f"admin:{verb}_tenant", args=[tenant.pk]) for verb in verbs})
+
+    def get_urls(self) -> list[URLPattern]:
+        return [url for url in super().get_urls() if not (url.name or "").endswith("_delete")]
+
+
+console.add_page("tenants/<int:pk>/suspend/", Suspend.as_view(), name="suspend_tenant")
+console.add_page("tenants/<int:pk>/resume/", Resume.as_view(), name="resume_tenant")
+console.add_page("tenants/<int:pk>/delete/", Delete.as_view(), name="delete_tenant")
 
 console.add_menu_entry(MenuEntry("Tenants", "tenants_tenant_changelist", "domain", order=100, group="Manage"))

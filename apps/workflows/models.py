@@ -110,6 +110,12 @@ class Version(models.Model):
             raise Refused(f"{name} of {self.workflow} is no longer valid. {error}") from None
 
 
+class ScheduleQuerySet(RestrictedQuerySet["Schedule"]):
+    def unsuspended(self) -> "ScheduleQuerySet":
+        """Leave out the schedules of suspended tenants, whose `next_slot` stays at the first one missed."""
+        return self.filter(workflow__tenant__suspended_at=None)
+
+
 class Schedule(models.Model):
     """The newest definition's schedule, with its switch and the next slot that the scheduler will fire.
 
@@ -128,7 +134,7 @@ class Schedule(models.Model):
     check_at = models.DateTimeField(null=True, db_index=True)  # when to look at its inputs unprompted
 
     ownership = Ownership(tenant="workflow__tenant", type="workflow__type")
-    objects = RestrictedQuerySet["Schedule"].as_manager()
+    objects = ScheduleQuerySet.as_manager()
 
     def __str__(self) -> str:
         return self.words

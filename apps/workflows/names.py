@@ -33,7 +33,7 @@ def build_workflow(member: Member, definition: Definition, taken_prefixes: set[s
     """Return an unsaved workflow with a free stream prefix, which is added to `taken_prefixes`."""
     # With the former name, a portal that is rebuilt from the files finds the streams again.
     name = definition.renamed_from or definition.name
-    prefixes = (f"{member.tenant.slug}/{name}{f'~{number}' * (number > 1)}/" for number in count(1))
+    prefixes = (f"{member.tenant.ledger_name}/{name}{f'~{number}' * (number > 1)}/" for number in count(1))
     taken_prefixes.add(prefix := next(one for one in prefixes if one not in taken_prefixes))
     return Workflow(
         tenant=member.tenant,

@@ -30,6 +30,7 @@ class Owners:
 
     def __init__(self, history: TargetHistory, job: Job) -> None:
         self.history, self.tenant = history, job.stream.partition("/")[0]
+        self.slug = self.tenant.partition("~")[0]  # A tenant that reuses a deleted one's slug has a suffix.
         self.listed: dict[str, Marks] = history.state.setdefault("tenants", {})
         # The portal also knows of loads that went through another ledger, or came before this list.
         for tenant, loaded_at in job.find_loaders(self.listed.keys()).items():
@@ -163,7 +164,7 @@ class OwnershipGuard:
         ranks = {
             column: (
                 column in self.scope and not DATE.match(value),
-                self.owners.tenant in value.lower(),
+                self.owners.slug in value.lower(),
                 column in self.scope,
                 column in self.key,
                 column in theirs,
@@ -191,7 +192,7 @@ class OwnershipGuard:
             return True
         if used := theirs.get(column):
             return set(used).isdisjoint(self.ours[column] or ())
-        return self.owners.tenant in self.fixed[column].lower()
+        return self.owners.slug in self.fixed[column].lower()
 
     def _match_unmarked(self) -> Condition | None:
         """Return a condition for rows without this tenant's marks, unless the scope already excludes them."""

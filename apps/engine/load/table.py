@@ -23,6 +23,7 @@ from apps.engine.load.key_clashes import check_staged_keys
 from apps.engine.load.marks import add_mark_column, may_have_marks
 from apps.engine.load.ownership import Owners, OwnershipGuard
 from apps.engine.load.plan import Plan, make_plan
+from apps.engine.load.predecessors import check_table_is_clear
 from apps.engine.load.prefetch import read_ahead, spool
 from apps.engine.load.rejects import Rejects
 from apps.engine.load.scope import match_scope
@@ -70,6 +71,7 @@ class TableLoad:
             self.history.state["has_marks"] = True
         owners = Owners(self.history, self.job)
         guard = OwnershipGuard(target, plan.table, owners, spec.constants, plan.scope, plan.key)
+        check_table_is_clear(guard)
         rejects = Rejects(self.job, spec.max_error_percent, transformed.redact, plan)
         rejects.unread, rejects.on_refusal = self.unread, self.record.note_refused
         # A replace whose deletions would cascade is left to be refused.

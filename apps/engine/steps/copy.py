@@ -36,6 +36,7 @@ from apps.engine.load.empty_source import load_empty_source
 from apps.engine.load.fingerprint import Fingerprint
 from apps.engine.load.ownership import Owners
 from apps.engine.load.plan import Plan
+from apps.engine.load.predecessors import check_file_is_clear
 from apps.engine.load.table import TableLoad
 from apps.engine.monitor import Activity
 from apps.engine.replicate.presence import TablePresence
@@ -373,6 +374,7 @@ class _Copy:
 
     def _check_file_is_ours(self, store: FileStore) -> None:
         target = self.spec.target
+        check_file_is_clear(self.stream.history, self.job, target.path, partial(holds_rows, store, target))
         if target.mode != "replace" or not (owners := Owners(self.stream.history, self.job)).others:
             return
         if holds_rows(store, target):

@@ -159,7 +159,8 @@ def check_parameters(workflow: Workflow, given: Mapping[str, object] | None) -> 
 
 
 def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: bool, **fields: Any) -> Run:
-    """Create a run and queue its first steps. The caller has the permission and the tenant's lock."""
+    """Create a run and queue its first steps. The caller has the tenant's lock, and used `reload_for`."""
+    workflow.tenant.require_active()
     if workflow.archived_at:
         raise Refused(f"{workflow} is archived. Restore it first.")
     require_agent(workflow.tenant_id, workflow.agent)
@@ -222,7 +223,7 @@ def choose_steps(definition: Definition, first: str, last: str | None) -> list[s
 
 @prepared
 def _read_workflow(pk: int) -> QuerySet[Workflow]:
-    return Workflow.objects.select_related("version").filter(pk=pk)
+    return Workflow.objects.select_related("version", "tenant").filter(pk=pk)
 
 
 @prepared

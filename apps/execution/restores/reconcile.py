@@ -114,7 +114,8 @@ def _skip_past_slots(now: datetime) -> list[str]:
     reason = (
         "Towpath was restored from a backup, and this slot may have fired before that. If not, use Run Now."
     )
-    for schedule in list(Schedule.objects.filter(next_slot__lte=now).select_related("workflow__tenant")):
+    due = Schedule.objects.unsuspended().filter(next_slot__lte=now)
+    for schedule in list(due.select_related("workflow__tenant")):
         workflow = schedule.workflow
         assert schedule.next_slot is not None
         if can_run_twice(workflow.version):

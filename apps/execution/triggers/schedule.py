@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -27,16 +28,35 @@ from apps.workflows.schedules import plan_next_slot
 BATCH_SIZE = 20
 BUDGET_SECONDS = 1.0
 MAX_MISSED_DAYS = 100
+MAX_COUNTED_SLOTS = 1_000
 MISSED = "No scheduler was running. To load this day, use Run with options and give its date."
 RETRY_DELAY = timedelta(hours=1)  # for a schedule whose next slot cannot be worked out
 INTERNAL_ERROR = "Towpath could not start it because of an internal error. The scheduler's log says more."
+
+
+@dataclass(frozen=True)
+class MissedSlots:
+    """The slots of one schedule that passed without a run. The times are in the tenant's zone."""
+
+    workflow: str
+    first: datetime
+    last: datetime
+    count: int | None  # None if there were more than MAX_COUNTED_SLOTS
+    uses_date: bool  # If so, no later run does their work.
+
+    def describe(self) -> str:
+        first, last = (f"{slot:%Y-%m-%d %H:%M %Z}" for slot in (self.first, self.last))
+        count = f"{self.count:,}" if self.count else f"over {MAX_COUNTED_SLOTS:,}"
+        slots = f"the slot of {first}" if self.count == 1 else f"{count} slots, from {first} to {last}"
+        advice = " It loads by date, so back-fill those days." if self.uses_date else ""
+        return f"{self.workflow} missed {slots}.{advice}"
 
 
 def fire_schedules() -> bool:
     """Start the runs that are due, and return whether the time budget ran out with more still due."""
     now = database_now()
     _follow_time_zones(now)
-    due = Schedule.objects.filter(next_slot__lte=now).order_by("next_slot", "pk")
+    due = Schedule.objects.unsuspended().filter(next_slot__lte=now).order_by("next_slot", "pk")
     for _ in time_budget(BUDGET_SECONDS):
         if (tenant_id := due.values_list("workflow__tenant", flat=True).first()) is None:
             return False
@@ -50,6 +70,37 @@ def fire_schedules() -> bool:
     return due.exists()
 
 
+def skip_missed_slots(tenant_id: int, now: datetime, reason: str) -> list[MissedSlots]:
+    """Move a tenant's overdue schedules to their next slot, and start nothing. Hold the tenant's lock.
+
+    A workflow that reads its date gets a skipped run for each day, with this reason.
+    """
+    due = Schedule.objects.filter(workflow__tenant=tenant_id, next_slot__lte=now).order_by("workflow__name")
+    found = []
+    for schedule in _lock(due, skip_locked=False):
+        workflow, first, zone = schedule.workflow, schedule.next_slot, schedule.workflow.tenant.zone
+        assert first is not None
+        schedule.last_slot = last = schedule.spec.find_latest_slot(first, now, zone)
+        if is_dated := uses_date(workflow.version):
+            _record_missed_days(schedule, last, now, reason)
+            record_skipped_slot(workflow, last, now, reason)
+        count = _count_slots(schedule, last)
+        found.append(
+            MissedSlots(workflow.name, first.astimezone(zone), last.astimezone(zone), count, is_dated)
+        )
+        _advance(schedule, now)
+    return found
+
+
+def _count_slots(schedule: Schedule, last: datetime) -> int | None:
+    spec, slot = schedule.spec, schedule.next_slot
+    for count in range(1, MAX_COUNTED_SLOTS + 1):
+        if slot is None or slot >= last:
+            return count
+        slot = spec.find_next_slot(slot, schedule.workflow.tenant.zone)
+    return None
+
+
 def find_seconds_to_next_slot() -> float | None:
     """Return how long it is until a schedule is due, or None if none will be."""
     now = database_now()
@@ -58,13 +109,13 @@ def find_seconds_to_next_slot() -> float | None:
 
 @prepared
 def _peek_next_slot() -> QuerySet[Schedule, Any]:
-    slots = Schedule.objects.filter(next_slot__isnull=False).order_by("next_slot")
+    slots = Schedule.objects.unsuspended().filter(next_slot__isnull=False).order_by("next_slot")
     return slots.values_list("next_slot", flat=True)[:1]
 
 
-def _lock(schedules: QuerySet[Schedule]) -> QuerySet[Schedule]:
+def _lock(schedules: QuerySet[Schedule], *, skip_locked: bool = True) -> QuerySet[Schedule]:
     # A schedule that is being saved is left for the next tick: waiting for it could deadlock.
-    locked = schedules.select_for_update(skip_locked=True, no_key=True, of=("self", "workflow"))
+    locked = schedules.select_for_update(skip_locked=skip_locked, no_key=True, of=("self", "workflow"))
     return locked.select_related("workflow__tenant", "workflow__version")
 
 
@@ -85,7 +136,7 @@ def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
         is_stream = polls.is_stream(workflow)
         # A poll that is put off past midnight has missed no day.
         if not is_stream or slot - schedule.next_slot > polls.MAX_BACKOFF:
-            _record_missed_days(schedule, slot, moment)
+            _record_missed_days(schedule, slot, moment, MISSED)
         if is_stream:
             retry_at, reason = polls.start_poll(schedule, slot, now), ""
         else:
@@ -103,7 +154,7 @@ def _fire(schedule: Schedule, now: datetime, moment: datetime) -> None:
     _advance(schedule, now)
 
 
-def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime) -> None:
+def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime, reason: str) -> None:
     """Record a skipped run for each earlier day that an outage missed, if the workflow reads its date."""
     workflow, zone, missed = schedule.workflow, schedule.workflow.tenant.zone, schedule.next_slot
     for _ in range(MAX_MISSED_DAYS):
@@ -111,7 +162,7 @@ def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime) ->
             return
         if not uses_date(workflow.version):
             return
-        record_skipped_slot(workflow, missed, moment, MISSED)
+        record_skipped_slot(workflow, missed, moment, reason)
         day_end = datetime.combine(missed.astimezone(zone), datetime.max.time(), zone)
         missed = schedule.spec.find_next_slot(day_end, zone)
 

@@ -97,6 +97,10 @@ def _find_ready(agent: str, run_id: int | None, now: datetime | Now) -> NodeQuer
     return ready if run_id is None else ready.filter(run=run_id)
 
 
+def _find_active() -> QuerySet[Tenant]:
+    return Tenant.objects.filter(suspended_at=None)
+
+
 def _find_running() -> QuerySet[Node]:
     return Node.objects.filter(lease_until__isnull=False).order_by()
 
@@ -110,7 +114,7 @@ def _count_running(tenant: Any) -> Coalesce:
 def _list_waiting_tenants(agent: str, run_id: int | None, now: datetime | None) -> QuerySet[Tenant, int]:
     """Return the ids of the tenants that have a ready node and room to run it, in the order to serve them."""
     ready = _find_ready(agent, run_id, Now() if now is None else now).filter(tenant=OuterRef("pk"))
-    waiting = Tenant.objects.filter(Exists(ready)).alias(running=_count_running(OuterRef("pk")))
+    waiting = _find_active().filter(Exists(ready)).alias(running=_count_running(OuterRef("pk")))
     # Among the equally busy the one served longest ago wins, so that even one process takes turns.
     order = ("running", F("dispatch__served_at").asc(nulls_first=True), "pk")
     return waiting.filter(running__lt=F("max_running_nodes")).order_by(*order).values_list("pk", flat=True)
@@ -119,7 +123,7 @@ def _list_waiting_tenants(agent: str, run_id: int | None, now: datetime | None) 
 @prepared
 def _lock_oldest(agent: str, run_id: int | None, now: datetime, tenant_id: int) -> QuerySet[Node]:
     """Lock the oldest ready node. The cap is checked again, since only the dispatch lock makes it safe."""
-    has_room = Tenant.objects.filter(pk=tenant_id, max_running_nodes__gt=_count_running(tenant_id))
+    has_room = _find_active().filter(pk=tenant_id, max_running_nodes__gt=_count_running(tenant_id))
     ready = _find_ready(agent, run_id, now).filter(Exists(has_room), tenant=tenant_id)
     oldest = ready.select_related("run__tenant", "run__workflow", "run__version").order_by("ready_at", "id")
     return oldest.lock(skip_locked=True)[:1]

@@ -82,7 +82,7 @@ def _abandon(abandoned: Run, *, wait: float | None = None) -> None:
 def _work_until_ended(run: Run, abandoned: threading.Event, slots: SlotChecks) -> None:
     pool = ConnectionPool()
     try:
-        _recover()
+        recover_without_server()
         slots.begin()
         while not abandoned.is_set():
             if node := claim_node(queue.FOREGROUND, run=run):
@@ -91,7 +91,7 @@ def _work_until_ended(run: Run, abandoned: threading.Event, slots: SlotChecks) -
                 pool.close()
                 if run.follows_id:
                     _stop_stranded_poll(run)
-                _recover()
+                recover_without_server()
                 abandoned.wait(POLL_SECONDS)
             else:
                 return
@@ -111,7 +111,7 @@ def _stop_stranded_poll(run: Run) -> None:
                 request_stop(poll, now, f"Its agent has no worker, and run {run.pk} was waiting for it.")
 
 
-def _recover() -> None:
+def recover_without_server() -> None:
     # There may be no server, and then nobody else would free the locks of a command that was killed.
     sweep_abandoned_runs()
     sweep_leases()

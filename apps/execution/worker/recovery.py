@@ -30,6 +30,7 @@ from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.worker import queue
 from apps.execution.worker.claims import lease_from
+from apps.locks.models import Lock
 from apps.locks.services import find_unsettled, mark_releasing, release_locks
 from apps.nodes.logs import log
 from apps.nodes.models import Node, RejectPart
@@ -167,6 +168,22 @@ def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> Non
             above.filter(error_step=node.path, error_code=OUTCOME_UNKNOWN).update(
                 error_code="worker_lost", error=message
             )
+
+
+def fence_unsettled_claims(tenant_id: int, *, may_connect: bool) -> bool:
+    """Try once to fence a tenant's claims of unknown outcome, and drop their markers. Return if none is left.
+
+    Once the tenant is deleted, the next holder of such a table, who may be another tenant, cannot do it.
+    """
+    markers = Lock.objects.filter(state=Lock.State.UNSETTLED, node__tenant=tenant_id)
+    for node in Node.objects.filter(pk__in=markers.values("node")):
+        if not may_connect:
+            return False
+        # Only another agent's own workers can reach its targets.
+        if node.agent in (DEFAULT_AGENT, queue.FOREGROUND) and _find_target(node):
+            _ask_target(node)
+        release_locks(node)
+    return True
 
 
 def _find_target(node: Node) -> tuple[int, str | None] | None:

@@ -77,6 +77,8 @@ def ask(
     this call, so anything that must happen only once before it belongs in `on_send`. An earlier reply is
     used only if the `fingerprint` has not changed since.
     """
+    if reason := member.tenant.explain_inactive():
+        raise Unanswered(reason)
     name = f"{handler.__module__}:{handler.__name__}"
     request = RpcRequest(tenant_id=connection.tenant_id, agent=agent, question=name, arguments=arguments)
     if connection.pk:

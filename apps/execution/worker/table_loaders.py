@@ -15,16 +15,17 @@ from apps.workflows.models import TableUse
 def find_loaders(node: Node, tables: Sequence[Table], known: Collection[str]) -> dict[str, datetime]:
     """By tenant, when it last loaded rows. Nothing if only the node's tenant writes these tables."""
     identities = [TableUse.digest(table) for table in tables]
-    tenants = dict(found for identity in identities for found in _list_writers(identity))
+    writers = (found for identity in identities for found in _list_writers(identity))
+    tenants = {pk: prefix.partition("/")[0] for pk, prefix in writers}  # their names in the ledger
     if not tenants.keys() - {node.tenant_id}:
         return {}
     loads = Node.objects.filter(table_loads__identity__in=identities, kind="copy", status__in=SUCCEEDED)
     ends = loads.filter(loaded__gt=0).order_by("-pk").values_list("finished_at", flat=True)
-    found = {slug: ends.filter(tenant=pk).first() for pk, slug in tenants.items() if slug not in known}
-    return {slug: end for slug, end in found.items() if end}
+    found = {name: ends.filter(tenant=pk).first() for pk, name in tenants.items() if name not in known}
+    return {name: end for name, end in found.items() if end}
 
 
 @prepared
 def _list_writers(identity: str) -> QuerySet[TableUse, tuple[int, str]]:
     uses = TableUse.objects.filter(identity=identity, is_copy=True)
-    return uses.values_list("workflow__tenant", "workflow__tenant__slug")
+    return uses.values_list("workflow__tenant", "workflow__stream_prefix")

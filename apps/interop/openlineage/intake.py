@@ -25,8 +25,10 @@ SILENCED_PER_TICK = 50
 
 
 def require_sender(sender: Member | Node) -> None:
-    if isinstance(sender, Member) and not sender.may(Action.RUN, EXTERNAL_TYPE):
-        sender.deny(f"run on {EXTERNAL_TYPE} workflows")
+    if isinstance(sender, Member):
+        if not sender.may(Action.RUN, EXTERNAL_TYPE):
+            sender.deny(f"run on {EXTERNAL_TYPE} workflows")
+        sender.tenant.require_active()
 
 
 def accept_event(sender: Member | Node, event: Any) -> None:

@@ -80,7 +80,7 @@ def apply(
     from apps.tenants.models import Tenant
     from apps.workflows.apply import apply_files
 
-    known = list(Tenant.objects.order_by("slug").values_list("slug", flat=True))
+    known = list(Tenant.objects.filter(deleting_since=None).order_by("slug").values_list("slug", flat=True))
     files, variables = _read_files(paths, variables_file, source), _read_variables(variables_file, known)
     if not (slugs or all_tenants or variables.tenants):
         raise click.UsageError("Give --tenant, --all-tenants, or --vars with a file that lists tenants.")

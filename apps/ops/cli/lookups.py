@@ -8,15 +8,21 @@ if TYPE_CHECKING:
     from apps.connections.models import Connection
     from apps.permissions.models import Member
     from apps.runs.models import Run
+    from apps.tenants.models import Tenant
     from apps.workflows.models import Workflow
 
 
 def find_member(slug: str) -> "Member":
     from apps.permissions.members import command_line_member
+
+    return command_line_member(find_tenant(slug))
+
+
+def find_tenant(slug: str) -> "Tenant":
     from apps.tenants.models import Tenant
 
     if found := Tenant.objects.filter(slug=slug).first():
-        return command_line_member(found)
+        return found
     raise click.ClickException(
         f"There is no tenant named {slug}. See `towpath tenant list`, or add it: `towpath tenant add {slug}`."
     )

@@ -1,7 +1,7 @@
 from django.contrib.auth.models import User
 from django.core.exceptions import PermissionDenied
 from rest_framework.authentication import BaseAuthentication
-from rest_framework.exceptions import AuthenticationFailed, NotFound
+from rest_framework.exceptions import APIException, AuthenticationFailed, NotFound
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -10,9 +10,14 @@ from apps.permissions.actors import SiteAdmin
 from apps.permissions.members import act_as
 from apps.permissions.models import Member
 from apps.permissions.tokens import authenticate
-from apps.tenants.models import Tenant
+from apps.tenants.models import Suspended, Tenant
 
 TENANT_HEADER = "Towpath-Tenant"
+
+
+class TenantSuspended(APIException):
+    status_code = 403
+    default_code = "tenant_suspended"
 
 
 class SiteAuthentication(BaseAuthentication):
@@ -24,6 +29,8 @@ class SiteAuthentication(BaseAuthentication):
             return None
         try:
             caller = authenticate(text.strip())
+        except Suspended as refusal:
+            raise TenantSuspended(str(refusal)) from None
         except Refused as refusal:
             raise AuthenticationFailed(str(refusal)) from None
         if caller is None:

@@ -110,7 +110,8 @@ def restart_run(
 ) -> Run:
     """Resume the run from its failures. With `node`, that node and its dependents run again as well."""
     with lock_tenant(member.tenant_id) as now:
-        run = Run.objects.get(pk=run.pk)
+        run = Run.objects.select_related("tenant").get(pk=run.pk)
+        run.tenant.require_active()
         chosen = run.nodes.restrict(member).filter(pk=node.pk).first() if node else None
         if node and not chosen:
             raise Refused("That node is not part of this run.")

@@ -12,12 +12,12 @@ from django.shortcuts import render
 from django.urls import URLPattern, URLResolver, path
 from django.utils import timezone
 
-from apps.permissions.members import find_member
+from apps.permissions.members import find_member, find_tenants
 from apps.signin.requirements import get_provider_name
 from apps.signin.web.requirements import has_totp, meets
 from apps.tenants.models import Tenant
 from apps.ui.requests import TenantRequest, is_from_htmx
-from apps.ui.sites import ask_to_sign_in, tenant_site
+from apps.ui.sites import ask_to_sign_in, tenant_site, tenant_url
 
 TENANT_PATH = re.compile(r"/t/(?P<slug>[a-z0-9_-]+)(/|\Z)")
 
@@ -43,6 +43,12 @@ class TenantMiddleware:
         member = find_member(request.user, tenant) if tenant else None
         if tenant is None or member is None:
             raise Http404
+        if tenant.suspended_at and not member.is_trusted:
+            if is_from_htmx(request):
+                return ask_to_sign_in(request)  # which reloads the whole page
+            active = find_tenants(request.user).filter(suspended_at=None)
+            others = [(one.name, tenant_url(one.slug)) for one in active]
+            return render(request, "tenants/suspended.html", {"tenant": tenant, "others": others}, status=403)
         # A site admin gets in whatever the rule, and so can lift one that has shut everyone out.
         if not member.is_trusted and not meets(request, tenant.required_sign_in):
             if is_from_htmx(request):
