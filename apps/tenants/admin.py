@@ -168,7 +168,9 @@ class TenantAdmin(ServiceAdmin):
     @admin.display(description="Actions")
     def controls(self, tenant: Tenant) -> str:
         verbs = () if tenant.deleting_since else ("resume" if tenant.suspended_at else "suspend", "delete")
-        return format_links({verb.title(): reverse(f"admin:{verb}_tenant", args=[tenant.pk]) for verb in verbs})
+        return format_links(
+            {verb.title(): reverse(f"admin:{verb}_tenant", args=[tenant.pk]) for verb in verbs}
+        )
 
     def get_urls(self) -> list[URLPattern]:
         return [url for url in super().get_urls() if not (url.name or "").endswith("_delete")]

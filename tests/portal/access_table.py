@@ -379,7 +379,9 @@ CONSOLE = [
     ("POST", "audit/export/", 200, EXPORT),
     ("GET", "users/{user}/password/", 200),
     ("POST", "users/{user}/password/", 200),
-    *forms("tenants", "{tenant}", delete=(403, 403)),
+    *forms("tenants", "{tenant}", delete=(200, 200)),  # The slug is not given.
+    *(("GET", f"tenants/{{tenant}}/{verb}/", 200) for verb in ("suspend", "resume")),
+    *(("POST", f"tenants/{{tenant}}/{verb}/", 302) for verb in ("suspend", "resume")),
     *forms("users", "{user}", delete=(403, 403)),
     *forms("members", "{member}"),
     *forms("types", "lake", change=302, delete=(403, 403)),

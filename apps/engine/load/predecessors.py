@@ -28,20 +28,21 @@ def check_table_is_clear(guard: OwnershipGuard) -> None:
         if guard.database.has_rows(guard.table.name, match_scope(theirs)):
             where = " and ".join(f"{column} is {value}" for column, value in theirs.items())
             advice = f"Delete the rows where {where}" if where else "Empty it"
-            raise _refuse(owners.slug, guard.table.name, advice)
+            raise _refuse(owners.slug, f"{guard.table.name} holds", advice)
         del owners.listed[name]
 
 
 def check_file_is_clear(
     history: TargetHistory, job: Job, path: object, holds_rows: Callable[[], bool]
 ) -> None:
-    """Refuse a tenant's first write to a file that holds a predecessor's rows."""
+    """Refuse a tenant's first write to a file that may hold a predecessor's rows."""
     tenant = job.stream.partition("/")[0]
     if not (names := _list_predecessors(tenant)) or history.state.get("cleared_for") == tenant:
         return
     streams = (stream for name in names for stream in history.ledger.list_streams(f"{name}/"))
-    if any(stream.endswith(f" {history.stream}") for stream in streams) and holds_rows():
-        raise _refuse(names[0], path, "Remove it")
+    # The ledger says only that a step has written files here, and not which.
+    if holds_rows() and any(stream.endswith(" > files") for stream in streams):
+        raise _refuse(names[0], f"{path} may hold", "Move it away")
     history.state["cleared_for"] = tenant
 
 
@@ -50,9 +51,9 @@ def _list_predecessors(tenant: str) -> list[str]:
     return [slug + f"~{number}" * (number > 1) for number in range(1, int(generation or 1))]
 
 
-def _refuse(slug: str, target: object, advice: str) -> StepError:
+def _refuse(slug: str, finding: str, advice: str) -> StepError:
     return StepError(
         "deleted_tenants_rows",
-        f"{target} holds rows that an earlier tenant named {slug} loaded before it was deleted, so "
+        f"{finding} rows that an earlier tenant named {slug} loaded before it was deleted, so "
         f"nothing was changed. {advice}, or load somewhere else.",
     )

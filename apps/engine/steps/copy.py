@@ -194,7 +194,8 @@ class _Copy:
             self._load_all()
         # A file that one tenant has to itself needs no history, and its name may be new every day.
         history = self.stream.history
-        if job.stream and (history.state.get("cleared_at") or (self.stream.table and history.state)):
+        is_shared = history.state.get("cleared_at") or history.state.get("cleared_for")
+        if job.stream and (is_shared or (self.stream.table and history.state)):
             history.save(self.entry)
 
     def _load_all(self) -> None:

@@ -21,6 +21,7 @@ from apps.permissions.members import make_trusted_member
 from apps.permissions.models import Channel
 from apps.runs.models import Trigger
 from apps.runs.status import STILL_ACTIVE
+from apps.workflows.freshness import sync_slots
 from apps.workflows.models import Schedule, Workflow
 from apps.workflows.schedules import plan_next_slot
 
@@ -89,6 +90,7 @@ def skip_missed_slots(tenant_id: int, now: datetime, reason: str) -> list[Missed
             MissedSlots(workflow.name, first.astimezone(zone), last.astimezone(zone), count, is_dated)
         )
         _advance(schedule, now)
+        sync_slots(workflow.pk, schedule, now)  # As after a pause, these slots do not make it stale.
     return found
 
 

@@ -55,7 +55,9 @@ def list_tenants() -> None:
     from apps.tenants.models import Tenant
 
     rows = [(one.slug, one.name, one.time_zone, one.state) for one in Tenant.objects.all()]
-    print_table(("Slug", "Name", "Time zone", "State"), rows, empty="No tenants yet. Try `towpath tenant add`.")
+    print_table(
+        ("Slug", "Name", "Time zone", "State"), rows, empty="No tenants yet. Try `towpath tenant add`."
+    )
 
 
 @tenant.command()
@@ -103,7 +105,9 @@ def delete(slug: str, yes: bool) -> None:
             click.echo("\n- ".join([heading, *map(show_controls, lines)]))
         if not yes:
             if not sys.stdin.isatty():
-                raise click.ClickException("Nothing was deleted. There is no terminal to ask on, so add --yes.")
+                raise click.ClickException(
+                    "Nothing was deleted. There is no terminal to ask on, so add --yes."
+                )
             typed = click.prompt(f"To delete {slug}, type its slug", err=True).strip()
     delete_tenant(tenant=found, slug=typed, seconds=0)
     _finish_deletion(found)
@@ -129,4 +133,6 @@ def _finish_deletion(found: "Tenant") -> None:
             click.echo(shown := note, err=True)
     for one in Subscription.objects.filter(tenant=None, tenant_slug=found.slug):
         trying = "" if one.is_stray else "Towpath keeps trying while its scheduler and a worker run."
-        click.echo(" ".join(filter(None, [one.explain_leftover(), one.problem, trying, one.drop_advice])), err=True)
+        click.echo(
+            " ".join(filter(None, [one.explain_leftover(), one.problem, trying, one.drop_advice])), err=True
+        )

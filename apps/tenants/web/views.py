@@ -93,7 +93,11 @@ class Delete(TenantDialog):
         if delete_tenant(tenant=tenant, slug=form.cleaned_data["slug"], by=request.user):
             messages.success(request, f"{tenant} has been deleted.")
         else:
-            messages.success(request, f"{tenant} is being deleted. It leaves this list when a worker is done.")
+            messages.success(
+                request, f"{tenant} is being deleted. It leaves this list when a worker is done."
+            )
         if Subscription.objects.filter(tenant_slug=tenant.slug, has_slot=True).exists():
-            messages.warning(request, "Any replication slot that cannot be dropped appears under Leftover slots.")
+            messages.warning(
+                request, "Any replication slot that cannot be dropped appears under Leftover slots."
+            )
         return redirect(TENANTS)
