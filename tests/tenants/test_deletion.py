@@ -11,6 +11,7 @@ from django.apps import apps
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.files.base import ContentFile
+from django.core.files.storage import default_storage
 from django.db import IntegrityError, connection, transaction
 from django.db.models.signals import pre_delete
 from django.http import QueryDict
@@ -18,6 +19,7 @@ from django.utils import timezone
 
 from apps.alerts.ended_runs import evaluate_ended_runs
 from apps.alerts.models import Channel
+from apps.connections.endpoints import locate_site_database
 from apps.connections.mask_keys import ensure_mask_key
 from apps.connections.services import add_allowance, add_site_database, may_keep_databases
 from apps.connections.uploads import save_upload
@@ -63,7 +65,6 @@ LOAD = """
           to: {connection: NAME-dw, table: NAME_sales, mode: merge, key: [id]}
           cast: {id: integer}
           max_error_percent: 60
-          incremental: {column: id}
 """
 PUSH = """
     name: NAME-push
@@ -106,7 +107,8 @@ def populate(name, folder, site_admin):
     RpcRequest.objects.create(tenant_id=tenant.pk, unsaved={"name": name}, arguments={})
     AccessLog.objects.create(username=admin.user.username)
     load, *_ = (apply(tenant, source.replace("NAME", name)) for source in (LOAD, PUSH % hosted, AFTER))
-    assert (run_now(load).loaded, load.runs.get().failed) == (1, 1)
+    run = run_now(load)
+    assert (run.error, run.loaded, run.failed) == ("", 1, 1)
     make_client(admin).post(
         f"/api/v1/workflows/{name}-push/listener/", f"n\n{name}\n", content_type="text/csv"
     )
@@ -138,7 +140,14 @@ def read_files():
     }
 
 
+def list_stored(paths):
+    """Return the top folder of each path in the file storage."""
+    root = Path(default_storage.location)
+    return [path.relative_to(root).parts[0] for path in paths if path.is_relative_to(root)]
+
+
 def test_nothing_of_the_tenant_is_left_and_nothing_else_goes(transactional_db, tmp_path, site_admin, command):
+    earlier = read_files().keys()  # Tests share the data folder.
     site = Channel.objects.create(name="site", medium="email")
     site.rules.create()
     kept = populate("keeper", tmp_path, site_admin)
@@ -149,10 +158,9 @@ def test_nothing_of_the_tenant_is_left_and_nothing_else_goes(transactional_db, t
     for user in both, site_admin:
         set_member(member=command_line_member(gone), user=user, role="admin")
     save_agent(name="edge", tenants=[kept, gone])
-    added = {
-        path.relative_to(settings.TOWPATH_HOME).parts[-3:][0] for path in read_files().keys() - files.keys()
-    }
-    assert {"uploads", "payloads", str(gone.pk)} <= added
+    assert {"exports", "payloads", "rejects", "uploads"} <= set(
+        list_stored(read_files().keys() - files.keys())
+    )
     assert "zebulon" in repr(site.deliveries.get().events)
 
     output = command("tenant delete zebulon --yes")
@@ -171,9 +179,11 @@ def test_nothing_of_the_tenant_is_left_and_nothing_else_goes(transactional_db, t
         for table in "portal_callcount", "permissions_auditevent":
             del counts[table]
     assert (after - tables, tables - after) == ({}, {"exports_export": 1})
-    assert read_files().keys() <= files.keys()
-    assert [path.parent.name for path in files.keys() - read_files().keys()] == ["exports"]
-    assert not any(b"zebulon" in content for content in read_files().values())
+    left = read_files()
+    assert not locate_site_database(gone.pk).parent.exists()
+    assert not any(b"zebulon" in content for content in left.values())
+    assert list_stored(left.keys() - files.keys()) == []
+    assert list_stored(files.keys() - earlier - left.keys()) == ["exports"]
     assert "keeper" in site.deliveries.get().subject
     assert sorted(User.objects.values_list("username", flat=True)) == ["both", "keeper-admin", "site-admin"]
     assert Warehouse(tmp_path / "zebulon.db").query("SELECT * FROM zebulon_sales") == [(1, "zebulon")]
