@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from statistics import median, quantiles
@@ -31,7 +31,9 @@ def make_parser(description: str | None, *, can_keep: bool = True) -> argparse.A
 
 
 @contextmanager
-def open_big_site(options: argparse.Namespace, runs: int = 1_000_000) -> Iterator[Any]:
+def open_big_site(
+    options: argparse.Namespace, runs: int = 1_000_000, generate: Callable[[int], None] | None = None
+) -> Iterator[Any]:
     """`towpath up` on generated history. What is printed meanwhile is progress, and goes to stderr."""
     with redirect_stdout(sys.stderr), ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="towpath-bench-")))
@@ -40,18 +42,18 @@ def open_big_site(options: argparse.Namespace, runs: int = 1_000_000) -> Iterato
             url = stack.enter_context(Postgres().running()).create_database()
         os.environ.update(TOWPATH_HOME=str(folder), DATABASE_URL=url, REDIS_URL="")
         set_up_django()
-        _fill(min(runs, 100_000) if options.sqlite else runs)
+        _fill(min(runs, 100_000) if options.sqlite else runs, generate)
         yield stack.enter_context(Towpath(cwd=folder)).up("--concurrency", 1)
 
 
-def _fill(runs: int) -> None:
+def _fill(runs: int, generate: Callable[[int], None] | None) -> None:
     from apps.ops import database
     from apps.tenants.models import Tenant
     from benchmarks import history
 
     database.migrate()
     if not Tenant.objects.exists():
-        history.generate(runs)
+        (generate or history.generate)(runs)
     elif not Tenant.objects.filter(slug=history.BIG_TENANT).exists():
         raise SystemExit("This database holds a real site. Give the benchmark an empty one.")
 

@@ -32,10 +32,10 @@ steps:
 """
 
 
-def generate(runs: int) -> None:
+def generate(runs: int, tenants: int = TENANTS) -> None:
     """Fill an empty site. Each run has two nodes, and every tenth a file operation."""
     with transaction.atomic(), _without_indexes(Run, Node, FileOperation):
-        _add_runs(runs, *_add_tenants())
+        _add_runs(runs, tenants, *_add_tenants(tenants))
         _add_nodes()
     if connection.vendor == "postgresql":  # Autovacuum does this on a real site.
         _execute("VACUUM ANALYZE")
@@ -71,9 +71,9 @@ def add_rollups() -> None:
         _execute("ANALYZE monitoring_share, monitoring_rollup, monitoring_feed")
 
 
-def _add_tenants() -> tuple[int, int]:
+def _add_tenants(count: int) -> tuple[int, int]:
     """Returns the ids of the first workflow and of the analyst."""
-    tenants = [create_tenant(slug=f"tenant-{number:02}", time_zone=ZONE) for number in range(TENANTS)]
+    tenants = [create_tenant(slug=f"tenant-{number:02}", time_zone=ZONE) for number in range(count)]
     create_user(username=SITE_ADMIN, password=generate_password(), site_admin=True)
     analyst = create_user(username=ANALYST, password=generate_password())
     set_member(member=command_line_member(tenants[0]), user=analyst, role="operator")
@@ -103,12 +103,12 @@ def _choose(dice: str, *shares: tuple[int, str], otherwise: str) -> str:
     return f"CASE {cases} ELSE {otherwise} END"
 
 
-def _add_runs(count: int, first_workflow: int, analyst: int) -> None:
+def _add_runs(count: int, tenants: int, first_workflow: int, analyst: int) -> None:
     is_postgresql = connection.vendor == "postgresql"
     at = "to_timestamp({})" if is_postgresql else "datetime({}, 'unixepoch')"
     start = f"({int(timezone.now().timestamp())} - 600 - ({count} - n) * {YEAR_SECONDS} / {count})"
     active = f"n > {count - ACTIVE_RUNS}"
-    tenant = f"CASE WHEN n % 10 < 3 THEN 0 ELSE 1 + {_dice(TENANTS - 1, 1)} END"
+    tenant = f"CASE WHEN n % 10 < 3 THEN 0 ELSE 1 + {_dice(tenants - 1, 1)} END"
     numbers = f"""
         WITH RECURSIVE numbers(n) AS
             (SELECT CAST(1 AS bigint) UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})

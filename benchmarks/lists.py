@@ -37,8 +37,8 @@ def measure_pages(server: Any, repeats: int, only: str) -> list[list[str]]:
     ]
     queries = ["", "page=100", *FILTERS, *(f"q={q}" for q in SEARCHES), *(f"sort={key}" for key in sorts)]
     analyst, admin, home = sign_in(server, ANALYST), sign_in(server, SITE_ADMIN), f"/t/{BIG_TENANT}/"
-    cases = [(f"?{query}", f"{home}runs/?{query}", f"/admin/?{query}") for query in queries]
-    cases += [(f"?{query}", "", f"/admin/?{query}") for query in ("tenant=tenant-07", "sort=tenant")]
+    cases = [(f"?{query}", f"{home}runs/?{query}", f"/admin/runs/?{query}") for query in queries]
+    cases += [(f"?{query}", "", f"/admin/runs/?{query}") for query in ("tenant=tenant-07", "sort=tenant")]
     cases += [(f"/{page}", home + page, "") for page in ("", "workflows/", "locks/")]
     rows = []
     for name, *urls in cases:

@@ -17,6 +17,9 @@ class Outcome:
     record: Any
     refusal: str
 
+    def describe(self, key_name: str) -> dict[str, Any]:
+        return {key_name: self.key, "done": not self.refusal, "refusal": self.refusal}
+
 
 def act_on_each(keys: Iterable[Any], found: Mapping[Any, Any], act: Callable[[Any], object]) -> list[Outcome]:
     outcomes = []

@@ -78,12 +78,12 @@ tenant_site.add_page("runs/<int:pk>/log/", show_log, name="run_log")
 tenant_site.add_page("runs/<int:pk>/log/download/", partial(show_log, as_file=True), name="run_log_file")
 tenant_site.add_menu_entry(MenuEntry(Runs.title, "runs", "history", order=20))
 
-console.add_page("", Page.as_view(panel_class=AllJobHistories), name="index")
-console.add_menu_entry(MenuEntry(AllJobHistories.title, "index", "history", order=10))
+console.add_page("runs/", Page.as_view(panel_class=AllJobHistories), name="runs")
+console.add_menu_entry(MenuEntry(AllJobHistories.title, "runs", "history", order=10))
 
 for action in list_run_actions():
     tenant_site.add_page(f"runs/<int:pk>/{action.name}/", make_dialog(action), name=f"{action.name}_run")
     if action.bulk_explanation:
         route, name, dialog = f"runs/{action.name}/", f"{action.name}_runs", make_bulk_dialog(action)
         tenant_site.add_page(route, dialog.as_view(), name=name)
-        console.add_page(route, dialog.as_view(list_page=(AllJobHistories.title, "admin:index")), name=name)
+        console.add_page(route, dialog.as_view(list_page=(AllJobHistories.title, "admin:runs")), name=name)

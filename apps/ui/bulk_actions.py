@@ -30,9 +30,7 @@ class SelectionAction:
 
 
 def present_outcomes(outcomes: Sequence[Outcome], key: str) -> Response:
-    return Response(
-        {"results": [{key: one.key, "done": not one.refusal, "refusal": one.refusal} for one in outcomes]}
-    )
+    return Response({"results": [one.describe(key) for one in outcomes]})
 
 
 def describe_outcomes(name: str, **key: Any) -> Any:

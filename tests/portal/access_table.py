@@ -353,6 +353,10 @@ def forms(route, key, *, change=200, delete=(200, 302)):
 # The status is the site admin's. Every other user gets 403.
 CONSOLE = [
     ("GET", "", 200),
+    ("GET", "causes/gone/", 200),
+    ("GET", "causes/gone/restart/", 200),
+    ("POST", "causes/gone/restart/", 200, {"confirmation": "{run}:0:0"}),
+    ("GET", "runs/", 200),
     ("GET", "jsi18n/", 200),
     ("GET", "alerts/", 200),
     *(
@@ -420,6 +424,9 @@ SITE_API = [
     ("GET", "users/{user}/", 200),
     ("PATCH", "users/{user}/", 200, {"active": False}),
     ("POST", "users/{user}/password/", 204, {"password": None}),
+    ("GET", "causes/", 200),
+    ("POST", "causes/restart/", 200, {"confirmation": "{run}:0:0"}),
+    ("GET", "tokens/", 200),
     ("POST", "tokens/", 201, {"name": "new"}),
     ("DELETE", "tokens/{site_token}/", 204),
     ("GET", "audit/export.csv", 200),

@@ -251,7 +251,7 @@ def test_the_console_acts_on_a_selection_across_tenants(page, visit, acme, globe
     )
     ours, theirs = apply(acme, source), apply(globex, source)
     done, queued, waiting = add_run(ours), add_run(ours, "queued"), add_run(theirs, "queued")
-    visit(site_admin, "/admin/")
+    visit(site_admin, "/admin/runs/")
     expect(find_row(page, waiting)).to_contain_text(globex.name)
     link = find_row(page, waiting).get_by_role("link", name="tick")
     expect(link).to_have_attribute("href", f"/t/globex/runs/{waiting.pk}/")
@@ -284,7 +284,7 @@ def test_the_widest_values_fit_a_laptop(page, visit, prices, site_admin):
     began = datetime.now(UTC) - timedelta(minutes=59)
     add_run(prices, "running_error", id=1_234_567, started_at=began, restarts=12, error="e" * 900)
 
-    for path in "/admin/", "/t/acme/runs/", "/t/acme/":
+    for path in "/admin/runs/", "/t/acme/runs/", "/t/acme/":
         visit(site_admin, path)
         expect(page.get_by_role("progressbar")).to_have_attribute("value", "100")
         overflow = page.locator("html, .tp-scroll").evaluate_all(

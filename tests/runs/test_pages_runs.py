@@ -37,7 +37,7 @@ def test_markup_shows_as_text(acme, prices, site_admin):
         text = client.get(f"/t/acme/{route}").text
         assert "<img src=x" not in text, route
         assert escape(MARKUP) in text
-    for url in "/admin/", "/admin/tenants/", f"/admin/tenants/{acme.pk}/change/", "/admin/connections/":
+    for url in "/admin/runs/", "/admin/tenants/", f"/admin/tenants/{acme.pk}/change/", "/admin/connections/":
         assert "<img src=x" not in client.get(url).text, url
 
 
@@ -47,7 +47,7 @@ def test_all_job_histories_links_each_run_to_its_tenant(prices, globex, site_adm
     client = client_for(site_admin)
 
     def find(query):
-        return re.findall(r'href="([^"]*)"><span title="prices"', client.get(f"/admin/?q={query}").text)
+        return re.findall(r'href="([^"]*)"><span title="prices"', client.get(f"/admin/runs/?q={query}").text)
 
     assert find("") == [f"/t/globex/runs/{theirs.pk}/", f"/t/acme/runs/{ours.pk}/"]
     assert find("acme") == [f"/t/acme/runs/{ours.pk}/"]

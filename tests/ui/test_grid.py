@@ -72,7 +72,7 @@ def test_every_sort_link_works(prices, site_admin):
     add_run(prices)
     client = client_for(site_admin)
 
-    for url in "/admin/", "/t/acme/", "/t/acme/runs/":
+    for url in "/admin/runs/", "/t/acme/", "/t/acme/runs/":
         links = re.findall(r'id="(\w+)-sort-\w+" href="(.*?)"', client.get(url).text)
         assert len(links) > 5
         for grid, link in links:
@@ -97,7 +97,7 @@ def test_times_are_in_the_tenants_zone_which_is_named(acme, prices, site_admin):
     client = client_for(site_admin)
 
     assert re.search("Times in Asia/Kolkata.*>2026-03-02 01:30:07<", client.get("/t/acme/").text, re.S)
-    assert re.search("Times in UTC.*>2026-03-01 20:00:07<", client.get("/admin/").text, re.S)
+    assert re.search("Times in UTC.*>2026-03-01 20:00:07<", client.get("/admin/runs/").text, re.S)
 
 
 def test_more_rows_cost_no_more_queries(acme, prices, operator, tenant_admin, site_admin):

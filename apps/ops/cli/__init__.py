@@ -8,6 +8,7 @@ import click
 from apps.ops.cli import (
     apply,
     backups,
+    causes,
     connections,
     database,
     health,
@@ -55,6 +56,7 @@ for command in (
     status.status,
     runs.stop,
     runs.restart,
+    causes.cause,
     verify.verify,
     resets.reset,
     resets.undo,

@@ -8,6 +8,7 @@ from apps.cdc.api import LagViewSet, LeftoverViewSet
 from apps.connections.api.site import SiteAllowanceViewSet, SiteConnectionViewSet
 from apps.execution.api.site import ProcessViewSet, SiteAgentViewSet, SiteHealthView
 from apps.exports.api import SiteExportDetail, SiteExportFile, StartSiteExport, serve_export
+from apps.health.api.causes import CausesView, RestartCauseView
 from apps.health.api.site_status import SiteStatusViewSet
 from apps.locks.api.site import SiteLockViewSet
 from apps.monitoring.api.site import SiteMonitoringView
@@ -60,5 +61,7 @@ urlpatterns = [
     path("exports/<uuid:pk>/file/", SiteExportFile.as_view(), name="api-site-export-file"),
     path("monitoring/", SiteMonitoringView.as_view(), name="api-site-monitoring"),
     path("health/", SiteHealthView.as_view(), name="api-site-health"),
+    path("causes/", CausesView.as_view()),
+    path("causes/restart/", RestartCauseView.as_view()),
     *router.urls,
 ]

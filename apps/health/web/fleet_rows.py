@@ -1,0 +1,183 @@
+"""Fleet's table: a row for each tenant, a column for each common workflow, and a cell for each workflow."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from html import escape
+from typing import NamedTuple
+
+from django.utils.safestring import SafeString
+
+from apps.core.formats import show_controls
+from apps.health.assess import UNHEALTHY, Assessment, Health
+from apps.health.causes import Cause
+from apps.tenants.models import Tenant
+from apps.ui.sites import tenant_url
+
+MAX_COLUMNS = 20
+MAX_COLUMNS_BESIDE_OTHERS = 10
+RANKS = {health: rank for rank, health in enumerate(Health)}
+LABELS = dict(Health.choices)
+
+
+class Look(NamedTuple):
+    tone: str
+    icon: str
+
+
+LOOKS = {
+    Health.FAILING: Look("bad", "cancel"),
+    Health.STALE: Look("warning", "hourglass_bottom"),
+    Health.PAUSED: Look("busy", "pause"),
+    Health.NEVER_RUN: Look("muted", "radio_button_unchecked"),
+    Health.OK: Look("good", "check"),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    slug: str
+    name: str
+    suspended_at: datetime | None
+    cells: list[Assessment]
+
+    @property
+    def is_unhealthy(self) -> bool:
+        return any(cell.health in UNHEALTHY for cell in self.cells)
+
+    def keep_health(self, health: str) -> "Row":
+        return replace(self, cells=[cell for cell in self.cells if cell.health == health])
+
+    def count_health(self) -> list[int]:
+        found = [cell.health for cell in self.cells]
+        return [found.count(health) for health in RANKS]
+
+
+def list_rows(assessments: Iterable[Assessment]) -> list[Row]:
+    tenants = Tenant.objects.values_list("pk", "slug", "name", "suspended_at")
+    rows = {pk: Row(slug, name, suspended_at, []) for pk, slug, name, suspended_at in tenants}
+    for one in assessments:
+        if row := rows.get(one.tenant_id):  # unless it was deleted a moment ago
+            row.cells.append(one)
+    return list(rows.values())
+
+
+def search_rows(rows: list[Row], search: str) -> list[Row]:
+    """Keep the cells in which each word is part of the tenant's name or slug, or of the workflow's name."""
+    if not (words := set(search.casefold().split())):
+        return rows
+    found = []
+    for row in rows:
+        tenant = f"{row.name} {row.slug}".casefold()
+        cells, rest = row.cells, [word for word in words if word not in tenant]
+        for word in rest:
+            cells = [cell for cell in cells if word in cell.workflow_name.casefold()]
+        if cells or not rest:
+            found.append(replace(row, cells=cells))
+    return found
+
+
+def sort_rows(rows: list[Row]) -> list[Row]:
+    """Sort by the number of failing workflows, then of stale ones, and so on. Idle tenants come last."""
+
+    def rank(row: Row) -> tuple[object, ...]:
+        failing, stale, paused, never_run, _ = row.count_health()
+        idle = bool(row.suspended_at), not row.cells
+        return *idle, -failing, -stale, -paused, -never_run, row.name.casefold(), row.slug
+
+    return sorted(rows, key=rank)
+
+
+def choose_columns(rows: Sequence[Row], page: Sequence[Row]) -> list[str]:
+    """Return the names that at least a third of the tenants share, as far as they occur on this page."""
+    active = [row for row in rows if row.cells and not row.suspended_at]
+    counts = Counter(cell.workflow_name for row in active for cell in row.cells)
+    shown = {cell.workflow_name for row in page if not row.suspended_at for cell in row.cells}
+    common = [name for name in shown if counts[name] >= max(2, len(active) / 3)]
+    limit = MAX_COLUMNS if len(common) == len(shown) <= MAX_COLUMNS else MAX_COLUMNS_BESIDE_OTHERS
+    return sorted(sorted(common, key=lambda name: (-counts[name], name))[:limit])
+
+
+def format_age(moment: datetime, now: datetime) -> str:
+    minutes = max(int((now - moment).total_seconds()) // 60, 0)
+    if minutes < 60:
+        return f"{minutes} min"
+    return f"{minutes // 60} h" if minutes < 48 * 60 else f"{minutes // (24 * 60)} d"
+
+
+@dataclass(frozen=True)
+class Line:
+    """A row, ready for the template."""
+
+    row: Row
+    home_url: str
+    narrow_url: str
+    summary: str
+    columns: SafeString
+    others: SafeString
+    left_out: int
+    notes: SafeString
+
+
+class Layout:
+    """Draws cells. A page has hundreds, which a template would take longer to render than all the rest."""
+
+    FEW_TENANTS = 3
+
+    def __init__(
+        self, columns: list[str], now: datetime, causes: list[Cause], *, is_narrowed: bool, chosen: str
+    ) -> None:
+        self.columns, self.now, self.skips_ok = columns, now, not (chosen or is_narrowed)
+        self.causes = {one.run_id: cause for cause in causes for one in cause.failures}
+        self.max_others, self.max_notes = (300, 300) if is_narrowed else (12, 2)
+
+    def draw(self, row: Row, narrow_url: str) -> Line:
+        cells = [] if row.suspended_at else row.cells
+        cells = sorted(cells, key=lambda cell: (RANKS[cell.health], cell.workflow_name))
+        others = {cell.workflow_name: cell for cell in cells}
+        placed = [others.pop(name, None) for name in self.columns]
+        shown = list(others.values())[: self.max_others]
+        troubled = [cell for cell in cells if cell.health not in (Health.OK, Health.NEVER_RUN)]
+        counts = zip(Health, row.count_health(), strict=True)
+        return Line(
+            row=row,
+            home_url=tenant_url(row.slug),
+            narrow_url=narrow_url,
+            summary=", ".join(f"{count:,} {_name_health(health)}" for health, count in counts if count),
+            columns=SafeString("".join(self._draw_column(row, cell) for cell in placed)),
+            others=SafeString("".join(self._draw_cell(row, cell) for cell in shown)),
+            left_out=len(others) - len(shown),
+            notes=SafeString("".join(self._draw_note(row, cell) for cell in troubled[: self.max_notes])),
+        )
+
+    def _draw_column(self, row: Row, cell: Assessment | None) -> str:
+        return f"<td>{self._draw_cell(row, cell) if cell else ''}</td>"
+
+    def _draw_cell(self, row: Row, cell: Assessment) -> str:
+        name, look, label = escape(cell.workflow_name), LOOKS[cell.health], LABELS[cell.health]
+        age = format_age(cell.data_as_of, self.now) if cell.data_as_of else ""
+        spoken = f"{escape(row.name)}, {name}: {label}, {f'data {age} old' if age else 'no data'}"
+        # Tab stops only where there is something to look into, or it would take 500 presses to pass a page.
+        skip = ' tabindex="-1"' if cell.health == Health.OK and self.skips_ok else ""
+        return (
+            f'<a id="fleet-{cell.workflow_id}" class="tp-cell tp-status tp-{look.tone}"{skip} '
+            f'href="{cell.find_url(row.slug)}" aria-label="{spoken}" '
+            f'title="{name}: {label}. {self._explain(cell)}">'
+            f'<span class="tp-icon" data-icon="{look.icon}"></span><b>{name}</b>{age or "–"}</a>'
+        )
+
+    def _draw_note(self, row: Row, cell: Assessment) -> str:
+        tone, url = LOOKS[cell.health].tone, cell.find_url(row.slug)
+        return (
+            f'<li><a class="tp-status tp-{tone}" tabindex="-1" href="{url}">'
+            f"{escape(cell.workflow_name)} is {_name_health(cell.health)}</a> {self._explain(cell)}</li>"
+        )
+
+    def _explain(self, cell: Assessment) -> str:
+        cause = self.causes.get(cell.run_id or 0) if cell.health == Health.FAILING else None
+        return escape(show_controls(cause.summary if cause else cell.reason))
+
+
+def _name_health(health: Health) -> str:
+    return "OK" if health == Health.OK else LABELS[health].lower()
