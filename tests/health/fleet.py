@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
+from apps.permissions.models import WorkflowType
 from apps.tenants.models import Tenant
 from apps.workflows.models import Freshness, LastOutcome, Version, Workflow
 from tests.support.pages import add_run
@@ -14,6 +15,7 @@ SOURCE = "name: %s\nsteps: [{id: a, sql: {connection: warehouse, run: SELECT 1}}
 
 def add_tenants(count, names=("orders", "stock"), prefix="shop"):
     """Add tenants whose workflows loaded three hours ago. `{}` in a name stands for the tenant's slug."""
+    WorkflowType.objects.get_or_create(name="lake")
     slugs = [f"{prefix}-{number:03}" for number in range(count)]
     tenants = Tenant.objects.bulk_create(Tenant(slug=slug, name=slug.capitalize()) for slug in slugs)
     workflows = Workflow.objects.bulk_create(

@@ -7,6 +7,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from apps.execution.agents import Reporter
+from apps.execution.models import ProcessHeartbeat
 from apps.tenants.models import Tenant
 from tests.health.fleet import add_tenants, fail, make_stale
 from tests.support.pages import add_run, client_for
@@ -110,9 +111,9 @@ def test_it_says_first_when_the_scheduler_or_the_workers_are_down(console):
         return re.findall(r'role="alert">([^,<]+),', console.get("/admin/").text)
 
     assert list_outages() == ["The scheduler is not running", "No worker is running"]
-    Reporter("scheduler").report()
+    Reporter(ProcessHeartbeat.Kind.SCHEDULER).report()
     assert list_outages() == ["No worker is running"]
-    Reporter("worker", agent="default", concurrency=1).report()
+    Reporter(ProcessHeartbeat.Kind.WORKER, agent="default", concurrency=1).report()
     assert list_outages() == []
     assert "No tenants yet" in console.get("/admin/").text
 

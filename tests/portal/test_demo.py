@@ -1,6 +1,11 @@
+from django.utils import timezone
+
+from apps.health.assess import assess
+from apps.health.causes import list_causes
 from apps.nodes.metrics.replicated_tables import list_schema_changes
 from apps.portal import demo
 from apps.runs.models import Run
+from apps.workflows.models import Workflow
 from tests.support.cast import find_by_password
 
 
@@ -11,7 +16,7 @@ def test_the_demo_has_a_real_history_and_installs_once(transactional_db, setting
     runs = Run.objects.count()
 
     assert all(find_by_password(login.username, login.password) for login in logins)
-    [failed] = Run.objects.filter(status__in=["failed", "error"])
+    [failed] = Run.objects.filter(status__in=["failed", "error"]).exclude(workflow__name="berths")
     assert (failed.workflow.name, "line 20" in failed.error) == ("stock", True)
     assert Run.objects.filter(status="success", loaded__gt=20_000).exists()
     assert Run.objects.filter(status="warning", failed=1).count() == 4
@@ -27,5 +32,9 @@ def test_the_demo_has_a_real_history_and_installs_once(transactional_db, setting
     changes = [(one.kind, one.table) for one in list_schema_changes(loaded.nodes.all())]
     assert changes == [("column_added", "bookings"), ("table_added", "reviews")]
     assert verified.nodes.get(label="customers").outputs["verification"]["different"] == 2
+    assert str(list_causes()[0]) == "3 tenants: No file in connection inbox matches berths.csv."
+    stale = [one.reason for one in assess(Workflow.objects.all(), timezone.now()) if one.health == "stale"]
+    for cause in "found nothing new", "same file again", "switched off":
+        assert sum(cause in reason for reason in stale) == 1, stale
     assert demo.install() == logins
     assert Run.objects.count() == runs

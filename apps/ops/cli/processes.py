@@ -29,7 +29,7 @@ spares_option = click.option(
 
 
 @click.command()
-@click.option("--demo", is_flag=True, help="Add two tenants with sample data and workflows.")
+@click.option("--demo", is_flag=True, help="Add tenants with sample data and workflows.")
 @host_option
 @port_option
 @concurrency_option

@@ -8,11 +8,12 @@ from django.db.models import F
 
 from apps.execution.outbox import publish_recount
 from apps.runs.models import Run
+from apps.workflows.freshness import lock_freshness, update
 
 
 @transaction.atomic
 def backdate(run: Run, age: timedelta) -> None:
-    tracked = ("queued_at", "started_at", "finished_at")
+    tracked = ("queued_at", "started_at", "finished_at", "new_data_at")
     moved: list[tuple[Any, tuple[str, ...]]] = [
         (Run.objects.filter(pk=run.pk), tracked),
         (run.nodes, tracked),
@@ -23,3 +24,6 @@ def backdate(run: Run, age: timedelta) -> None:
         rows.update(**{name: F(name) - age for name in names})
     Run.objects.filter(pk=run.pk).update(for_date=(run.queued_at - age).astimezone(run.tenant.zone).date())
     publish_recount(run.pk)
+    row = lock_freshness(run.workflow_id)
+    if row.data_as_of and row.data_run == run.pk:
+        update(row, data_as_of=row.data_as_of - age)

@@ -16,6 +16,7 @@ from apps.permissions.provision import create_tenant
 from apps.portal.demo.backdate import backdate
 from apps.portal.demo.dbt_run import report_dbt_run
 from apps.portal.demo.logins import Login, create_logins, read_logins
+from apps.portal.demo.marinas import open_marinas
 from apps.portal.demo.shop import Shop
 from apps.runs.models import Run
 from apps.runs.status import Status
@@ -59,6 +60,7 @@ def install() -> list[Login]:
     shops[boatyard].send_rates()
     _run(chandlery, "forecast", on_progress=_stop)
     _run(chandlery, "forecast-by-hand")
+    open_marinas()
     return read_logins()
 
 

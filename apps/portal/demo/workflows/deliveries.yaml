@@ -1,5 +1,6 @@
 name: deliveries
 description: Appends each new file from the carrier once, and sets its bad rows aside.
+expect: {max_age: 26h}
 steps:
   - id: parcels
     copy:

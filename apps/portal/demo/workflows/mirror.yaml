@@ -1,5 +1,6 @@
 name: mirror
 description: Keeps a copy of the shop's tables equal to them, new tables and columns included.
+expect: {max_age: 26h}
 undo: 3
 steps:
   - id: shop

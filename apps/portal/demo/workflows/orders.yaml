@@ -1,5 +1,6 @@
 name: orders
 description: Brings the shop's customers and orders, and the supplier's prices, into the warehouse.
+expect: {max_age: 26h}
 undo: 3
 steps:
   - id: customers

@@ -1,5 +1,6 @@
 name: stock
 description: Loads the stockroom's sheet, which people fill in by hand.
+expect: {max_age: 26h}
 steps:
   - id: sheet
     copy:
