@@ -31,7 +31,8 @@ _CONNECTION = re.compile(r"\b[Cc]onnection (?!refused|could|to |timeout)([\w.-]*
 # Sentences that say what to try, or that list what one tenant has. They end a message.
 _ADVICE = re.compile(
     r"(?<=\.) (?:Check|Add|Set|Use|Give|Grant|Raise|Fix|Make|Ask|Run|See|Write|Name|Perhaps|It has"
-    r"|The wait ended|Its output|The log|(?:It is|They are|The first \d+ are) among)\b.*"
+    r"|dbt skipped|[\d,]+ more failed|The wait ended"
+    r"|Its output|The log|(?:It is|They are|The first \d+ are) among)\b.*"
 )
 _STATEMENT = re.compile(r"^The statement on line \d+ of the SQL failed\. (?=.)")
 _HOST = r"[\w:…-]+(?:\.[\w:…-]+)*"

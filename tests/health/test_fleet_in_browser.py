@@ -67,7 +67,7 @@ def test_each_kind_of_trouble_is_two_clicks_from_fleet(
         ("Repeated", "Stale", "loaded the same file again"),
         ("Off", "Stale", "schedule was switched off by Command line"),
     ):
-        cell = page.get_by_role("link", name=f"{tenant}, orders: {health}, data 3 d old")
+        cell = page.get_by_role("link", name=f"{tenant}, orders: {health}, data 3 days old")
         expect(cell).to_be_in_viewport()
         cell.click()
         expect(page).to_have_url(re.compile(f"/t/{tenant.lower()}/"))
@@ -76,10 +76,10 @@ def test_each_kind_of_trouble_is_two_clicks_from_fleet(
 
     page.set_viewport_size({"width": 390, "height": 800})
     page.get_by_role("link", name="3 Stale").press("Enter")
-    expect(page.locator(".tp-matrix tbody")).to_have_count(3)
+    expect(page.locator(".tp-board tbody")).to_have_count(3)
     expect(page.get_by_role("link", name="3 Stale")).to_be_focused()
     page.get_by_label("Search by tenant or workflow").fill("rep")
-    expect(page.locator(".tp-matrix tbody")).to_have_count(1)
+    expect(page.locator(".tp-board tbody")).to_have_count(1)
     assert page.locator("html, .tp-scroll").evaluate_all(
         "all => all.every(e => e.scrollWidth <= e.clientWidth)"
     )

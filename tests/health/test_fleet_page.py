@@ -23,11 +23,11 @@ def list_tenants(response):
 
 
 def list_columns(response):
-    return re.findall(r'class="tp-matrix-column" title="(.*?)"', response.text)
+    return re.findall(r'class="tp-board-column" title="(.*?)"', response.text)
 
 
 def list_cells(response):
-    found = re.findall(r'class="tp-cell .*? href="(.*?)" aria-label="(.*?)"', response.text)
+    found = re.findall(r'class="tp-tile .*? href="(.*?)" aria-label="(.*?)"', response.text)
     return {unescape(label): url for url, label in found}
 
 

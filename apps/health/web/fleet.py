@@ -11,7 +11,8 @@ from apps.core.db.locks import database_now
 from apps.execution.agents import check_health, is_scheduler_running
 from apps.health.assess import Health, assess
 from apps.health.causes import group_failures
-from apps.health.web.fleet_rows import LOOKS, Layout, choose_columns, list_rows, search_rows, sort_rows
+from apps.health.web.fleet_rows import Layout, choose_columns, list_rows, search_rows, sort_rows
+from apps.health.web.status import LOOKS
 from apps.ui.panels import Panel
 from apps.ui.views import Page
 from apps.workflows.agents import find_agents

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from html import escape
-from typing import NamedTuple
 
 from django.utils.safestring import SafeString
 
-from apps.core.formats import show_controls
+from apps.core.formats import format_age, show_controls
 from apps.health.assess import UNHEALTHY, Assessment, Health
 from apps.health.causes import Cause
+from apps.health.web.status import LOOKS
 from apps.tenants.models import Tenant
 from apps.ui.sites import tenant_url
 
@@ -19,20 +19,6 @@ MAX_COLUMNS = 20
 MAX_COLUMNS_BESIDE_OTHERS = 10
 RANKS = {health: rank for rank, health in enumerate(Health)}
 LABELS = dict(Health.choices)
-
-
-class Look(NamedTuple):
-    tone: str
-    icon: str
-
-
-LOOKS = {
-    Health.FAILING: Look("bad", "cancel"),
-    Health.STALE: Look("warning", "hourglass_bottom"),
-    Health.PAUSED: Look("busy", "pause"),
-    Health.NEVER_RUN: Look("muted", "radio_button_unchecked"),
-    Health.OK: Look("good", "check"),
-}
 
 
 @dataclass(frozen=True)
@@ -99,13 +85,6 @@ def choose_columns(rows: Sequence[Row], page: Sequence[Row]) -> list[str]:
     return sorted(sorted(common, key=lambda name: (-counts[name], name))[:limit])
 
 
-def format_age(moment: datetime, now: datetime) -> str:
-    minutes = max(int((now - moment).total_seconds()) // 60, 0)
-    if minutes < 60:
-        return f"{minutes} min"
-    return f"{minutes // 60} h" if minutes < 48 * 60 else f"{minutes // (24 * 60)} d"
-
-
 @dataclass(frozen=True)
 class Line:
     """A row, ready for the template."""
@@ -155,20 +134,21 @@ class Layout:
         return f"<td>{self._draw_cell(row, cell) if cell else ''}</td>"
 
     def _draw_cell(self, row: Row, cell: Assessment) -> str:
-        name, look, label = escape(cell.workflow_name), LOOKS[cell.health], LABELS[cell.health]
-        age = format_age(cell.data_as_of, self.now) if cell.data_as_of else ""
+        name, (tone, icon), label = escape(cell.workflow_name), LOOKS[cell.health], LABELS[cell.health]
+        age = format_age(self.now - cell.data_as_of) if cell.data_as_of else ""
+        short_age = age.replace("under ", "&lt;").replace("days", "d") or "–"
         spoken = f"{escape(row.name)}, {name}: {label}, {f'data {age} old' if age else 'no data'}"
         # Tab stops only where there is something to look into, or it would take 500 presses to pass a page.
         skip = ' tabindex="-1"' if cell.health == Health.OK and self.skips_ok else ""
         return (
-            f'<a id="fleet-{cell.workflow_id}" class="tp-cell tp-status tp-{look.tone}"{skip} '
+            f'<a id="fleet-{cell.workflow_id}" class="tp-tile tp-status tp-{tone}"{skip} '
             f'href="{cell.find_url(row.slug)}" aria-label="{spoken}" '
             f'title="{name}: {label}. {self._explain(cell)}">'
-            f'<span class="tp-icon" data-icon="{look.icon}"></span><b>{name}</b>{age or "–"}</a>'
+            f'<span class="tp-icon" data-icon="{icon}"></span><b>{name}</b>{short_age}</a>'
         )
 
     def _draw_note(self, row: Row, cell: Assessment) -> str:
-        tone, url = LOOKS[cell.health].tone, cell.find_url(row.slug)
+        tone, url = LOOKS[cell.health][0], cell.find_url(row.slug)
         return (
             f'<li><a class="tp-status tp-{tone}" tabindex="-1" href="{url}">'
             f"{escape(cell.workflow_name)} is {_name_health(cell.health)}</a> {self._explain(cell)}</li>"

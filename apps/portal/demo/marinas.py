@@ -1,5 +1,7 @@
 """Small tenants that share two workflows, and that give Fleet one of each kind of trouble."""
 
+import os
+import time
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import quote
@@ -67,6 +69,8 @@ class Marina:
         header = "berth,metres" if name.startswith("berths") else "berth,litres"
         lines = [f"B{row},{6 + row * rows % 17}" for row in range(1, rows + 1)]
         (self.inbox / name).write_text("\n".join([header, *lines, ""]))
+        # A load watches a file that has only just been written, in case it is still growing.
+        os.utime(self.inbox / name, (time.time() - 60,) * 2)
 
     def load(self, *names: str, hours_ago: int) -> None:
         for name in names:
