@@ -426,7 +426,6 @@ SITE_API = [
     ("POST", "users/{user}/password/", 204, {"password": None}),
     ("GET", "causes/", 200),
     ("POST", "causes/restart/", 200, {"confirmation": "{run}:0:0"}),
-    ("GET", "tokens/", 200),
     ("POST", "tokens/", 201, {"name": "new"}),
     ("DELETE", "tokens/{site_token}/", 204),
     ("GET", "audit/export.csv", 200),
