@@ -19,6 +19,7 @@ pytest_plugins = [
     "tests.support.servers",
     "tests.support.s3",
     "tests.support.sftp",
+    "tests.support.backfills",  # last, since it imports some of the others
 ]
 
 # Tests write a file and load it at once. Those about files that still grow take this away.

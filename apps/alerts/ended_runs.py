@@ -15,10 +15,10 @@ from apps.core.db.locks import ANY_WORK, BRIEF_SECONDS, Busy, Lock, Space, lock
 from apps.core.db.outages import contained
 from apps.core.time_budget import time_budget
 from apps.execution.models import Consumer, RunChange
-from apps.execution.orchestration.same_work import covers, uses_date
+from apps.execution.orchestration.same_work import covers, find_same_work, uses_date
 from apps.execution.outbox import find_pending
-from apps.runs.models import REGULAR, Run, Scope
-from apps.runs.status import ACTIVE, Status
+from apps.runs.models import WHOLE, Run, Scope
+from apps.runs.status import ACTIVE, SUCCEEDED, Status
 
 BATCH_RUNS = 25
 BUDGET_SECONDS = 0.3
@@ -59,7 +59,7 @@ def _lock_alerts_of(tenant_id: int) -> Lock:
 
 
 def _process_batch(tenant_id: int, entries: dict[int, int]) -> None:
-    runs = Run.objects.filter(REGULAR | Q(scope=Scope.RELOAD), pk__in=entries.values())
+    runs = Run.objects.filter(WHOLE | Q(scope=Scope.RELOAD), pk__in=entries.values())
     evaluations = {}
     for run in runs.select_related("workflow", "tenant", "version"):
         if not run.is_active:
@@ -80,7 +80,9 @@ def _record(by_entry: dict[int, Evaluation], now: datetime) -> None:
     open_kinds = set(find_open(*Kind).filter(workflow__in=workflows).values_list("workflow", "kind"))
     for entry_id, evaluation in by_entry.items():
         run = evaluation.run
-        is_watched = run.scope == Scope.WORKFLOW and run.status != Status.SKIPPED
+        if run.backfill_id:
+            evaluation = _keep_recoveries_of_its_day(evaluation)
+        is_watched = run.is_regular and run.status != Status.SKIPPED
         # Another tool's late report is out of date. Towpath's own runs can merely commit out of order.
         if is_watched and not _advance_watch(watches, run, now) and run.is_external:
             continue
@@ -100,12 +102,22 @@ def _record(by_entry: dict[int, Evaluation], now: datetime) -> None:
     )
 
 
+def _keep_recoveries_of_its_day(evaluation: Evaluation) -> Evaluation:
+    """A back-fill's run opens no incident, and recovers only from what went wrong with its own date."""
+    run, same = evaluation.run, find_same_work(evaluation.run)
+    own = find_open(*WORK_KINDS).filter(Q(run__in=same) | Q(findings__run__in=same), workflow=run.workflow_id)
+    kinds = set(own.values_list("kind", flat=True)) if run.status in SUCCEEDED else set()
+    return Evaluation(
+        run, recoveries={kind: text for kind, text in evaluation.recoveries.items() if kind in kinds}
+    )
+
+
 def _recover(entry_id: int, run: Run, kind: str, recovery: str, now: datetime) -> None:
     """Close the workflow's open incident of this kind, unless another run's work is still undone."""
     incidents = find_open(kind).filter(workflow=run.workflow_id)
     if run.is_poll and run.finished_at:
         incidents = incidents.exclude(run__is_poll=True, run__finished_at__gt=run.finished_at - STABLE_PERIOD)
-    if kind == Kind.SKIPPED:
+    if kind == Kind.SKIPPED and not run.backfill_id:
         # The run that caused a skip is no recovery from it. A manual run recovers only a missed date.
         incidents = incidents.exclude(Q(run__slot__gt=run.slot) if run.slot else Q(run__gt=run.pk))
         if not run.slot and not uses_date(run.version):
@@ -113,7 +125,7 @@ def _recover(entry_id: int, run: Run, kind: str, recovery: str, now: datetime) -
     incident = incidents.first() if kind in WORK_KINDS else None
     if incident and kind in FINDING_KINDS:
         is_changed, _ = find_redone(incident, run).delete()
-        if not is_changed and not run.is_regular:
+        if not is_changed and not run.is_whole:
             return
         if (left := incident.findings.order_by("pk").last()) is None:
             close(incidents, recovery, now)

@@ -37,7 +37,7 @@ def open_incident(workflow: Workflow, kind: str, reason: str, now: datetime, run
 
 def find_redone(incident: Incident, run: Run) -> QuerySet[Finding]:
     """Return the incident's findings whose work this run has redone."""
-    if run.is_regular:
+    if run.is_whole:
         return incident.findings.filter(Exists(find_same_work(run).filter(pk=OuterRef("run"))))
     # Load again covers one step, and can reject rows itself, so a finding may take several reloads.
     while run.reloads and (earlier := Run.objects.filter(nodes=run.reloads).first()):

@@ -13,6 +13,7 @@ from apps.core import broker, periodic
 from apps.core.db import outages
 from apps.core.db.locks import database_now
 from apps.execution.agents import HEARTBEAT_SECONDS, Reporter, delete_old_heartbeats
+from apps.execution.backfills.advance import advance_all_backfills
 from apps.execution.models import ProcessHeartbeat
 from apps.execution.orchestration.advance import start_forgotten_followers
 from apps.execution.orchestration.lock_waiters import wake_forgotten_waiters
@@ -84,6 +85,7 @@ SWEEPER = Sweeper()
 periodic.register(SWEEPER.recover_lost_work)
 periodic.register(wake_forgotten_waiters)
 periodic.register(start_forgotten_followers)
+periodic.register(advance_all_backfills)
 periodic.register(delete_stale_requests)
 
 

@@ -1,5 +1,6 @@
 import logging
 from dataclasses import replace
+from datetime import date
 from typing import Self
 
 from django.db import models
@@ -61,7 +62,7 @@ class Node(Tracked):
     step = models.CharField(max_length=300)
     kind = models.CharField(max_length=15)
     path = models.TextField()  # the execution path, the same for every attempt
-    context = models.JSONField(default=dict)  # loop items, a nested workflow's parameters, a handler's error
+    context = models.JSONField(default=dict)  # loop items, a nested workflow's inputs, a handler's error
     skip_reason = models.TextField(blank=True)
     waits_for = models.TextField(blank=True)  # the file that it waits for
     is_blocked = models.BooleanField(default=False)  # skipped because of a failure or Stop
@@ -132,6 +133,17 @@ class Node(Tracked):
 
     def __str__(self) -> str:
         return self.path
+
+    @property
+    def for_date(self) -> date:
+        """The run's date, or the one that was given to the nested workflow that the step belongs to."""
+        return date.fromisoformat(self.context["date"]) if "date" in self.context else self.run.for_date
+
+    @property
+    def call_date(self) -> date:
+        """The date of the workflow that this node nests."""
+        given = self.context.get("call_date")
+        return date.fromisoformat(given) if given else self.run.for_date
 
     @property
     def workflow(self) -> Workflow:

@@ -15,6 +15,7 @@ from apps.core.errors import Invalid
 from apps.core.time_budget import time_budget
 from apps.engine.definition.undo import MAX_RUNS
 from apps.execution.actions.delete import erase_runs
+from apps.execution.backfills.history import remember_days
 from apps.execution.models import RunChange, TableLoad
 from apps.execution.worker import queue
 from apps.locks.models import Lock
@@ -22,6 +23,7 @@ from apps.monitoring.rollups import merge_shares
 from apps.nodes.models import CHANGED_ROWS, LogLine, Node, RejectPart
 from apps.permissions import audit
 from apps.permissions.models import Member
+from apps.runs.backfills import Backfill
 from apps.runs.models import Run, Scope
 from apps.runs.status import ACTIVE, SUCCEEDED
 from apps.storage.services import delete_orphans, discard
@@ -99,7 +101,8 @@ def _purge(tenant: Tenant) -> Iterator[bool]:
         runs = _find_removable(tenant, days).exclude(
             pk__in=Verification.objects.outstanding().filter(workflow__in=alerting).values("run")
         )
-        yield from _in_batches(tenant, runs, lambda ids, now: erase_runs(ids))
+        yield from _in_batches(tenant, runs, _remove_runs)
+        _remove_backfills(tenant, days)
     if days := tenant.keep_rejects_days:
         kept = RejectPart.objects.exclude(file="").values("run")
         yield from _in_batches(tenant, _find_old(tenant, days).filter(pk__in=kept), _remove_rejects)
@@ -192,6 +195,19 @@ def _in_batches(
             with lock_tenant(tenant.pk) as now:
                 remove(list(runs.filter(pk__in=batch).values_list("pk", flat=True)), now)
             yield True
+
+
+def _remove_runs(ids: Sequence[int], now: datetime) -> None:
+    remember_days(ids)
+    erase_runs(ids)
+
+
+def _remove_backfills(tenant: Tenant, days: int) -> None:
+    """Remove the old back-fills whose runs have all gone."""
+    old = Backfill.objects.filter(tenant=tenant, finished_at__lt=database_now() - timedelta(days=days))
+    if (old := old.exclude(Exists(Run.objects.filter(backfill=OuterRef("pk"))))).exists():
+        with lock_tenant(tenant.pk):
+            old.delete()
 
 
 def _remove_rejects(ids: Sequence[int], now: datetime) -> None:

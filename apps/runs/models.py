@@ -298,6 +298,8 @@ class Run(Tracked):
             ends = zip(("from", "before"), (self.window["start"], self.window["end"]), strict=True)
             bounds = ", ".join(f"{word} {value}" for word, value in ends if value)
             return f"Set Range: {bounds}{_name_zone(self.window)}."
+        if self.backfill_id:
+            return f"Loads {self.for_date} for a back-fill."
         if self.found_no_work and self.status != Status.NO_WORK:
             return "There was nothing new to load, so only the checks ran."
         if self.scope == Scope.UNDO:

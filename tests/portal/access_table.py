@@ -105,6 +105,11 @@ TENANT = [
     *((method, "workflows/{workflow}/verify/", operators()) for method in ("GET", "POST")),  # it only appends
     *((method, "tables/{table}/verify/", everyone()) for method in ("GET", "POST")),  # no copy loaded it
     ("GET", "workflows/{workflow}/undo/", editors()),
+    *((method, "workflows/{workflow}/backfill/", operators()) for method in ("GET", "POST")),
+    ("GET", "backfills/{backfill}/", everyone()),
+    *(("GET", f"backfills/{{backfill}}/{verb}/", operators()) for verb in ("stop", "retry", "resume")),
+    ("POST", "backfills/{backfill}/stop/", operators(302)),
+    *(("POST", f"backfills/{{backfill}}/{verb}/", operators()) for verb in ("retry", "resume")),  # refused
     ("GET", "runs/{run}/nodes/{node}/restart/", everyone()),
     ("POST", "runs/{run}/nodes/{node}/restart/", operators(302)),
     ("POST", "runs/{run}/nodes/{node}/reload/", operators(302)),
@@ -262,6 +267,12 @@ API = [
     ("POST", "runs/{run}/repair/", operators(409)),
     ("GET", "runs/{run}/verification/", everyone(409)),
     ("POST", "workflows/{workflow}/verify/", operators(409)),
+    ("POST", "workflows/{workflow}/backfill/", operators(409), {"from": "2024-03-01", "to": "2024-03-02"}),
+    ("GET", "workflows/{workflow}/calendar/", everyone(409)),  # it reads no date
+    ("GET", "backfills/", everyone()),
+    ("GET", "backfills/{backfill}/", everyone()),
+    ("POST", "backfills/{backfill}/stop/", operators(202)),
+    ("POST", "backfills/{backfill}/retry/", operators(409)),
     ("POST", "tables/{table}/verify/", everyone(409)),
     *(("GET", f"tables/{{table}}/{history}/", everyone()) for history in ("verifications", "schema-changes")),
     *(

@@ -86,6 +86,9 @@ def ids(acme, inbox, warehouse, operator, tenant_admin, site_admin):
             node=holder, key="k", label="stock", state=state, requested_at=timezone.now()
         )
         own = {"workflow": name, "run": run.pk, "active_run": active.pk, "node": node.pk, "lock": lock.pk}
+        now = timezone.now()
+        days = {"first_day": now.date(), "last_day": now.date(), "queued_at": now}
+        own["backfill"] = workflow.backfills.create(tenant=acme, type_id=kind, **days).pk
         table = Table(name, name, name=name)
         record_table_uses(workflow.version, [table], timezone.now())
         own["table"] = TableUse.digest(table)

@@ -1,5 +1,6 @@
 """The keys that say whether, how often and for how long a step runs."""
 
+from datetime import date, datetime, time
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
@@ -22,6 +23,23 @@ def _read_formula(given: Any) -> str:
 
 
 Formula = Annotated[str, BeforeValidator(_read_formula)]
+
+
+def read_date(given: object) -> date:
+    """Read a date, or a time at midnight, which is how some databases return one."""
+    try:
+        moment = datetime.fromisoformat(str(given).strip())
+    except ValueError:
+        moment = None
+    if moment is None or moment.time() != time():
+        raise ValueError(f"`date` must be a day, such as 2024-03-10, and is {str(given)[:50]!r}.")
+    return moment.date()
+
+
+def _read_call_date(given: Any) -> str:
+    if isinstance(given, dict):
+        raise ValueError('Put quotes around a placeholder, as in `date: "{{ item }}"`.')
+    return given if isinstance(given, str) and PLACEHOLDER.search(given) else str(read_date(given))
 
 
 class LoopSpec(Spec):
@@ -65,6 +83,8 @@ class CallSpec(Spec):
 
     name: Name
     parameters: dict[ParameterName, JsonValue] = {}
+    date: Annotated[str, BeforeValidator(_read_call_date)] | None = None
+    """The day that it runs for, such as 2024-03-10 or a placeholder. By default, this run's."""
     wait: bool = True
     """True nests it in this run. False queues a run of its own, and goes on."""
     verify: bool = False

@@ -9,8 +9,10 @@ from django.db.models import Q, QuerySet
 from apps.core.db.locks import lock_tenant
 from apps.core.db.prepared import prepared
 from apps.execution.actions.registry import RunAction, fingerprint_run
+from apps.execution.backfills.history import remember_days
 from apps.execution.models import TableLoad
 from apps.execution.orchestration.advance import start_followers
+from apps.execution.orchestration.same_work import uses_date
 from apps.execution.outbox import publish_recount
 from apps.locks.models import Lock
 from apps.nodes.models import FileOperation, LogLine, LoopChunk, Node, RejectPart
@@ -64,6 +66,7 @@ def delete_run(*, member: Member, run: Run, confirmation: str = "") -> None:
         audit.record(member, "run.delete", run)
         publish_recount(run.pk, is_deletion=True)
         start_followers(run.tenant_id, now)
+        remember_days([run.pk])
         erase_runs([run.pk])
 
 
@@ -72,7 +75,10 @@ def erase_idle_runs(workflow: Workflow, now: datetime) -> None:
     found = _list_idle_runs(workflow.pk, now - NO_WORK_KEPT)
     # The newest quiet poll stays, since it shows that its stream has recovered.
     polls = [pk for pk, is_poll in found if is_poll][1:]
-    ids = [pk for pk, is_poll in found if not is_poll] + (polls if len(polls) >= QUIET_POLLS_AT_ONCE else [])
+    ids = [pk for pk, is_poll in found if not is_poll]
+    if ids and uses_date(workflow.version):
+        remember_days(ids)
+    ids += polls if len(polls) >= QUIET_POLLS_AT_ONCE else []
     if ids:
         # The scheduler finds a run that has yet to start through the run that it follows.
         followed = Run.objects.filter(follows__in=ids, status=Status.QUEUED).values_list("follows", flat=True)

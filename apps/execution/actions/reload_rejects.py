@@ -40,6 +40,7 @@ def reload_rejects(*, member: Member, node: Node) -> Run:
             foreground=False,
             scope=Scope.RELOAD,
             parameters=check_parameters(workflow, given),
+            for_date=node.for_date,
             reloads=node.pk,
             **work,
         )

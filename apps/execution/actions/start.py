@@ -1,7 +1,7 @@
 """Start a run. The other actions that queue a run share `launch` and the checks here."""
 
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Container, Mapping, Sequence
+from datetime import date, datetime
 from typing import Any
 
 from django.db.models import QuerySet
@@ -13,6 +13,7 @@ from apps.engine.definition.base import suggest
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.workflow import Definition
 from apps.execution.actions.delete import erase_idle_runs
+from apps.execution.backfills.overlap import explain_day_taken, find_day_ahead
 from apps.execution.orchestration import freshness
 from apps.execution.orchestration.advance import advance
 from apps.execution.orchestration.no_work import can_probe
@@ -52,8 +53,8 @@ def start_run(
 ) -> Run:
     """Queue a run of the newest version. With `foreground`, workers leave it to `run_in_foreground`.
 
-    `origin` may give the run's `for_date`, `trigger`, `slot`, `payload`, `external_id`, `is_poll` and
-    `is_routine`.
+    `origin` may give the run's `for_date`, `trigger`, `slot`, `payload`, `external_id`, `is_poll`,
+    `is_routine` and `backfill`.
     """
     with lock_tenant(member.tenant_id) as now:
         workflow = reload_for(member, Action.RUN, workflow)
@@ -67,13 +68,15 @@ def start_run(
         if scope == Scope.WORKFLOW:
             store(workflow, checked_at=now)
             fields["work_key"] = make_work_key(workflow.definition, values, body_digest)
-            fields["is_probing"] = "payload" not in fields and can_probe(workflow.definition)
+            # Nothing new to load does not mean that the steps have run for a back-fill's date.
+            has_work = "payload" in fields or "backfill" in fields
+            fields["is_probing"] = not has_work and can_probe(workflow.definition)
             if fields["is_probing"] or workflow.definition.compares:
                 erase_idle_runs(workflow, now)
         return launch(member, workflow, now, foreground=foreground, scope=scope, parameters=values, **fields)
 
 
-def describe_step_origin(parent: Run, workflow: Workflow) -> dict[str, Any]:
+def describe_step_origin(parent: Run, workflow: Workflow, day: date) -> dict[str, Any]:
     """Return the options for starting the run that a step of `parent` asks for.
 
     The permission was checked when the step was saved.
@@ -83,7 +86,7 @@ def describe_step_origin(parent: Run, workflow: Workflow) -> dict[str, Any]:
     return {
         "member": make_trusted_member(parent.tenant, Channel.SYSTEM),
         "trigger": Trigger.WORKFLOW,
-        "for_date": parent.for_date,
+        "for_date": day,
         "caused_by": parent,
         # A workflow that queues itself runs one at a time, and so stops when it finds no work.
         "follows_id": parent.pk if parent.workflow_id == workflow.pk else None,
@@ -119,15 +122,20 @@ def record_skipped_slot(
 
 
 def find_active_run(
-    workflow: Workflow, scopes: Sequence[str] = Scope.values, *, with_polls: bool = True
+    workflow: Workflow,
+    scopes: Sequence[str] = Scope.values,
+    *,
+    with_polls: bool = True,
+    besides: Container[int] = (),
 ) -> Run | None:
     """Return an active run of the workflow, or a run that is executing it as a nested workflow."""
     own = [
         pk
         for scope, pk, is_poll in _list_active_runs(workflow.pk)
-        if scope in scopes and (with_polls or not is_poll)
+        if scope in scopes and (with_polls or not is_poll) and pk not in besides
     ]
-    ids = own or [pk for scope, pk in _list_nesting_runs(workflow.tenant_id, workflow.pk) if scope in scopes]
+    nesting = [] if own else _list_nesting_runs(workflow.tenant_id, workflow.pk)
+    ids = own or [pk for scope, pk in nesting if scope in scopes and pk not in besides]
     return Run.objects.filter(pk=max(ids)).first() if ids else None
 
 
@@ -158,12 +166,16 @@ def check_parameters(workflow: Workflow, given: Mapping[str, object] | None) -> 
         raise Invalid(str(error)) from None
 
 
-def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: bool, **fields: Any) -> Run:
-    """Create a run and queue its first steps. The caller has the tenant's lock, and used `reload_for`."""
+def check_startable(workflow: Workflow) -> None:
     workflow.tenant.require_active()
     if workflow.archived_at:
         raise Refused(f"{workflow} is archived. Restore it first.")
     require_agent(workflow.tenant_id, workflow.agent)
+
+
+def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: bool, **fields: Any) -> Run:
+    """Create a run and queue its first steps. The caller has the tenant's lock, and used `reload_for`."""
+    check_startable(workflow)
     active = _list_active_runs(workflow.pk)
     if len(active) >= MAX_ACTIVE_RUNS:
         raise Refused(
@@ -176,6 +188,9 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
         "started_by": str(member),
         "for_date": now.astimezone(member.tenant.zone).date(),
     }
+    fields = defaults | fields
+    if active and fields.get("scope", Scope.WORKFLOW) in LOADING_SCOPES and "backfill" not in fields:
+        fields["follows_id"] = _find_place_beside_backfill(workflow, fields)
     run = Run.objects.create(
         tenant=member.tenant,
         workflow=workflow,
@@ -184,15 +199,32 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
         agent=workflow.agent,
         queued_at=now,
         attended_until=lease_from(now) if foreground else None,
-        **defaults | fields,
+        **fields,
     )
     if member.channel != Channel.SYSTEM:  # Scheduled starts would flood the audit trail, which only grows.
         audit.record(member, "run.start", run, **({"what": run.purpose} if run.purpose else {}))
     log(run.pk, None, f"{member} started {workflow} {workflow.version}. {run.purpose}".strip())
     if run.follows:
-        log(run.pk, None, "It starts when the run ahead of it, such as a reset, has ended.")
+        log(
+            run.pk,
+            None,
+            "It starts when the run ahead of it, such as a reset or a back-fill's day, has ended.",
+        )
     advance(run, now)
     return run
+
+
+def _find_place_beside_backfill(workflow: Workflow, fields: Mapping[str, Any]) -> int | None:
+    """Return the id of the run to wait for, or refuse a second run of a date that a back-fill is loading."""
+    parent: Run | None = fields.get("caused_by")
+    ahead: int | None = fields["follows_id"]
+    is_sequel = parent is not None and parent.workflow_id == workflow.pk
+    is_whole = "work_key" in fields and not is_sequel
+    if is_whole and (reason := explain_day_taken(workflow.pk, fields["for_date"], fields["work_key"])):
+        raise Refused(reason)
+    if ahead or (parent and parent.backfill_id):
+        return ahead
+    return find_day_ahead(workflow.tenant_id, workflow.pk)
 
 
 def _find_run_ahead(workflow: Workflow, scope: str, active: Sequence[tuple[str, int, bool]]) -> int | None:

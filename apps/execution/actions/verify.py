@@ -159,7 +159,7 @@ def verify_table(*, member: Member, identity: str) -> Run:
 
 def _find_loaded_date(workflow: Workflow) -> date | None:
     """Return the day of the last load, if the workflow reads its date. Today may not be loaded yet."""
-    loads = workflow.runs.regular().filter(status__in=SUCCEEDED, undone_at=None)
+    loads = workflow.runs.whole().filter(status__in=SUCCEEDED, undone_at=None)
     return loads.values_list("for_date", flat=True).first() if uses_date(workflow.version) else None
 
 

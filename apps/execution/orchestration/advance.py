@@ -13,11 +13,12 @@ from apps.core.db import outages
 from apps.core.db.locks import BRIEF_SECONDS, Busy, lock_tenant
 from apps.core.db.prepared import prepared, store
 from apps.core.errors import Refused
+from apps.execution.backfills.overlap import find_day_ahead
 from apps.execution.orchestration.abort import abort_run
 from apps.execution.orchestration.finish import Outcome, end_node
 from apps.execution.orchestration.planning_pass import PlanningPass
 from apps.nodes.models import Kind, Node
-from apps.runs.models import Run
+from apps.runs.models import DRY_SCOPES, Run
 from apps.runs.status import ACTIVE, Status
 
 # It names no workflow, since some of those who read it may not know of a nested one.
@@ -53,6 +54,8 @@ def finish_node(node: Node, outcome: Outcome, now: datetime, *, again: bool = Fa
             raise
         raise PlanningFailed(node.pk, outcome) from error
     _release_followers(node.run)
+    if node.run.backfill_id and not node.run.is_active:
+        outages.after_commit(partial(_begin_next_day, node.run))
 
 
 @contextmanager
@@ -95,8 +98,11 @@ def start_followers(tenant_id: int, now: datetime) -> None:
         # A run that was stopped while it waited passes its place on.
         while ahead and not ahead.is_active:
             ahead = None if ahead.started_at else ahead.follows
-        if ahead:
-            store(run, follows=ahead)
+        ahead_id = ahead.pk if ahead else None
+        if not ahead_id and run.scope not in DRY_SCOPES:  # A back-fill may have several days running.
+            ahead_id = find_day_ahead(tenant_id, run.workflow_id, run.pk)
+        if ahead_id:
+            store(run, follows=Run.objects.get(pk=ahead_id))
             continue
         with error_boundary(run.pk, now):
             PlanningPass(run, now).plan([None])
@@ -118,6 +124,13 @@ def _release_followers(run: Run) -> None:
     """Start an ended run's followers after the commit, since its lock does not cover other runs."""
     if not run.is_active and _peek_follower(run.pk):
         outages.after_commit(partial(_try_to_start_followers, run.tenant_id))
+
+
+def _begin_next_day(ended: Run) -> None:
+    # Imported late, because back-fills start runs, and so import this module.
+    from apps.execution.backfills.advance import try_to_advance
+
+    try_to_advance(ended.tenant_id, ended.workflow_id)
 
 
 def _try_to_start_followers(tenant_id: int) -> None:

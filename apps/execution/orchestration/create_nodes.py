@@ -1,16 +1,19 @@
 """Create a run's nodes. The caller holds the run's lock."""
 
 import logging
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any
 
 from apps.core.db.prepared import insert
 from apps.core.errors import Refused
+from apps.engine.definition.flow import read_date
 from apps.engine.definition.formulas import evaluate
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.placeholders import fill
 from apps.engine.errors import StepError
+from apps.execution.backfills.overlap import explain_day_taken
 from apps.execution.orchestration import loops, verify_runs
+from apps.execution.orchestration.same_work import make_work_key
 from apps.execution.orchestration.variables import gather_variables
 from apps.execution.worker import queue
 from apps.nodes.logs import log, make_storable
@@ -39,6 +42,8 @@ def make_node(run: Run, parent: Node | None, step: str, kind: str, now: datetime
         if parent.callee:
             add_type(node, parent.callee.definition.type)
             node.version, node.context = parent.callee, {"parameters": parent.context["call"]}
+            if "call_date" in parent.context:
+                node.context["date"] = parent.context["call_date"]
     node.agent = choose_agent(run, parent)
     return node
 
@@ -147,12 +152,27 @@ def find_callee(node: Node) -> tuple[Workflow, dict[str, Any]]:
         raise StepError("bad_call", f"{_name_callee(node, workflow)} cannot be started. {reason}") from None
 
 
+def find_call_date(node: Node) -> date:
+    """Return the date that a node gives the workflow that it calls: by default, its own."""
+    call = node.spec.workflow
+    if call is None or call.date is None:
+        return node.for_date
+    try:
+        return read_date(fill(call.date, gather_variables(node)))
+    except ValueError as error:
+        raise StepError("bad_call", str(error)) from None
+
+
 def check_callee(node: Node, callee: Version) -> None:
     """Raise StepError if the steps of the workflow that a node nests may not start now."""
     workflow = callee.workflow
     if workflow.runs.active().filter(scope__in=[Scope.RESET, Scope.UNDO]).exists():
         name = _name_callee(node, workflow)
         raise StepError("being_reset", f"{name} is being reset or undone. Restart this run afterwards.")
+    if node.run.scope in (Scope.WORKFLOW, Scope.SINGLE_NODE):
+        work_key = make_work_key(callee.definition, node.context["call"], "")
+        if reason := explain_day_taken(workflow.pk, node.call_date, work_key):
+            raise StepError("being_backfilled", f"{_name_callee(node, workflow)} cannot start. {reason}")
     if reason := explain_no_agent(node.tenant_id, callee.definition.agent):
         raise StepError("bad_call", reason)
 
@@ -172,6 +192,8 @@ def _prepare_children(node: Node) -> None:
     if node.kind == Kind.WORKFLOW:
         workflow, parameters = find_callee(node)
         node.context = {**node.context, "call": parameters}
+        if (day := find_call_date(node)) != node.run.for_date:
+            node.context["call_date"] = str(day)
         assert workflow.version is not None
         check_callee(node, workflow.version)
         node.callee = workflow.version

@@ -125,8 +125,8 @@ def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
         status = Status.WARNING if run.warning else status
     changed = ["error_step", "error_code", "error", "trace", "warning", "started_at", "attended_until"]
     # Otherwise the flag is left alone, since a later run may clear it without this run's lock.
-    if run.is_regular and status in (*ENDED_BADLY, *SUCCEEDED):
-        run.is_unresolved = status in ENDED_BADLY
+    if run.is_whole and status in (*ENDED_BADLY, *SUCCEEDED):
+        run.is_unresolved = run.is_regular and status in ENDED_BADLY
         changed.append("is_unresolved")
         if status in SUCCEEDED:
             resolve_failures(run)

@@ -39,7 +39,9 @@ def find_covered_failures(run: Run) -> QuerySet[Run]:
     """Return the earlier unresolved runs whose work this run repeats."""
     if not _peek_unresolved(run.workflow_id):
         return Run.objects.none()
-    return find_same_work(run).filter(is_unresolved=True, pk__lt=run.pk)
+    failures = find_same_work(run).filter(is_unresolved=True)
+    # No other run of its date begins while a back-fill's is active, but a slot may be skipped for it.
+    return failures if run.backfill_id else failures.filter(pk__lt=run.pk)
 
 
 def find_same_work(run: Run) -> QuerySet[Run]:
@@ -52,7 +54,7 @@ def find_same_work(run: Run) -> QuerySet[Run]:
 
 
 def resolve_failures(run: Run) -> None:
-    """Mark as resolved the failures that a successful regular run has redone. Hold the run's lock."""
+    """Mark as resolved the failures that a successful whole run has redone. Hold the run's lock."""
     failures = find_covered_failures(run)
     for path in list(failures.order_by().values_list("error_step", flat=True).distinct()):
         # Positions in a loop differ from run to run, so a loop counts as a whole.
@@ -78,7 +80,8 @@ def uses_date(version: Version | None) -> bool:
         if (version := versions.pop()) and (definition := get_valid_definition(version)):
             if definition.outline.uses_run_date:
                 return True
-            called = {step.workflow.name for step in definition.steps_by_id.values() if step.workflow}
+            calls = (step.workflow for step in definition.steps_by_id.values() if step.workflow)
+            called = {call.name for call in calls if call.date is None}
             if unseen := called - seen:
                 workflows = Workflow.objects.filter(tenant=version.workflow.tenant_id, name__in=unseen)
                 versions += [one.version for one in workflows.select_related("version")]

@@ -51,7 +51,7 @@ def gather_variables(node: Node) -> dict[str, Any]:
     }
     about = {
         "id": run.pk,
-        "date": DateText(run.for_date),
+        "date": DateText(node.for_date),
         "workflow": run.workflow.name,
         "tenant": run.tenant.slug,
     }

@@ -18,6 +18,7 @@ from apps.core.db.outages import contained
 from apps.core.errors import Refused
 from apps.execution.actions.restart.restored import RESTORED, add_unplanned_steps, can_run_twice
 from apps.execution.actions.start import record_skipped_slot
+from apps.execution.backfills.advance import advance_backfills, halt
 from apps.execution.models import DoubtedRun, ProcessHeartbeat, RpcRequest, SiteState
 from apps.execution.orchestration.abort import abort_run
 from apps.execution.orchestration.retry import UNFINISHED
@@ -25,6 +26,7 @@ from apps.execution.restores import witnesses
 from apps.execution.restores.ids import read_last_id, set_last_id
 from apps.execution.restores.location import read_location
 from apps.permissions import audit
+from apps.runs.backfills import Backfill
 from apps.runs.models import Run, Trigger
 from apps.workflows.models import Schedule
 from apps.workflows.schedules import plan_next_slot
@@ -60,6 +62,7 @@ def reconcile(taken_at: datetime | None = None) -> list[str]:
             transient.objects.all().delete()
         ended, skipped = _end_active_runs(now), _skip_past_slots(now)
         _doubt_unfinished_runs()
+        _end_backfills(now)
         _mark_current(now)
         SiteState.objects.update(reconciled_at=now)
         audit.record_on_site(None, "site.reconcile", "The whole site", runs=len(ended), slots=len(skipped))
@@ -98,6 +101,14 @@ def _end_active_runs(now: datetime) -> list[Run]:
         if not run.nodes.exists():
             add_unplanned_steps(run, now)
     return runs
+
+
+def _end_backfills(now: datetime) -> None:
+    active = list(Backfill.objects.filter(finished_at=None))
+    for backfill in active:
+        halt(backfill, now, ABORTED)
+    for workflow_id in {backfill.workflow_id for backfill in active}:
+        advance_backfills(workflow_id, now)
 
 
 def _doubt_unfinished_runs() -> None:

@@ -15,6 +15,7 @@ from apps.core.db.prepared import prepared, store
 from apps.core.errors import Refused
 from apps.core.time_budget import time_budget
 from apps.execution.actions.start import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
+from apps.execution.backfills.overlap import list_backfill_runs
 from apps.execution.orchestration.same_work import uses_date
 from apps.execution.triggers import polls
 from apps.permissions.members import make_trusted_member
@@ -179,7 +180,11 @@ def _advance(schedule: Schedule, now: datetime) -> None:
 def _start(workflow: Workflow, slot: datetime) -> tuple[str, str]:
     """Start the slot's run. Return the reason and error code of a refusal, or two empty strings."""
     # A test or a schema change does not do the slot's work, and a run waits by itself for a reset or an undo.
-    if active := find_active_run(workflow, LOADING_SCOPES):
+    active, days = find_active_run(workflow, LOADING_SCOPES), []
+    # Nor does a back-fill. The run waits for the days that have begun, and goes before the rest.
+    if active and (days := list_backfill_runs(workflow.tenant_id, workflow.pk)):
+        active = find_active_run(workflow, LOADING_SCOPES, besides=days)
+    if active:
         name = f"Run {active.pk}" if active.type_id == workflow.type_id else "A run of another type"
         return f"{name} had not ended.", STILL_ACTIVE
     try:
@@ -189,6 +194,7 @@ def _start(workflow: Workflow, slot: datetime) -> tuple[str, str]:
             trigger=Trigger.SCHEDULE,
             slot=slot,
             for_date=slot.astimezone(workflow.tenant.zone).date(),
+            follows_id=days[-1] if days else None,
         )
     except Refused as refusal:
         return str(refusal), ""

@@ -25,7 +25,7 @@ from apps.execution.actions.verify import start_verify
 from apps.execution.models import TableLoad
 from apps.execution.orchestration import loops, replicas
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
-from apps.execution.orchestration.create_nodes import find_callee
+from apps.execution.orchestration.create_nodes import find_call_date, find_callee
 from apps.execution.orchestration.finish import Outcome, count_rolled_back
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.run_status import refresh_status
@@ -285,9 +285,9 @@ def _queue_run(node: Node, now: datetime) -> None:
     else:
         try:
             workflow, parameters = find_callee(node)
-            origin = describe_step_origin(node.run, workflow)
-            if node.spec.workflow and node.spec.workflow.verify:
-                if workflow.pk != node.run.workflow_id:
+            origin = describe_step_origin(node.run, workflow, find_call_date(node))
+            if (call := node.spec.workflow) and call.verify:
+                if workflow.pk != node.run.workflow_id and call.date is None:
                     del origin["for_date"]  # The day that it last loaded is verified.
                 queued = start_verify(workflow=workflow, parameters=parameters, **origin)
             else:

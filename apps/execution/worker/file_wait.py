@@ -46,8 +46,10 @@ def find_deadline(node: Node, awaited: FileAwaited) -> datetime | None:
 
 def _find_stated_deadline(node: Node, options: ArrivalOptions) -> datetime | None:
     run = node.run
+    if run.backfill_id and node.for_date < node.queued_at.astimezone(run.tenant.zone).date():
+        return None  # A past day's file is not on its way, and the schedule's runs would wait behind this.
     today, tomorrow = (
-        options.find_deadline(run.for_date + timedelta(days=days), node.queued_at, run.tenant.zone)
+        options.find_deadline(node.for_date + timedelta(days=days), node.queued_at, run.tenant.zone)
         for days in (0, 1)
     )
     return tomorrow if tomorrow and options.wait_until and _waits_overnight(run, tomorrow) else today

@@ -197,7 +197,7 @@ def list_varying_constants(written: object, filled: object) -> list[str]:
 
 
 def _find_date(node: Node) -> str:
-    return str(node.run.for_date) if selects_by_date(node.spec) else ""
+    return str(node.for_date) if selects_by_date(node.spec) else ""
 
 
 def _find_window(node: Node, action: object) -> Window | None:

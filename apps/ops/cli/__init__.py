@@ -7,6 +7,7 @@ import click
 
 from apps.ops.cli import (
     apply,
+    backfills,
     backups,
     causes,
     connections,
@@ -57,6 +58,8 @@ for command in (
     runs.stop,
     runs.restart,
     causes.cause,
+    backfills.backfill,
+    backfills.calendar,
     verify.verify,
     resets.reset,
     resets.undo,

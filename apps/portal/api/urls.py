@@ -18,6 +18,7 @@ from apps.permissions.web.exports import AuditSource
 from apps.permissions.web.filters import AuditFilterSet
 from apps.portal.api.layouts import PageViewSet, WebPartViewSet
 from apps.runs.api.actions import RunActionViewSet
+from apps.runs.api.backfills import BackfillViewSet, WorkflowDaysViewSet
 from apps.runs.api.views import RunViewSet, StartViewSet
 from apps.runs.web.exports import RunSource
 from apps.runs.web.filters import RunFilterSet
@@ -33,6 +34,8 @@ router = SimpleRouter()
 router.register("workflows", WorkflowViewSet, basename="api-workflow")
 router.register("workflows", StartViewSet, basename="api-start")
 router.register("workflows", VerifyViewSet, basename="api-verify")
+router.register("workflows", WorkflowDaysViewSet, basename="api-days")
+router.register("backfills", BackfillViewSet, basename="api-backfill")
 router.register("connections", ConnectionViewSet, basename="api-connection")
 router.register("uploads", UploadViewSet, basename="api-upload")
 router.register("workflows", alerts.MutingViewSet, basename="api-muting")

@@ -59,6 +59,7 @@ class RunSerializer(TrackedSerializer):
         fields = [
             *("id", "workflow", "version", "type", *TrackedSerializer.Meta.fields),
             *("error_step", "scope", "window", "trigger", "started_by", "parameters", "for_date", "restarts"),
+            "backfill",
             *("log_removed_at", "rejects_removed_at"),
             *("execution_type", "agent", "external_id", "note", "undone_at"),
         ]

@@ -16,10 +16,12 @@ from apps.execution.actions import alter_table, reset, undo
 from apps.execution.actions.cursor_types import CursorType, explain_mixed_types, find_cursor_types
 from apps.execution.actions.set_range import explain_no_range, list_cursor_types, start_range, warn_of_repeats
 from apps.execution.actions.start import start_run
+from apps.execution.orchestration.same_work import uses_date
 from apps.health.web.status import WorkflowHealth
 from apps.nodes.web.panels import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
 from apps.runs.models import Run
+from apps.runs.web.backfills.panels import WorkflowCalendar
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
@@ -60,6 +62,8 @@ class WorkflowPage(Page):
             WorkflowSteps(self.request, self.workflow),
             WorkflowRuns(self.request, self.workflow),
         ]
+        if uses_date(self.workflow.version):
+            panels.insert(1, WorkflowCalendar(self.request, self.workflow))
         definition = get_valid_definition(self.workflow)
         replicates = definition.replicates.values() if definition else ()
         if any(spec.follows_log for spec in replicates) or self.workflow.subscriptions.exists():

@@ -76,10 +76,10 @@ def _find_later_success(run: Run) -> Run | None:
 
 def _find_newer_load(run: Run) -> Run | None:
     """Return a run that loaded a later webhook body or day into a target that this run overwrites."""
-    later = run.workflow.runs.regular().filter(status__in=SUCCEEDED, undone_at=None)
+    later = run.workflow.runs.whole().filter(status__in=SUCCEEDED, undone_at=None)
     if run.payload and _list_shared_modes(run) - {"append"}:
         return later.filter(pk__gt=run.pk).first()
-    if run.is_regular and uses_date(run.version) and "replace" in _list_shared_modes(run):
+    if run.is_whole and uses_date(run.version) and "replace" in _list_shared_modes(run):
         return later.filter(for_date__gt=run.for_date).first()
     return None
 

@@ -13,6 +13,7 @@ from apps.execution.actions.restart.restored import explain_restore_risk
 from apps.execution.actions.restart.version import move_to_newest
 from apps.execution.actions.start import name_run
 from apps.execution.actions.verify import verify_after
+from apps.execution.backfills.overlap import explain_day_taken
 from apps.execution.models import DoubtedRun
 from apps.execution.orchestration import retry
 from apps.execution.orchestration.advance import advance, start_followers
@@ -116,6 +117,7 @@ def restart_run(
         if node and not chosen:
             raise Refused("That node is not part of this run.")
         RESTART.check(member, run, confirmation, node=chosen)
+        _check_date(run)
         _check_routes(run, newest=newest)
         if run.found_no_work:
             # The steps after a check may rely on those that were left out before it.
@@ -166,6 +168,14 @@ def _find_later_reset(run: Run) -> Run | None:
         nodes__status__in=[*SUCCEEDED, Status.ERROR]
     )
     return run.workflow.runs.filter(took_effect, scope=Scope.RESET, pk__gt=run.pk).first()
+
+
+def _check_date(run: Run) -> None:
+    is_a_day = run.backfill_id is not None
+    if run.is_whole and (
+        reason := explain_day_taken(run.workflow_id, run.for_date, run.work_key, by_any_run=is_a_day)
+    ):
+        raise Refused(reason)
 
 
 def _check_routes(run: Run, *, newest: bool) -> None:

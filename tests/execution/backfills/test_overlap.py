@@ -1,0 +1,124 @@
+"""A back-fill beside the workflow's other runs, and beside its alerts."""
+
+from contextlib import suppress
+from datetime import datetime, timedelta
+from functools import partial
+
+import pytest
+from django.utils import timezone
+
+from apps.alerts.ended_runs import evaluate_ended_runs
+from apps.alerts.models import Incident
+from apps.core.errors import Refused
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.start import record_skipped_slot
+from apps.execution.backfills.advance import advance_all_backfills
+from apps.execution.backfills.progress import explain_wait
+from apps.execution.backfills.service import Options, plan_backfill
+from apps.execution.triggers.schedule import fire_schedules
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
+from apps.runs.models import Run
+from apps.workflows.models import Schedule
+from tests.support.backfills import finish, march
+from tests.support.cast import apply, reload
+from tests.support.races import race
+from tests.support.running import run_now, start, work_off
+
+NIGHTLY = "schedule: {every: 1d, enabled: true}"
+
+
+def fire(daily):
+    today = timezone.localdate(timezone=daily.tenant.zone)
+    (daily.inbox / f"sales-{today}.csv").write_text("day\n99\n")
+    Schedule.objects.update(next_slot=timezone.now() - timedelta(microseconds=1))
+    fire_schedules()
+    return Run.objects.get(trigger="schedule")
+
+
+def list_open():
+    evaluate_ended_runs()
+    return sorted(Incident.objects.filter(closed_at=None).values_list("kind", "run__for_date"))
+
+
+def test_the_scheduled_run_waits_for_the_running_days_and_goes_before_the_rest(daily):
+    daily.edit(add=NIGHTLY)
+    backfill = daily.start(1, 4, parallel=2)
+    nightly = fire(daily)
+    # The day that it follows ends first.
+    while node := claim_node("default", run=nightly.follows):
+        work_on(node)
+    assert not nightly.nodes.exists()
+    assert f"Waiting for run {nightly.pk}" in explain_wait(daily.member, backfill)
+    finish()
+
+    assert (reload(nightly).status, daily.loaded) == ("success", [2, 1, 99, 3, 4])
+
+
+def test_a_slot_is_not_skipped_for_a_backfill_that_nests_its_workflow(daily):
+    daily.edit(add=NIGHTLY)
+    daily.workflow = apply(daily.tenant, "name: outer\nsteps: [{id: call, workflow: daily}]")
+    daily.start(1, 2)
+    fire(daily)
+    finish()
+
+    assert daily.loaded == [1, 99, 2]
+
+
+def test_no_other_run_begins_for_a_date_that_is_being_backfilled(daily):
+    daily.remove(1)
+    failed = run_now(daily.workflow, for_date=march(1))
+    daily.write(1)
+    daily.start(1, 1)
+    outer = apply(daily.tenant, "name: outer\nsteps: [{id: call, workflow: {name: daily, date: 2024-03-01}}]")
+
+    with pytest.raises(Refused, match="A back-fill is loading 2024-03-01"):
+        start(daily.workflow, for_date=march(1))
+    with pytest.raises(Refused, match="A back-fill is loading 2024-03-01"):
+        restart_run(member=daily.member, run=failed)
+    assert start(outer).error_code == "being_backfilled"
+    finish()
+    assert daily.loaded == [1]
+
+
+def test_today_is_left_to_a_schedule_that_has_yet_to_run(daily):
+    daily.edit(add=NIGHTLY)
+    now = timezone.now()
+    Schedule.objects.update(next_slot=now)
+    options = Options(now.date() - timedelta(1), now.date())
+
+    assert plan_backfill(member=daily.member, workflow=daily.workflow, options=options).to_run == 1
+
+
+def test_racing_backfills_schedulers_and_a_manual_run_load_each_day_once(daily):
+    def start_by_hand():
+        with suppress(Refused):
+            start(daily.workflow, for_date=march(1))
+
+    fill = partial(daily.start, parallel=2, reload=True)
+    race(partial(fill, 1, 3), partial(fill, 1, 4), start_by_hand, advance_all_backfills)
+    race(work_off, work_off, advance_all_backfills, advance_all_backfills)
+    finish()
+
+    assert sorted(daily.loaded) == [1, 2, 3, 4]
+    assert Run.objects.count() == 4
+
+
+def test_a_backfill_opens_no_alert_and_closes_only_that_of_its_own_date(daily):
+    daily.remove(7)
+    daily.remove(2)
+    tonight = run_now(daily.workflow, for_date=march(7))
+    noon = datetime.fromisoformat("2024-03-06T12:00Z")
+    skipped = record_skipped_slot(daily.workflow, noon, timezone.now(), "No scheduler was running.")
+    before = list_open()
+    assert before == [("failed", march(7)), ("skipped_slots", march(6))]
+
+    daily.fill(1, 2)
+    assert list_open() == before
+    assert not Incident.objects.filter(is_overtaken=True).exists()
+
+    daily.write(7)
+    daily.fill(6, 7)
+    assert list_open() == []
+    assert not reload(tonight).is_unresolved
+    assert not reload(skipped).is_unresolved
