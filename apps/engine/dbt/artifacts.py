@@ -112,9 +112,9 @@ def _drop_bulk(entry: dict[str, Any]) -> dict[str, Any]:
 
 def _read_log(path: Path, found: Artifacts) -> None:
     for event in _list_events(path):
-        found.invocation = _text(event, "info", "invocation_id") or found.invocation
+        found.invocation = _read_id(event, "info", "invocation_id") or found.invocation
         data = _get(event, dict, "data")
-        unique_id = _text(data, "node_info", "unique_id")
+        unique_id = _read_id(data, "node_info", "unique_id")
         is_ephemeral = _text(data, "node_info", "materialized") == "ephemeral"
         if is_ephemeral and _text(data, "run_result", "status") != "error":
             continue  # It is only compiled into other models.
@@ -130,6 +130,11 @@ def _read_log(path: Path, found: Artifacts) -> None:
                 found.error = _text(data, "exc")
             case "NoNodesForSelectionCriteria":
                 found.unmatched[_text(data, "spec_raw")] = None
+
+
+def _read_id(value: Any, *keys: str) -> str:
+    """dbt masks the password all over its log, so a password such as test spoils some ids."""
+    return "" if "*****" in (text := _text(value, *keys)) else text
 
 
 def _list_events(path: Path) -> Iterator[Any]:

@@ -91,6 +91,12 @@ def test_a_plain_success_has_outputs(steps, leave):
     )
 
 
+def test_ids_in_which_dbt_masked_the_password_are_ignored(steps, leave):
+    log = make_log(("NodeStart", {"node_info": {"unique_id": "model.*****.orders"}}))["logs/dbt.log"]
+    assert len(leave(GOOD | {"logs/dbt.log": log.replace("this run", "this *****")})) == 1
+    assert steps.job.monitor.warnings == []
+
+
 def test_a_skip_names_the_failure_that_held_it_up(tmp_path):
     files = make_artifacts(
         ("model.a", "success"),

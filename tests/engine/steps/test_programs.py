@@ -181,12 +181,13 @@ def test_stop_ends_children_and_grandchildren(steps, start, background, tmp_path
 @BOTH
 def test_they_die_with_a_killed_worker(programs, tmp_path, kind):
     arguments = [sys.executable, "-c", WORKER, kind.__name__, tmp_path / "programs.toml"]
-    with subprocess.Popen(arguments, start_new_session=True) as worker:
+    with subprocess.Popen(arguments, start_new_session=True, env=os.environ | {"TMPDIR": tmp_path}) as worker:
         try:
             family = wait_for_family(tmp_path)
+            [scratch] = tmp_path.glob("towpath-*")
         finally:
             os.killpg(worker.pid, signal.SIGKILL)
-    wait_for(lambda: not any(map(Path.exists, family)), 10)
+    wait_for(lambda: not any(map(Path.exists, [*family, scratch])), 10)
 
 
 def test_nothing_outlives_a_task_that_succeeds(start, tmp_path):
