@@ -29,6 +29,7 @@ models:
       - {name: amount, data_tests: [{unique: {config: {severity: warn}}}]}
 """,
 }
+TIMING = {"started_at": "2026-03-01T02:00:00Z", "completed_at": "2026-03-01T02:00:01Z"}
 STAND_IN = """#!{python} -IS
 import json, os, pathlib, shutil, sys
 options = dict(one[2:].split("=", 1) for one in sys.argv if one.startswith("--") and "=" in one)
@@ -79,7 +80,8 @@ def make_artifacts(*nodes, database="dw"):
             }
         if status:
             message = "Database Error in model x (x.sql)\n  bad value “4111”" if status == "error" else None
-            results.append({"unique_id": expand(short), "status": status, "message": message, "failures": 3})
+            result = {"unique_id": expand(short), "status": status, "message": message, "failures": 3}
+            results.append(result | {"timing": [] if status == "skipped" else [TIMING]})
     metadata = {"invocation_id": "this run"}
     return {
         "target/manifest.json": {"metadata": metadata, "nodes": manifest},

@@ -35,7 +35,15 @@ from apps.workflows.models import TableUse, Version, Workflow
 from apps.workflows.validity import get_valid_definition
 
 # What a log node has written is on the nodes of its tables.
-HARMLESS_KINDS = (Kind.GROUP, Kind.LOOP, Kind.HANDLER, Kind.PROBE, Kind.LOG, *list_read_only_kinds())
+HARMLESS_KINDS = (
+    Kind.GROUP,
+    Kind.LOOP,
+    Kind.HANDLER,
+    Kind.PROBE,
+    Kind.LOG,
+    Kind.EXTERNAL,
+    *list_read_only_kinds(),
+)
 COMMITTED = Q(kind="copy", status__in=SUCCEEDED, error_code="")
 
 

@@ -91,8 +91,9 @@ def test_a_build_shows_its_nodes_and_a_restart_finishes_it(
     assert set((tmp_path / "shop").rglob("*")) == files
 
 
-def test_stop_ends_the_statement_and_keeps_what_had_finished(steps, postgres, project, background):
-    reports = []
+def test_stop_ends_the_statement_and_keeps_what_had_finished(steps, make_store, project, background):
+    # Behind a pooler, the server is not asked to notice that dbt has gone.
+    postgres, reports = make_store("pg", "pgbouncer"), []
     job = steps.prepare(programs=project, keep_reports=reports.extend)
     sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
     running = background(dbt.run, DbtSpec(project="shop", connection="pg", select="+slow"), job)

@@ -1,13 +1,14 @@
 """What the portal makes of a dbt step's artifacts."""
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from apps.alerts.evaluate import evaluate_run
 from apps.core.errors import Refused
 from apps.execution.actions.delete import erase_runs
 from apps.execution.actions.restart.service import explain_no_restart
+from apps.execution.actions.undo import preview_undo
 from apps.execution.worker import reports
 from apps.nodes.metrics.hierarchy import Folding, Hierarchy
 from apps.nodes.models import Node
@@ -49,7 +50,8 @@ def test_the_page_the_api_and_the_alert_name_the_model(install, tenant_admin):
     page = client.get(f"/t/acme/runs/{run.pk}/nodes/{failed.pk}/exception/")
     assert "Model &lt;b&gt; failed" in page.text
     assert explain_no_restart(tenant_admin, run, failed).endswith("Restart that step.")
-    erase_runs([run.pk])
+    with transaction.atomic():
+        erase_runs([run.pk])
     assert not Node.objects.exists()
 
 
@@ -76,6 +78,14 @@ def test_many_nodes_cost_few_statements_and_show_their_failure(install, tenant_a
     ranges = [f"Nodes {start + 1}–{min(start + 100, 450)}" for start in range(0, 450, 100)]
     assert [row.title or row.node.name for row in rows] == ["models", "Failures (1)", "last", *ranges]
     assert run.log.filter(message__startswith="Of 501 results, 450 are shown").exists()
+
+
+def test_a_run_with_a_dbt_step_can_be_undone(install, prices, tenant_admin):
+    source = prices.version.source.rstrip().replace("steps:", "undo: true\nsteps:")
+    source += "\n  - {id: models, dbt: {project: shop}}"
+    run = run_now(install(("model.a", "success"), source=source))
+
+    assert preview_undo(member=tenant_admin, run=run).staying == ["models (dbt)"]
 
 
 def test_a_lost_worker_leaves_the_outcome_unknown(install):
