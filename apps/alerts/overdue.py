@@ -98,7 +98,10 @@ def _explain_overrun(run: Run, now: datetime) -> str:
 
 def _check_silences(now: datetime) -> None:
     # A schedule has its own alerts for runs that do not start, and a pause is deliberate.
-    scheduled = Q(workflow__schedule__isnull=False, is_idle=False) | Q(workflow__schedule__is_enabled=False)
+    timed = Schedule.objects.filter(inputs=None)
+    scheduled = Q(workflow__in=timed.values("workflow"), is_idle=False) | Q(
+        workflow__schedule__is_enabled=False
+    )
     due = Watch.objects.filter(look_at__lte=now, workflow__tenant__suspended_at=None)
     with lock_alerts():
         due.filter(scheduled).update(look_at=None)

@@ -18,6 +18,7 @@ from apps.engine.definition.replicate import LOG_SYSTEMS
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.formats.read.reader import FileReader
+from apps.engine.job import Table
 from apps.engine.monitor import Monitor
 from apps.engine.replicate.catalog import Catalog
 
@@ -84,6 +85,15 @@ def find_existing(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> lis
         if there and isinstance(connector, SqlSource):
             return [name for name in names if connector.inspect(connector.locate(name))]
         return [name for name in names if name in there]
+
+
+def identify_tables(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> list[Table]:
+    """Return which tables these names mean, whether or not they exist yet."""
+    with connect(endpoint, monitor) as connector:
+        connector.set_read_only()
+        if not isinstance(connector, SqlSource):
+            raise StepError("not_a_database", f"Connection {endpoint.name} has no tables.")
+        return [connector.identify(name) for name in names]
 
 
 def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dict[str, Any]:

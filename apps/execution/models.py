@@ -57,6 +57,7 @@ class Consumer(models.TextChoices):
 
     ROLLUPS = "rollups"
     ALERTS = "alerts"
+    AFTER = "after"
 
 
 class RunChange(models.Model):

@@ -19,6 +19,7 @@ from apps.execution.orchestration.advance import start_forgotten_followers
 from apps.execution.orchestration.lock_waiters import wake_forgotten_waiters
 from apps.execution.restores import witnesses
 from apps.execution.restores.detection import check_for_restore
+from apps.execution.triggers.after.start import notice_new_data, recheck_inputs
 from apps.execution.triggers.schedule import find_seconds_to_next_slot, fire_schedules
 from apps.execution.worker import queue
 from apps.execution.worker.foreground import sweep_abandoned_runs
@@ -87,6 +88,8 @@ periodic.register(wake_forgotten_waiters)
 periodic.register(start_forgotten_followers)
 periodic.register(advance_all_backfills)
 periodic.register(delete_stale_requests)
+periodic.register(notice_new_data)
+periodic.register(recheck_inputs)
 
 
 def tick(*, only_schedules: bool = False) -> bool:

@@ -279,6 +279,11 @@ class Run(Tracked):
         return self.is_whole and self.backfill_id is None
 
     @property
+    def lineage(self) -> list[int]:
+        """Return the `upstreams` of a run that this one leads to."""
+        return sorted({self.workflow_id, *(self.upstreams or ())})
+
+    @property
     def undo_runs(self) -> int:
         """Return how many runs stay undoable after this run's loads. A repair can always be undone."""
         return max(self.version.undo if self.version else 0, int(self.scope == Scope.REPAIR))

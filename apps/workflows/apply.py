@@ -12,6 +12,7 @@ from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.variables import Variables, fill_variables
 from apps.engine.definition.workflow import Definition
 from apps.permissions.models import Member
+from apps.workflows.after.graph import Graph
 from apps.workflows.archive import set_archived
 from apps.workflows.diff import compare
 from apps.workflows.keep_or_reset import RESET, Question, Unanswered
@@ -120,7 +121,7 @@ class _TenantApply:
         self.changes = [self._describe(file) for file in self.files.texts if file in self.saves]
 
     def check_together(self, *, prune: bool) -> None:
-        """Check renames, removals and calls against the workflows as they will be once all is written."""
+        """Check renames, removals, calls and inputs against the workflows as they will be once written."""
         pending: dict[str, Definition | None] = {s.definition.name: s.definition for s in self.saves.values()}
         others = [one for one in self.unmatched.values() if one.managed_from]
         gone = [one for one in others if self.files.owns(one.managed_from)]
@@ -131,12 +132,13 @@ class _TenantApply:
         before = [*self.pruned, *(save.workflow for save in self.saves.values())]
         given_up = [one.name for one in before if one.name not in pending]
         pending |= dict.fromkeys(given_up)
+        graph = Graph(self.member.tenant_id, pending)
         for file, save in self.saves.items():
             with self._collect_problems(file):
                 if save.change == "created" and self.watermarks != RESET:
                     _refuse_undeclared_rename(save, replaced)
-                if list_calls(save.definition):
-                    check_definition(member=self.member, source=save.source, pending=pending)
+                if graph.inputs or list_calls(save.definition):
+                    check_definition(member=self.member, source=save.source, graph=graph)
         for name in given_up:
             with self._collect_problems(name):
                 refuse_if_called(self.member, name, pending)

@@ -44,10 +44,15 @@ def build_workflow(member: Member, definition: Definition, taken_prefixes: set[s
 
 
 def refuse_if_called(member: Member, name: str, pending: Pending) -> None:
-    """Refuse to give up a name, by a rename or by archiving, while a workflow would still call it."""
+    """Refuse to give up a name, by a rename or by archiving, while a workflow calls it or waits for it."""
     saved = load_workflows(member, archived_at=None, version__source__contains=name)
     definitions = {other: get_valid_definition(one) for other, one in saved.items() if other not in pending}
     for other, definition in {**definitions, **pending}.items():
-        if definition and any(call.name == name for call in list_calls(definition).values()):
-            who = f"The workflow {other}" if member.may(Action.VIEW, definition.type) else "Another workflow"
-            raise Refused(f"{who} calls {name}. Take that call out first, or apply both as files together.")
+        if definition is None:
+            continue
+        who = f"The workflow {other}" if member.may(Action.VIEW, definition.type) else "Another workflow"
+        advice = "first, or apply both as files together."
+        if any(call.name == name for call in list_calls(definition).values()):
+            raise Refused(f"{who} calls {name}. Take that call out {advice}")
+        if definition.after and name in definition.after.workflows:
+            raise Refused(f"{who} starts after {name}. Take it out of that `after` {advice}")

@@ -13,17 +13,18 @@ from apps.workflows.webhook_bodies import explain_bad_source
 def check_triggers(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
     if reason := explain_no_agent(member.tenant_id, definition.agent):
         yield Problem(document.find_line(("agent",)), reason)
-    if definition.schedule and (reason := _explain_no_schedule(definition)):
-        yield Problem(document.find_line(("schedule",)), reason)
+    for key, subject in ("schedule", "A schedule"), ("after", "`after`"):
+        if getattr(definition, key) and (reason := _explain_no_schedule(definition, subject)):
+            yield Problem(document.find_line((key,)), reason)
     if REQUEST in definition.connections and (reason := _explain_no_body(definition)):
         yield Problem(document.find_values("connection").get(REQUEST, 1), reason)
 
 
-def _explain_no_schedule(definition: Definition) -> str:
+def _explain_no_schedule(definition: Definition, subject: str) -> str:
     if required := [name for name, parameter in definition.parameters.items() if parameter.is_required]:
-        return f"A schedule has nobody to ask for the parameter `{required[0]}`. Give it a default."
+        return f"{subject} has nobody to ask for the parameter `{required[0]}`. Give it a default."
     if REQUEST in definition.connections:
-        return f"A schedule sends no body for the connection `{REQUEST}` to read. Remove one of the two."
+        return f"{subject} sends no body for the connection `{REQUEST}` to read. Remove one of the two."
     return ""
 
 

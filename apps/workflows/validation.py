@@ -22,6 +22,8 @@ from apps.engine.errors import StepError
 from apps.engine.programs.catalog import check_program
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
+from apps.workflows.after.checks import check_after
+from apps.workflows.after.graph import Graph
 from apps.workflows.models import Agent, Workflow
 from apps.workflows.names import Pending
 from apps.workflows.nested import list_calls
@@ -35,9 +37,12 @@ class InvalidDefinition(Invalid):
 
 
 def check_definition(
-    *, member: Member, source: str, with_calls: bool = True, pending: Pending | None = None
+    *, member: Member, source: str, with_calls: bool = True, graph: Graph | None = None
 ) -> Definition:
-    """Parse a definition, and check that everything it names exists for this member."""
+    """Parse a definition, and check that everything it names exists for this member.
+
+    `graph` holds this definition and the others that are saved with it.
+    """
     try:
         document = read_document(source)
         definition = check_document(document)
@@ -45,7 +50,8 @@ def check_definition(
         raise InvalidDefinition(*error.problems) from None
     checks = [_check_type, _check_connections, _check_programs, check_triggers]
     if with_calls:
-        checks.append(partial(_check_calls, {**(pending or {}), definition.name: definition}))
+        graph = graph or Graph(member.tenant_id, {definition.name: definition})
+        checks += [partial(_check_calls, graph.pending), partial(check_after, graph)]
     found = (problem for check in checks for problem in check(member, definition, document))
     if problems := list(islice(found, MAX_PROBLEMS)):
         raise InvalidDefinition(*problems)

@@ -36,7 +36,7 @@ def find_tables(spec: ProgramSpec | DbtSpec, job: Job) -> list[Table]:
             return []
         one_writer = isinstance(target, Transactional) and target.one_writer
         names = spec.writes or ((ledger.NAME,) if one_writer else ())
-        return list({table.key: table for table in map(target.identify, names)}.values())
+        return list({table.identity: table for table in map(target.identify, names)}.values())
 
 
 def make_mask(program: Program, job: Job) -> Callable[[str], str]:

@@ -14,6 +14,7 @@ from apps.execution.models import TableLoad
 from apps.execution.orchestration.advance import start_followers
 from apps.execution.orchestration.same_work import uses_date
 from apps.execution.outbox import publish_recount
+from apps.execution.triggers.after.arrivals import read_whole_outbox
 from apps.locks.models import Lock
 from apps.nodes.models import FileOperation, LogLine, LoopChunk, Node, RejectPart
 from apps.nodes.rejects import name_folder
@@ -67,6 +68,7 @@ def delete_run(*, member: Member, run: Run, confirmation: str = "") -> None:
         publish_recount(run.pk, is_deletion=True)
         start_followers(run.tenant_id, now)
         remember_days([run.pk])
+        read_whole_outbox(run.tenant_id, now)  # Its rows stay, so they still count as new data.
         erase_runs([run.pk])
 
 

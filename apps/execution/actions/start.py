@@ -90,6 +90,7 @@ def describe_step_origin(parent: Run, workflow: Workflow, day: date) -> dict[str
         "caused_by": parent,
         # A workflow that queues itself runs one at a time, and so stops when it finds no work.
         "follows_id": parent.pk if parent.workflow_id == workflow.pk else None,
+        "upstreams": parent.lineage,
         "generation": parent.generation + 1,
         "starter_id": parent.starter_id,
         "started_by": parent.started_by,

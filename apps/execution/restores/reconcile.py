@@ -25,6 +25,7 @@ from apps.execution.orchestration.retry import UNFINISHED
 from apps.execution.restores import witnesses
 from apps.execution.restores.ids import read_last_id, set_last_id
 from apps.execution.restores.location import read_location
+from apps.execution.triggers.after.start import skip_due_starts
 from apps.permissions import audit
 from apps.runs.backfills import Backfill
 from apps.runs.models import Run, Trigger
@@ -61,6 +62,7 @@ def reconcile(taken_at: datetime | None = None) -> list[str]:
         for transient in (RpcRequest, ProcessHeartbeat, Session):
             transient.objects.all().delete()
         ended, skipped = _end_active_runs(now), _skip_past_slots(now)
+        skipped += [f"{one.tenant.slug}/{one}" for one in skip_due_starts(now)]
         _doubt_unfinished_runs()
         _end_backfills(now)
         _mark_current(now)

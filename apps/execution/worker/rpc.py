@@ -19,6 +19,7 @@ from django.utils import timezone
 from apps.connections.endpoints import find_access, unseal
 from apps.connections.models import Connection
 from apps.connections.services import ADDRESS_FIELDS
+from apps.core.db import outages
 from apps.core.errors import Refused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
@@ -95,6 +96,18 @@ def ask(
     if "error" in reply:
         raise Unanswered(reply["error"])
     return reply["answer"]
+
+
+def tell(connection: Connection, handler: Callable[..., None], *, agent: str, **arguments: Any) -> None:
+    """Like `ask`, but wait for no reply. The handler stores what it finds, and may never be called."""
+    RpcRequest.objects.create(
+        tenant_id=connection.tenant_id,
+        connection=connection,
+        agent=agent,
+        question=f"{handler.__module__}:{handler.__name__}",
+        arguments=arguments,
+    )
+    outages.after_commit(lambda: queue.wake_for_request(agent))
 
 
 def is_repeat() -> bool:

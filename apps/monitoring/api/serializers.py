@@ -80,6 +80,7 @@ class TableSerializer(serializers.Serializer[Any]):
 
 class TableDetailSerializer(TableSerializer):
     locks = LockSerializer(many=True)
+    starts = serializers.ListField(child=serializers.CharField(), help_text="Workflows that wait for it.")
     verification = VerificationSerializer(allow_null=True)
 
 

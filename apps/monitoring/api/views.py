@@ -13,6 +13,7 @@ from rest_framework.views import APIView
 
 from apps.core.errors import Invalid
 from apps.execution.actions.verify import verify_table
+from apps.execution.triggers.after.links import Links
 from apps.locks.api.serializers import LockSerializer
 from apps.locks.models import Lock
 from apps.locks.waits import find_holders
@@ -147,7 +148,12 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
         shown = LockSerializer(locks, many=True, context={"waits": find_holders(member, locks)}).data
         proof = find_proofs(member, [identity]).get(identity)
         verification = proof and serialize_verifications(member, [proof.last])[0]
-        return Response({**self._serialize([table])[0], "locks": shown, "verification": verification})
+        details = {
+            "locks": shown,
+            "verification": verification,
+            "starts": Links(member).list_waiting_for(identity),
+        }
+        return Response({**self._serialize([table])[0], **details})
 
     @extend_schema(summary="Verify a table", request=None, responses={202: RunSerializer})
     @action(detail=True, methods=["post"])

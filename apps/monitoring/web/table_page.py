@@ -10,6 +10,7 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 
 from apps.execution.actions.verify import explain_no_table_verify, find_last_copy, verify_table
+from apps.execution.triggers.after.links import Links
 from apps.locks.models import Lock
 from apps.locks.web.parts import Locks
 from apps.monitoring import lineage
@@ -44,6 +45,7 @@ class TableFacts(TablePanel):
         found = lineage.trace(self.request.member, [self.use])[self.use.identity]
         users = {"Written by": found.writers.values(), "Read by": found.readers.values()}
         context = {"last_load": found.last_load, "users": users, "refresh_seconds": IDLE_REFRESH_SECONDS}
+        context["starts"] = Links(self.request.member).list_waiting_for(self.use.identity)
         return context | (self._describe_verification() if found.writers else {})
 
     def _describe_verification(self) -> dict[str, Any]:

@@ -26,6 +26,7 @@ URGENCY = (
 )
 
 Needs = Mapping[str, Sequence[str]]
+Links = tuple[Sequence["Box"], Sequence["Box"]]  # what comes before the workflow, and after it
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Box:
     boxes: list["Box"] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
     is_bundle: bool = False  # a frame around parallel steps, which is not itself a step
+    url: str | None = None  # Only a workflow or a table outside the definition has one, perhaps empty.
 
     @property
     def short_name(self) -> str:
@@ -97,17 +99,28 @@ def summarise_steps(nodes: QuerySet[Node]) -> dict[str, StepState]:
     return states
 
 
-def lay_out(definition: Definition, states: Mapping[str, StepState] | None = None) -> Box:
+def lay_out(
+    definition: Definition, states: Mapping[str, StepState] | None = None, links: Links = ((), ())
+) -> Box:
     """Return the frame around the whole workflow, with every box positioned."""
-    return _fill(Box("", definition.name), definition, states or {}, top=PADDING, room=MAX_WIDTH)
+    return _fill(Box("", definition.name), definition, states or {}, PADDING, MAX_WIDTH, links)
 
 
-def _fill(frame: Box, definition: Definition, states: Mapping[str, StepState], top: int, room: int) -> Box:
+def _fill(
+    frame: Box,
+    definition: Definition,
+    states: Mapping[str, StepState],
+    top: int,
+    room: int,
+    links: Links = ((), ()),
+) -> Box:
     flow = definition.outline.flows[frame.step]
     needs = _list_needs(flow)
     boxes = {step: _make_box(step, definition, states) for step in needs}
     for step in boxes.keys() & definition.outline.flows.keys():
         _fill(boxes[step], definition, states, top=HEIGHT + 4, room=room - 2 * PADDING)
+    needs = _add_links(flow, needs, links)
+    boxes |= {box.step: box for side in links for box in side}
     # A bundle replaces its first step, and takes over the arrows of all its steps.
     for steps in _find_bundles(needs, boxes):
         bundle = _pack([boxes.pop(step) for step in steps], room)
@@ -134,9 +147,20 @@ def _fill(frame: Box, definition: Definition, states: Mapping[str, StepState], t
 
 def _list_needs(flow: Flow) -> Needs:
     """Return each box's predecessors. A handler follows its step, and a list's handler its last steps."""
-    needed = {need for needs in flow.needs.values() for need in needs}
-    ends = tuple(step for step in flow.needs if step not in needed)
+    ends = _list_ends(flow)
     return flow.needs | {handler: (step,) if step else ends for handler, step in flow.handlers.items()}
+
+
+def _list_ends(flow: Flow) -> tuple[str, ...]:
+    needed = {need for needs in flow.needs.values() for need in needs}
+    return tuple(step for step in flow.needs if step not in needed)
+
+
+def _add_links(flow: Flow, needs: Needs, links: Links) -> Needs:
+    """Put the inputs before the first steps, and the workflows that are started after the last."""
+    inputs, started = ([box.step for box in side] for side in links)
+    steps = {step: before or inputs for step, before in needs.items()}
+    return {**dict.fromkeys(inputs, ()), **steps, **dict.fromkeys(started, _list_ends(flow))}
 
 
 def _find_bundles(needs: Needs, boxes: Mapping[str, Box]) -> list[list[str]]:
@@ -147,7 +171,7 @@ def _find_bundles(needs: Needs, boxes: Mapping[str, Box]) -> list[list[str]]:
     alike = defaultdict(list)
     for step, before in needs.items():
         if not boxes[step].boxes:
-            alike[frozenset(before), frozenset(followers[step])].append(step)
+            alike[frozenset(before), frozenset(followers[step]), boxes[step].url is None].append(step)
     return [steps for steps in alike.values() if len(steps) > MAX_STACKED]
 
 
@@ -159,7 +183,8 @@ def _pack(boxes: Sequence[Box], room: int) -> Box:
     failed = sum(bool(box.state and box.state.status in ENDED_BADLY) for box in boxes)
     return Box(
         boxes[0].step,
-        f"{len(boxes):,} steps in parallel" + (f", {failed:,} failed" if failed else ""),
+        f"{len(boxes):,} {'steps in parallel' if boxes[0].url is None else 'dependencies'}"
+        + (f", {failed:,} failed" if failed else ""),
         width=across * step_x - GAP_Y + 2 * PADDING,
         height=boxes[-1].y + HEIGHT + PADDING,
         boxes=list(boxes),

@@ -8,7 +8,7 @@ from django.utils import timezone
 from apps.core.errors import Refused
 from apps.nodes.log_reader import LEVELS
 from apps.nodes.models import Node
-from apps.nodes.web.diagram import lay_out, summarise_steps
+from apps.nodes.web.diagram import Links, lay_out, summarise_steps
 from apps.nodes.web.log_query import LogQuery, find_node
 from apps.nodes.web.step_history import STEPS_SHOWN, find_step_history
 from apps.nodes.web.timeline import draw_timeline
@@ -108,8 +108,12 @@ class WorkflowDiagram(WorkflowPanel):
     title = "Diagram"
     template_name = "nodes/diagram.html"
 
+    def __init__(self, request: TenantRequest, workflow: Workflow, links: Links) -> None:
+        super().__init__(request, workflow)
+        self.links = links
+
     def get_context(self) -> dict[str, Any]:
         try:
-            return {"frame": lay_out(self.workflow.definition)}
+            return {"frame": lay_out(self.workflow.definition, links=self.links)}
         except Refused as refusal:
             return {"refusal": str(refusal)}

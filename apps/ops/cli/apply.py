@@ -77,6 +77,7 @@ def apply(
     if prune and not all(path.is_dir() for path in paths):
         raise click.UsageError("--prune needs folders, since single files do not show what was removed.")
     open_portal()
+    from apps.execution.triggers.after.links import Links
     from apps.tenants.models import Tenant
     from apps.workflows.apply import apply_files
 
@@ -85,8 +86,10 @@ def apply(
     if not (slugs or all_tenants or variables.tenants):
         raise click.UsageError("Give --tenant, --all-tenants, or --vars with a file that lists tenants.")
     chosen = known if all_tenants else sorted(set(slugs or variables.tenants))
+    members = [find_member(slug) for slug in chosen]
+    links = {member.tenant_id: Links(member) for member in members}
     changes = apply_files(
-        members=[find_member(slug) for slug in chosen],
+        members=members,
         files=files,
         variables=variables,
         prune=prune,
@@ -97,6 +100,8 @@ def apply(
         name = f"{change.workflow.tenant.slug}/{change.name}" if len(slugs) != 1 else change.name
         if not check:
             click.echo(f"{name}: {change.kind} ({change.workflow.version})")
+            for warning in links[change.workflow.tenant_id].list_warnings(change.workflow):
+                click.echo(f"{name}: {warning}", err=True)
         elif change.kind != "unchanged":
             click.echo(f"{name}: would be {change.kind}\n{change.difference}".strip())
     if check and any(change.kind != "unchanged" for change in changes):

@@ -45,6 +45,26 @@ def list_workflows(member: "Member") -> None:
 @workflow.command()
 @click.argument("name")
 @in_tenant
+def links(member: "Member", name: str) -> None:
+    """Show what a workflow waits for, and which workflows wait for it."""
+    from apps.execution.triggers.after.links import Links
+
+    found, known = find_workflow(member, name), Links(member)
+    inputs = known.list_inputs(found)
+    rows = [(one.label, one.state.label, one.run or "", ", ".join(one.written_by)) for one in inputs]
+    print_table(("Starts after", "State", "Run", "Written by"), rows, empty=f"{name} waits for nothing.")
+    if inputs:
+        click.echo(known.summarise(found, inputs))
+    if started := [(one.workflow, one.table or "") for one in known.list_started(found)]:
+        click.echo()
+        print_table(("Starts", "Through"), started)
+    for warning in filter(None, (one.warning for one in inputs)):
+        click.echo(warning, err=True)
+
+
+@workflow.command()
+@click.argument("name")
+@in_tenant
 def archive(member: "Member", name: str) -> None:
     """Take a workflow out of use. It keeps its history and watermarks."""
     from apps.cdc.services import describe_release

@@ -82,9 +82,10 @@ class RunDetailSerializer(RunSerializer):
     targets = TargetSerializer(many=True, allow_null=True, help_text="For those who may view objects.")
     trace = serializers.CharField(allow_null=True, help_text="For those who may view objects.")
     waits = WaitSerializer(many=True, required=False, help_text="While it is active.")
+    causes = HolderSerializer(many=True, help_text="The runs whose new data started it.")
 
     class Meta(RunSerializer.Meta):
-        fields = [*RunSerializer.Meta.fields, "progress_percent", "targets", "trace", "waits"]
+        fields = [*RunSerializer.Meta.fields, "progress_percent", "targets", "trace", "waits", "causes"]
 
 
 class RestartPreviewSerializer(serializers.Serializer[Any]):

@@ -17,12 +17,14 @@ from apps.execution.actions.restart.service import RESTART, restart_run
 from apps.execution.actions.set_range import check_range, start_range
 from apps.execution.actions.start import start_run
 from apps.execution.actions.undo import UNDO, preview_undo, undo_run
+from apps.execution.triggers.after.links import list_causes
 from apps.locks.waits import describe_waits
 from apps.nodes.nested_workflows import reveal_errors
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.permissions.models import Member
 from apps.runs.api.serializers import (
+    HolderSerializer,
     RestartPreviewSerializer,
     RunDetailSerializer,
     RunSerializer,
@@ -60,6 +62,7 @@ def describe_run(member: Member, run: Run) -> dict[str, Any]:
     targets = list_targets(member, run)
     shown["targets"] = targets and [asdict(target) for target in targets]
     shown["trace"] = run.trace if member.may(Action.VIEW_OBJECTS, run.type_id) else None
+    shown["causes"] = [HolderSerializer(one).data for one in list_causes(member, run)]
     if run.is_active:
         shown["waits"] = [WaitSerializer(wait).data for wait in describe_waits(member, run)]
     return shown

@@ -15,6 +15,7 @@ from rest_framework.exceptions import ValidationError
 
 from apps.core.errors import Invalid
 from apps.execution.actions.restart.service import RESTART
+from apps.execution.triggers.after.links import list_causes
 from apps.locks.waits import describe_waits
 from apps.nodes.metrics.replicated_tables import find_steps
 from apps.nodes.models import TABLES, Node
@@ -78,6 +79,7 @@ class RunSummary(NodePanel):
             "parameters": list(run.parameters.items()),
             "retry": retry,
             "sequel": self._find_sequel(),
+            "causes": list_causes(member, run),
             "restart": restart,
             "actions": links.values(),
             "failure": failure,
@@ -93,7 +95,8 @@ class RunSummary(NodePanel):
         """Return the repair that was started from a verify run, or the verify run that follows the run."""
         if self.run.scope not in (*COMPARING_SCOPES, Scope.UNDO):
             return None
-        return Run.objects.restrict(self.request.member).filter(caused_by=self.run).first()
+        sequels = Run.objects.restrict(self.request.member).filter(caused_by=self.run)
+        return sequels.exclude(trigger=Trigger.AFTER).first()
 
 
 class RunHistory(RunPanel, TenantRuns):

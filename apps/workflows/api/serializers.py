@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
@@ -6,9 +7,11 @@ from rest_framework import serializers
 
 from apps.cdc.models import Subscription
 from apps.execution.agents import Health
+from apps.execution.triggers.after.links import Links
 from apps.permissions.actions import Action
 from apps.runs.api.serializers import RunSerializer
 from apps.ui.api.base import InputSerializer
+from apps.workflows.api.links import AfterSerializer, StartedSerializer
 from apps.workflows.keep_or_reset import ANSWERS
 from apps.workflows.models import Agent, Schedule, Version, Watermark, Workflow
 
@@ -92,9 +95,25 @@ class WorkflowSerializer(serializers.ModelSerializer[Workflow]):
 
 class WorkflowDetailSerializer(WorkflowSerializer):
     definition = serializers.SerializerMethodField(help_text="The YAML, for those who may view objects.")
+    after = serializers.SerializerMethodField(help_text="What it waits for.")
+    starts = serializers.SerializerMethodField(help_text="The workflows that wait for its new data.")
 
     class Meta(WorkflowSerializer.Meta):
-        fields = [*WorkflowSerializer.Meta.fields, "definition"]
+        fields = [*WorkflowSerializer.Meta.fields, "definition", "after", "starts"]
+
+    @cached_property
+    def _links(self) -> Links:
+        return Links(self.context["member"])
+
+    @extend_schema_field(AfterSerializer(allow_null=True))
+    def get_after(self, workflow: Workflow) -> Any:
+        if not (inputs := self._links.list_inputs(workflow)):
+            return None
+        return AfterSerializer({"summary": self._links.summarise(workflow, inputs), "inputs": inputs}).data
+
+    @extend_schema_field(StartedSerializer(many=True))
+    def get_starts(self, workflow: Workflow) -> Any:
+        return [StartedSerializer(one).data for one in self._links.list_started(workflow)]
 
     def get_definition(self, workflow: Workflow) -> str | None:
         shown = self.context["member"].may(Action.VIEW_OBJECTS, workflow.type_id)

@@ -17,6 +17,7 @@ from apps.core.errors import Invalid, Refused
 from apps.engine.definition.document import Problem
 from apps.engine.definition.schema import make_schema
 from apps.execution.actions.test_run import start_test_run
+from apps.execution.triggers.after.links import Links
 from apps.nodes.web.diagram import lay_out
 from apps.permissions.actions import Action
 from apps.runs.models import Run
@@ -150,6 +151,8 @@ class Editor(View):
             confirmation=self.request.POST.get("confirmation", ""),
         ).workflow
         messages.success(self.request, f"{saved} is saved as {saved.version}.")
+        for warning in Links(member).list_warnings(saved):
+            messages.warning(self.request, warning)
         return redirect("tenant:edit_workflow", saved.name)
 
     def _test(self, workflow: Workflow, source: str, base: int, watermarks: str) -> HttpResponse:

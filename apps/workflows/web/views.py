@@ -34,6 +34,7 @@ from apps.workflows.schedules import switch_schedule
 from apps.workflows.target_names import find_target, name_targets
 from apps.workflows.validity import get_valid_definition
 from apps.workflows.web.forms import AlterForm, OptionsForm, ParametersForm, RangeForm, WatermarkForm
+from apps.workflows.web.links import WorkflowLinks
 from apps.workflows.web.parts import DataTransforms, WorkflowRuns, WorkflowWatermarks
 from apps.workflows.web.tables import list_buttons
 
@@ -72,8 +73,11 @@ class WorkflowPage(Page):
             panels.insert(0, WorkflowHealth(self.request, self.workflow))
         if definition and definition.steps_with_watermarks:
             panels.append(WorkflowWatermarks(self.request, self.workflow))
+        links = WorkflowLinks(self.request, self.workflow)
+        if links.inputs or links.started:
+            panels.insert(0, links)
         if self.workflow.version and self.request.member.may(Action.VIEW_OBJECTS, self.workflow.type_id):
-            panels.append(WorkflowDiagram(self.request, self.workflow))
+            panels.append(WorkflowDiagram(self.request, self.workflow, links.make_boxes()))
         return panels
 
     def get_context(self) -> dict[str, Any]:

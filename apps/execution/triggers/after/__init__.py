@@ -1,0 +1,1 @@
+"""Start workflows once the inputs that their `after` names have new data."""

@@ -1,0 +1,70 @@
+"""Have a worker say which table an input really is, since only its database knows.
+
+Until one has, tables are matched by their connections' addresses and their names.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import timedelta
+
+from apps.core.db.locks import lock_tenant, retry_on_deadlock
+from apps.engine.endpoints import Endpoint
+from apps.engine.job import Table
+from apps.engine.monitor import Monitor
+from apps.execution.models import TableLoad
+from apps.execution.triggers.after.arrivals import MAX_KEPT, Inbox
+from apps.execution.worker.rpc import tell
+from apps.runs.models import Run
+from apps.workflows.models import DEFAULT_AGENT, Input, Schedule, TableUse
+from apps.workflows.validity import get_valid_definition
+
+ASK_EVERY = timedelta(minutes=2)
+
+
+def ask_workers(inbox: Inbox) -> set[int]:
+    """Ask about the tables that no worker has identified, and return the ids of their schedules."""
+    unknown = [one for one in inbox.inputs if one.connection and not inbox.tables.is_identified(one)]
+    groups = defaultdict(list)
+    for one in unknown:
+        if one.connection in inbox.tables.connections and (
+            one.asked_at is None or one.asked_at + ASK_EVERY <= inbox.now
+        ):
+            definition = get_valid_definition(one.schedule.workflow)
+            groups[one.connection, (definition and definition.agent) or DEFAULT_AGENT].append(one.pk)
+    for (name, agent), ids in groups.items():
+        Input.objects.filter(pk__in=ids).update(asked_at=inbox.now)
+        connection = inbox.tables.connections[name]
+        tell(connection, identify_inputs, agent=agent, ids=ids, location=connection.location)
+    return {one.schedule_id for one in unknown}
+
+
+def identify_inputs(endpoint: Endpoint, monitor: Monitor, ids: list[int], location: str) -> None:
+    """Answer the request, in a worker."""
+    from apps.engine import preview
+
+    if inputs := list(Input.objects.filter(pk__in=ids)):
+        tables = preview.identify_tables(endpoint, monitor, [one.name for one in inputs])
+        _store(inputs, tables, location)
+
+
+@retry_on_deadlock
+def _store(asked: Sequence[Input], tables: Sequence[Table], location: str) -> None:
+    found = {one.pk: table for one, table in zip(asked, tables, strict=True)}
+    with lock_tenant(asked[0].tenant_id) as now:
+        inbox = Inbox(asked[0].tenant_id, now)
+        for one in (one for one in inbox.inputs if one.pk in found):
+            guessed, table = inbox.tables.find_identities(one), found[one.pk]
+            one.identity, one.full_name = TableUse.digest(table), table.name.partition(": ")[2]
+            one.location, one.asked_at = location, None
+            one.save(update_fields=["identity", "full_name", "location", "asked_at"])
+            if one.identity not in guessed:
+                _catch_up(inbox, one)
+            Schedule.objects.filter(pk=one.schedule_id).update(check_at=now)
+
+
+def _catch_up(inbox: Inbox, table: Input) -> None:
+    """Record the loads that went by while the table was not known under this name."""
+    loads = TableLoad.objects.filter(identity=table.identity, node__tenant=table.tenant_id)
+    runs = Run.objects.filter(pk__in=loads.values("node__run"), finished_at__gte=table.created_at)
+    for run in reversed(runs.select_related("workflow").order_by("-finished_at")[:MAX_KEPT]):
+        inbox.record(run, [table])
