@@ -8,7 +8,7 @@ from rest_framework.response import Response
 from apps.connections.api.serializers import ConnectionSerializer
 from apps.connections.models import Allowance, Connection
 from apps.connections.services import add_allowance, remove_allowance
-from apps.permissions.api.base import SiteViewSet, find_tenants, with_tenant
+from apps.permissions.api.base import SiteViewSet, require_tenants, with_tenant
 from apps.permissions.members import act_as
 from apps.tenants.api.views import AddAllowanceSerializer, AllowanceSerializer
 from apps.ui import filters
@@ -47,7 +47,7 @@ class SiteAllowanceViewSet(mixins.ListModelMixin, SiteViewSet):
     @extend_schema(summary="Allow a tenant an address range or a folder", request=AddSiteAllowanceSerializer)
     def create(self, request: Request) -> Response:
         body = read(AddSiteAllowanceSerializer, request.data)
-        [tenant] = find_tenants([body.pop("tenant")])
+        [tenant] = require_tenants([body.pop("tenant")])
         allowance = add_allowance(member=act_as(self.admin, tenant), **body)
         return Response(self.get_serializer(allowance).data, status=201)
 

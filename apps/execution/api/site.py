@@ -13,7 +13,7 @@ from rest_framework.response import Response
 from apps.core.errors import Invalid
 from apps.execution.agents import check_health, check_site, list_processes, remove_agent
 from apps.execution.models import ProcessHeartbeat
-from apps.permissions.api.base import SiteView, SiteViewSet, find_tenants
+from apps.permissions.api.base import SiteView, SiteViewSet, require_tenants
 from apps.runs.api.site import SiteRunSerializer, list_runs
 from apps.runs.models import Run
 from apps.runs.status import Status
@@ -68,7 +68,7 @@ class SiteAgentViewSet(SiteViewSet):
 
     def _save(self, values: dict[str, Any], status: int) -> Response:
         if "tenants" in values:
-            values["tenants"] = find_tenants(values["tenants"])
+            values["tenants"] = require_tenants(values["tenants"])
         return Response(self._describe([save_agent(by=self.admin, **values)])[0], status)
 
     @extend_schema(summary="List agents, with their tenants")

@@ -69,7 +69,7 @@ def with_tenant(serializer: Any, source: str = "tenant.slug") -> Any:
     return type(f"Site{serializer.__name__}", (serializer,), more)
 
 
-def find_tenants(slugs: Sequence[str]) -> list[Tenant]:
+def require_tenants(slugs: Sequence[str]) -> list[Tenant]:
     """Return the tenants that a request's body names."""
     found = Tenant.objects.in_bulk(slugs, field_name="slug")
     if unknown := [slug for slug in slugs if slug not in found]:
