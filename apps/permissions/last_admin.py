@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from django.conf import settings
 from django.contrib.auth.hashers import UNUSABLE_PASSWORD_PREFIX
 from django.contrib.auth.models import User
-from django.db.models import Q, QuerySet
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
 from apps.core.errors import Refused
 from apps.permissions.models import Member
@@ -21,6 +21,12 @@ def find_working_admins() -> QuerySet[Member]:
     if settings.SOCIALACCOUNT_PROVIDERS:
         can_sign_in |= Q(user__socialaccount__isnull=False)
     return Member.objects.filter(can_sign_in, role__is_admin=True, user__is_active=True)
+
+
+def list_tenants() -> QuerySet[Tenant]:
+    """Return every tenant with its `member_count`, and with `has_admin` if one can sign in."""
+    has_admin = Exists(find_working_admins().filter(tenant=OuterRef("pk")))
+    return Tenant.objects.annotate(member_count=Count("members"), has_admin=has_admin)
 
 
 def require_another_admin(member: Member, *, without: User) -> None:

@@ -32,6 +32,8 @@ def change_user(*, by: Actor, user: User, **fields: Any) -> User:
     # The lock keeps two site admins from demoting each other at the same moment.
     concerned = User.objects.filter(Q(pk=user.pk) | Q(is_superuser=True, is_active=True))
     locked = {one.pk: one for one in concerned.select_for_update(no_key=True).order_by("pk")}
+    if user.pk not in locked:
+        raise Refused(f"{user} has just been deleted with their tenant.")
     user, actor = locked[user.pk], get_user(by)
     if actor and actor.pk not in locked:
         raise PermissionDenied("You are no longer a site admin.")

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, cast
 
 from django import forms
 from django.contrib import admin, messages
-from django.db.models import Count, Exists, OuterRef, QuerySet
+from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, reverse
@@ -15,7 +15,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from unfold.widgets import UnfoldAdminSelectWidget
 
 from apps.core.errors import Refused
-from apps.permissions.last_admin import find_working_admins, report_lost_admins
+from apps.permissions.last_admin import list_tenants, report_lost_admins
 from apps.permissions.members import find_member
 from apps.permissions.models import Member
 from apps.permissions.provision import change_tenant, create_tenant
@@ -127,8 +127,7 @@ class TenantAdmin(ServiceAdmin):
     has_admin = display_field("has_admin", "An admin can sign in", lambda can: "Yes" if can else "No")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Tenant]:
-        has_admin = Exists(find_working_admins().filter(tenant=OuterRef("pk")))
-        return Tenant.objects.annotate(member_count=Count("members"), has_admin=has_admin).order_by("name")
+        return list_tenants().order_by("name")
 
     def get_readonly_fields(self, request: HttpRequest, obj: Tenant | None = None) -> tuple[str, ...]:
         return ("slug",) if obj else ()  # Links and scripts depend on it.

@@ -427,10 +427,16 @@ SITE_API = [
         for things in (
             *("users", "members", "tokens", "audit", "connections", "allowances", "workflow-types"),
             *("workflows", "schedules", "runs", "nodes", "tasks", "locks", "lags", "slots", "agents"),
-            *("processes", "health", "monitoring", "status"),
+            *("processes", "health", "monitoring", "status", "tenants"),
             *("alerts", "alert-channels", "alert-rules", "alert-deliveries"),
         )
     ),
+    ("POST", "tenants/", 201, {"slug": "new"}),
+    ("GET", "tenants/acme/", 200),
+    ("PATCH", "tenants/acme/", 200, {"name": "New"}),
+    *(("POST", f"tenants/acme/{verb}/", 200) for verb in ("suspend", "resume")),
+    ("GET", "tenants/acme/delete/", 200),
+    ("POST", "tenants/acme/delete/", 400, {"slug": "another"}),
     ("POST", "users/", 201, {"username": "new"}),
     ("GET", "users/{user}/", 200),
     ("PATCH", "users/{user}/", 200, {"active": False}),

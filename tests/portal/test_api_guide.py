@@ -4,11 +4,13 @@ import re
 import subprocess
 from pathlib import Path
 
-from apps.permissions.tokens import create_token
+import pytest
+
+from apps.permissions.tokens import create_site_token, create_token
 from tests.support.programs import find_program
 from tests.support.running import work_off
 
-GUIDE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def shorten(answer, like):
@@ -17,12 +19,14 @@ def shorten(answer, like):
     return [shorten(one, like[0]) for one in answer] if isinstance(like, list) else answer
 
 
-def test_the_guides_examples_give_the_answers_shown(live_server, warehouse, editor):
+@pytest.mark.parametrize("name", ["api.md", "site-api.md"])
+def test_the_guides_examples_give_the_answers_shown(live_server, warehouse, editor, site_admin, name):
     find_program("curl")
-    token = create_token(member=editor)[1]
+    guide = (DOCS / name).read_text()
+    _, token = create_token(member=editor) if name == "api.md" else create_site_token(user=site_admin)
     variables = {"PATH": os.environ["PATH"], "API": f"{live_server.url}/api/v1", "TOKEN": token}
-    examples = re.findall(r"```sh\n(.*?)```\n```json\n(.*?)```", GUIDE, re.DOTALL)
-    assert len(examples) == GUIDE.count("```sh") > 0
+    examples = re.findall(r"```sh\n(.*?)```\n```json\n(.*?)```", guide, re.DOTALL)
+    assert len(examples) == guide.count("```sh") > 0
 
     for command, shown in examples:
         answer = json.loads(subprocess.check_output(["sh", "-c", command], env=variables))

@@ -54,10 +54,10 @@ def test_an_export_covers_the_tenants_and_is_its_owners_alone(client, both, site
     for workflow in both:
         add_run(workflow)
 
-    text = client.get(f"{SITE}runs/export.csv?columns=tenant,workflow&tenant=globex").getvalue().decode()
+    text = client.get(f"{SITE}runs/export.csv?columns=tenant_slug,workflow&tenant=globex").getvalue().decode()
     assert list(csv.reader(io.StringIO(text.lstrip("\ufeff")))) == [
-        ["tenant", "workflow"],
-        ["Globex", "orders"],
+        ["tenant_slug", "workflow"],
+        ["globex", "orders"],
     ]
     assert list_api_entries() == [("globex", "export")]
 

@@ -1,6 +1,7 @@
 """The lists of every tenant's rows."""
 
 import json
+import re
 from datetime import timedelta
 
 import pytest
@@ -27,9 +28,7 @@ from tests.support.running import run_now
 from tests.support.site_api import SITE, pick, read_all
 from tests.support.slots import add_subscription
 
-LISTS = [
-    route for method, route, *_ in SITE_API if method == "GET" and route.endswith("/") and "{" not in route
-]
+LISTS = [route for method, route, *_ in SITE_API if method == "GET" and re.fullmatch(r"[\w-]+/", route)]
 OF_TENANTS = [
     *("members", "connections", "allowances", "workflows", "status", "schedules", "runs", "nodes"),
     *("tasks", "locks", "lags", "slots", "alerts", "audit"),

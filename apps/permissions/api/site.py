@@ -80,7 +80,7 @@ class PasswordSerializer(InputSerializer):
 
 @extend_schema_view(list=extend_schema(summary="List users"), retrieve=extend_schema(summary="Get a user"))
 class UserViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, SiteViewSet):
-    """Accounts. One is switched off and never deleted, which keeps the record of what it did."""
+    """Accounts. One is switched off rather than deleted, which keeps the record of what it did."""
 
     queryset = User.objects.order_by("username")
     serializer_class = UserSerializer

@@ -20,9 +20,11 @@ from apps.runs.api.site import SiteRunViewSet
 from apps.runs.web.exports import RunSource
 from apps.runs.web.filters import SiteRunFilterSet
 from apps.signin.api.site import SiteAuditViewSet, SiteMemberViewSet, SiteTokenViewSet
+from apps.tenants.api.site import SiteTenantViewSet
 from apps.workflows.api.site import SiteScheduleViewSet, SiteWorkflowViewSet
 
 router = SimpleRouter()
+router.register("tenants", SiteTenantViewSet, basename="api-site-tenant")
 router.register("users", UserViewSet, basename="api-site-user")
 router.register("members", SiteMemberViewSet, basename="api-site-member")
 router.register("tokens", SiteTokenViewSet, basename="api-site-token")

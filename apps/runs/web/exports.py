@@ -58,7 +58,8 @@ class RunSource(Source):
 
     def get_columns(self) -> dict[str, Column]:
         columns = {**COLUMNS, "trace": Column("Stack Trace", self._get_trace())}
-        return columns if self.member else {"tenant": Column("Tenant", "tenant__name"), **columns}
+        tenant = {"tenant": Column("Tenant", "tenant__name"), "tenant_slug": Column("Slug", "tenant__slug")}
+        return columns if self.member else tenant | columns
 
     def _get_trace(self) -> Any:
         if self.member is None or self.member.role.is_admin:

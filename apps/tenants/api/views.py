@@ -1,5 +1,7 @@
 """The settings of the token's own tenant."""
 
+from typing import Any
+
 from django.db import transaction
 from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema, extend_schema_view
@@ -12,6 +14,7 @@ from apps.connections.models import Allowance
 from apps.connections.services import add_allowance, remove_allowance
 from apps.permissions.api.authentication import add_warnings, get_member
 from apps.permissions.last_admin import report_lost_admins
+from apps.permissions.models import Member
 from apps.permissions.provision import change_tenant
 from apps.signin.requirements import set_requirement
 from apps.tenants.models import Requirement, Tenant
@@ -46,6 +49,17 @@ class AddAllowanceSerializer(InputSerializer):
     value = serializers.CharField(max_length=1024, help_text="Such as 10.20.0.0/16, or /srv/drop/acme.")
 
 
+def change_settings(member: Member, body: dict[str, Any]) -> list[str]:
+    """Make the changes in a `ChangeTenantSerializer`, all or none, and return the warnings."""
+    with report_lost_admins([member.tenant]) as warnings, transaction.atomic():
+        if "required_sign_in" in body:
+            set_requirement(member=member, requirement=body.pop("required_sign_in"))
+        if body:
+            kept = {name: getattr(member.tenant, name) for name in FOR_SITE_ADMINS}
+            change_tenant(member=member, **kept | body)
+    return warnings
+
+
 class TenantView(APIView):
     @extend_schema(summary="Get the tenant's settings", responses=TenantSerializer)
     def get(self, request: Request) -> Response:
@@ -58,13 +72,7 @@ class TenantView(APIView):
         """Tenant admins may set `required_sign_in`. The other fields need a site admin."""
         member = get_member(request)
         member.require_admin()
-        body = read(ChangeTenantSerializer, request.data)
-        with report_lost_admins([member.tenant]) as warnings, transaction.atomic():
-            if "required_sign_in" in body:
-                set_requirement(member=member, requirement=body.pop("required_sign_in"))
-            if body:
-                kept = {name: getattr(member.tenant, name) for name in FOR_SITE_ADMINS}
-                change_tenant(member=member, **kept | body)
+        warnings = change_settings(member, read(ChangeTenantSerializer, request.data))
         member.tenant.refresh_from_db()
         return add_warnings(self.get(request), warnings)
 
