@@ -12,8 +12,9 @@ from apps.execution.actions.undo import preview_undo
 from apps.execution.worker import reports
 from apps.nodes.metrics.hierarchy import Folding, Hierarchy
 from apps.nodes.models import Node
+from tests.support import after
 from tests.support.api import make_client
-from tests.support.cast import apply
+from tests.support.cast import apply, connect
 from tests.support.dbt import install_stand_in, make_artifacts
 from tests.support.pages import client_for
 from tests.support.running import lose_worker, run_now
@@ -86,6 +87,21 @@ def test_a_run_with_a_dbt_step_can_be_undone(install, prices, tenant_admin):
     run = run_now(install(("model.a", "success"), source=source))
 
     assert preview_undo(member=tenant_admin, run=run).staying == ["models (dbt)"]
+
+
+@pytest.mark.usefixtures("answered")
+def test_a_built_table_starts_what_waits_for_it_once_its_tests_pass(acme, settings, postgres_url, tmp_path):
+    connect(acme, "warehouse", postgres_url)
+    waiting = after.add(acme, "report", after.on_table("s.a"))
+    starts = []
+    for status, exit_code in (("fail", 1), ("pass", 0)):
+        nodes = (("model.a", "success"), ("test.t", status, "model.a"))
+        files = make_artifacts(*nodes, database=postgres_url.rpartition("/")[2])
+        settings.TOWPATH_PROGRAMS = install_stand_in(tmp_path / status, files, exit_code)
+        run_now(apply(acme, WORKFLOW.replace("shop", "shop, connection: warehouse")))
+        starts.append(len(after.list_starts(waiting)))
+
+    assert starts == [0, 1]
 
 
 def test_a_lost_worker_leaves_the_outcome_unknown(install):
