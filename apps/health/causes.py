@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from django.db.models import Max
-
 from apps.core.db.locks import database_now
 from apps.health import error_text
 from apps.health.assess import Assessment, Health, assess
@@ -86,15 +84,10 @@ class Cause:
 
 def group_failures(assessments: Iterable[Assessment]) -> list[Cause]:
     """Return the causes of the failing workflows, the most widespread first."""
-    shown = {one.run_id for one in assessments if one.health == Health.FAILING}
-    # Naming thousands of ids in the query would take longer than reading a few rows too many.
-    newest = Run.objects.unresolved().order_by().values("workflow").annotate(last=Max("pk")).values("last")
-    rows = Run.objects.filter(pk__in=newest).order_by("-id")
-    failures = [
-        Failure._make(row)
-        for status, *row in rows.values_list("status", *FAILURE_FIELDS)
-        if row[0] in shown and status in ENDED_BADLY
-    ]
+    ids = [one.run_id for one in assessments if one.run_id and one.health == Health.FAILING]
+    # With the status in the query, SQLite would read every failed run through that index.
+    rows = Run.objects.filter(pk__in=ids).order_by("-id").values_list("status", *FAILURE_FIELDS)
+    failures = [Failure._make(row) for status, *row in rows if status in ENDED_BADLY]
     groups = defaultdict(list)
     for failure in _reveal_nested(failures):
         groups[describe_cause(failure)].append(failure)

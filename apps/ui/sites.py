@@ -118,5 +118,6 @@ def _tenant_urlconf() -> Any:
 def tenant_url(slug: str, name: str = "index", *args: object) -> str:
     """Return the URL of a tenant's page from the console or from any tenant's site."""
     prefix = get_script_prefix()
-    page = reverse(f"tenant:{name}", args=args, urlconf=_tenant_urlconf())
+    # The switcher links to the home pages of hundreds of tenants, and reversing each would be slow.
+    page = "" if name == "index" else reverse(f"tenant:{name}", args=args, urlconf=_tenant_urlconf())
     return f"{prefix}t/{slug}/{page.removeprefix(prefix)}"

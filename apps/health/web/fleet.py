@@ -59,7 +59,7 @@ class Fleet(Panel):
             rows = [row for row in (row.keep_health(chosen) for row in rows) if row.cells]
         page = Paginator(sort_rows(rows), PAGE_TENANTS).get_page(self.get_parameter("page"))
         columns = choose_columns(rows, list(page))
-        layout = Layout(columns, now, causes, is_narrowed=len(rows) <= Layout.FEW_TENANTS, chosen=chosen)
+        layout = Layout(columns, now, is_narrowed=len(rows) <= Layout.FEW_TENANTS, chosen=chosen)
         lines = [layout.draw(row, self.url_with(tenant=row.slug, page=None)) for row in page]
         has_others = not columns or any(line.others for line in lines)
         return {

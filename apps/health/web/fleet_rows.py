@@ -8,9 +8,8 @@ from html import escape
 
 from django.utils.safestring import SafeString
 
-from apps.core.formats import format_age, show_controls
+from apps.core.formats import format_age, format_prose, show_controls
 from apps.health.assess import UNHEALTHY, Assessment, Health
-from apps.health.causes import Cause
 from apps.health.web.status import LOOKS
 from apps.tenants.models import Tenant
 from apps.ui.sites import tenant_url
@@ -41,10 +40,10 @@ class Row:
 
 
 def list_rows(assessments: Iterable[Assessment]) -> list[Row]:
-    tenants = Tenant.objects.values_list("pk", "slug", "name", "suspended_at")
+    tenants = Tenant.objects.filter(deleting_since=None).values_list("pk", "slug", "name", "suspended_at")
     rows = {pk: Row(slug, name, suspended_at, []) for pk, slug, name, suspended_at in tenants}
     for one in assessments:
-        if row := rows.get(one.tenant_id):  # unless it was deleted a moment ago
+        if row := rows.get(one.tenant_id):  # unless it is being deleted
             row.cells.append(one)
     return list(rows.values())
 
@@ -104,11 +103,8 @@ class Layout:
 
     FEW_TENANTS = 3
 
-    def __init__(
-        self, columns: list[str], now: datetime, causes: list[Cause], *, is_narrowed: bool, chosen: str
-    ) -> None:
+    def __init__(self, columns: list[str], now: datetime, *, is_narrowed: bool, chosen: str) -> None:
         self.columns, self.now, self.skips_ok = columns, now, not (chosen or is_narrowed)
-        self.causes = {one.run_id: cause for cause in causes for one in cause.failures}
         self.max_others, self.max_notes = (300, 300) if is_narrowed else (12, 2)
 
     def draw(self, row: Row, narrow_url: str) -> Line:
@@ -143,20 +139,16 @@ class Layout:
         return (
             f'<a id="fleet-{cell.workflow_id}" class="tp-tile tp-status tp-{tone}"{skip} '
             f'href="{cell.find_url(row.slug)}" aria-label="{spoken}" '
-            f'title="{name}: {label}. {self._explain(cell)}">'
+            f'title="{name}: {label}. {escape(show_controls(cell.reason))}">'
             f'<span class="tp-icon" data-icon="{icon}"></span><b>{name}</b>{short_age}</a>'
         )
 
     def _draw_note(self, row: Row, cell: Assessment) -> str:
-        tone, url = LOOKS[cell.health][0], cell.find_url(row.slug)
+        tone, url, name = LOOKS[cell.health][0], cell.find_url(row.slug), escape(cell.workflow_name)
         return (
             f'<li><a class="tp-status tp-{tone}" tabindex="-1" href="{url}">'
-            f"{escape(cell.workflow_name)} is {_name_health(cell.health)}</a> {self._explain(cell)}</li>"
+            f"{name} is {_name_health(cell.health)}</a> {format_prose(cell.reason)}</li>"
         )
-
-    def _explain(self, cell: Assessment) -> str:
-        cause = self.causes.get(cell.run_id or 0) if cell.health == Health.FAILING else None
-        return escape(show_controls(cause.summary if cause else cell.reason))
 
 
 def _name_health(health: Health) -> str:

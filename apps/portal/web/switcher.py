@@ -21,7 +21,10 @@ class Place:
 
 def list_places(request: SignedInRequest) -> list[Place]:
     here = getattr(request, "tenant", None)
-    places = [Place(t.name, tenant_url(t.slug), "domain", t == here) for t in find_tenants(request.user)]
+    places = [
+        Place(name, tenant_url(slug), "domain", here is not None and slug == here.slug)
+        for slug, name in find_tenants(request.user).values_list("slug", "name")
+    ]
     if request.user.is_superuser:
         places.insert(0, Place("Site console", reverse("admin:index"), "shield_person", here is None))
     return places
