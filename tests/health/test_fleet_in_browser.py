@@ -57,10 +57,11 @@ def test_each_kind_of_trouble_is_two_clicks_from_fleet(
     assert run_now(load_three_days_ago("repeated", WHOLE_FILE)).status == "success"
     off = load_three_days_ago("off", WHOLE_FILE)
     switch_schedule(member=command_line_member(off.tenant), workflow=off, enabled=False)
-    add_tenants(45, names=("customers", "orders", "stock"), prefix="a")
+    add_tenants(45, names=("customers", "orders", "{}-own"), prefix="a")
 
     sign_in(page, live_server.url + "/", site_admin)
     expect(page.get_by_role("heading", name="5 of 50 tenants need attention")).to_be_visible()
+    expect(page.get_by_text("a-000-own")).to_be_visible()
     for tenant, health, cause in (
         ("Expired", "Failing", 'password authentication failed for user "fleet_reader"'),
         ("Late", "Stale", "nothing new to load"),

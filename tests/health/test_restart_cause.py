@@ -67,6 +67,7 @@ def restart(confirmation, newest=False):
 
 
 def test_the_console_restarts_in_batches_and_reports_at_the_end(runs, site_admin, one_at_a_time, tmp_path):
+    Run.objects.filter(pk=runs[1].pk).update(is_routine=True)
     console, [cause] = client_for(site_admin), list_causes()
     url = f"/admin/causes/{cause.id}/restart/"
     listed = re.findall(r'id="jobs-row-(\d+)"', console.get(f"/admin/causes/{cause.id}/").text)

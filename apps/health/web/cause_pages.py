@@ -14,6 +14,7 @@ from apps.health.restart_cause import make_confirmation, restart_batch
 from apps.health.web.fleet import REFRESH_SECONDS, Fleet, list_outages
 from apps.runs.models import RunQuerySet
 from apps.runs.web.bulk_actions import RestartSeveralForm
+from apps.runs.web.filters import SiteRunFilterSet
 from apps.runs.web.parts import AllJobHistories
 from apps.runs.web.tables import run_url
 from apps.tenants.admin import act_in
@@ -30,9 +31,21 @@ def _lead_to_fleet() -> list[tuple[str, str]]:
     return [(Fleet.title, reverse("admin:index"))]
 
 
+class CauseRunFilterSet(SiteRunFilterSet):
+    def filter_queryset(self, queryset: Any) -> Any:
+        """Hide none of the group's runs. A stream that keeps failing has a routine run in it."""
+        self.form.cleaned_data.update(routine=True, all_scopes=True)
+        return super().filter_queryset(queryset)
+
+
 class CauseRuns(AllJobHistories):
     title = "Runs with this cause"
     template_name = "health/cause_runs.html"
+    filterset_class = CauseRunFilterSet
+    optional_columns = (
+        *AllJobHistories.optional_columns,
+        *("status", "duration", "execution_type", "scope", "for_date", "restarts"),
+    )
     is_exportable = False
     empty_title = GONE
     empty_hint = "Its runs have been restarted, or later runs have done their work."
