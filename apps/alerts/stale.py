@@ -37,7 +37,7 @@ def check_stale(now: datetime) -> None:
         due = Workflow.objects.filter(pk__in=new.values("workflow"))
         told = _list_told_as_late(Incident.objects.filter(workflow__in=due))
         workflows = list(due.exclude(pk__in=told).order_by("pk")[:OPENED_AT_ONCE])
-        reasons = explain_stale(due.filter(pk__in=[one.pk for one in workflows]).values("pk"), now)
+        reasons = explain_stale(Q(workflow__in=workflows), now)
         # A No Work run may be deleted at any moment.
         runs = Run.objects.exclude(status=Status.NO_WORK).in_bulk({run for _, run in reasons.values() if run})
         for workflow in workflows:

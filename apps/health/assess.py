@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from django.db import models
-from django.db.models import Case, Count, F, Max, Q, QuerySet, Sum, TextField, Value, When
+from django.db.models import Case, Count, F, Max, Q, QuerySet, Sum, Value, When
 from django.db.models.functions import Left
 
 from apps.health import reasons
@@ -18,7 +18,7 @@ from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.verification.models import Verification
 from apps.workflows.freshness import GRACE, OUTDATED, plan
-from apps.workflows.models import Freshness, LastOutcome, Limit, Workflow
+from apps.workflows.models import Freshness, LastOutcome, Limit, Schedule, Workflow
 
 
 class Health(models.TextChoices):
@@ -33,6 +33,9 @@ class Health(models.TextChoices):
 
 UNHEALTHY = (Health.FAILING, Health.STALE)
 SUSPENDED, NEVER_RUN = "suspended", "never"
+MAX_NAMED_IDS = 500
+
+Verdict = tuple[Health, str, int | None, str]  # with the reason, the run and the error code
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,31 +61,33 @@ class Assessment:
 
 def assess(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
     """Return the health of each workflow, in the queryset's order. An archived one has none."""
-    workflows = workflows.filter(archived_at=None)
-    ids = workflows.order_by().values("pk")
-    failures = _find_differences(ids) | _find_failures(ids)
-    stale, paused = explain_stale(ids, now), _explain_paused(ids)
-    state = Case(
+    flag = Case(
         When(tenant__suspended_at__isnull=False, then=Value(SUSPENDED)),
         When(freshness__ended_well_at=None, then=Value(NEVER_RUN)),
-        default=Value(""),
     )
-    fields = ("pk", "name", "tenant", "freshness__data_as_of", "freshness__last_outcome")
+    fields = ("pk", "name", "tenant", "freshness__data_as_of", "freshness__last_outcome", flag)
+    rows = list(workflows.filter(archived_at=None).values_list(*fields))
+    # For many workflows, it is quicker to find all of the site's troubles than to name whose are wanted.
+    scope = Q(workflow__in=[row[0] for row in rows]) if len(rows) <= MAX_NAMED_IDS else Q()
+    troubles: dict[int, Verdict] = {
+        **{pk: (Health.PAUSED, reason, None, "") for pk, reason in _explain_paused(scope).items()},
+        **{pk: (Health.STALE, *cause, "") for pk, cause in explain_stale(scope, now).items()},
+        **{pk: (Health.FAILING, *cause) for pk, cause in _find_differences(scope).items()},
+        **{pk: (Health.FAILING, *cause) for pk, cause in _find_failures(scope).items()},
+    }
+    well = {outcome: (Health.OK, reason, None, "") for outcome, reason in reasons.LAST_RUN.items()}
     found = []
-    for pk, name, tenant, as_of, outcome, flag in workflows.values_list(*fields, state):
-        run, code = None, ""
-        if flag == SUSPENDED:
-            health, reason = Health.PAUSED, reasons.SUSPENDED
-        elif pk in failures:
-            health, (reason, run, code) = Health.FAILING, failures[pk]
-        elif pk in stale:
-            health, (reason, run) = Health.STALE, stale[pk]
-        elif pk in paused:
-            health, reason = Health.PAUSED, paused[pk]
-        elif flag == NEVER_RUN:
-            health, reason = Health.NEVER_RUN, reasons.NO_SUCCESS if outcome else reasons.NEVER_RUN
+    verdict: Verdict
+    for pk, name, tenant, as_of, outcome, state in rows:
+        if state == SUSPENDED:
+            verdict = Health.PAUSED, reasons.SUSPENDED, None, ""
+        elif pk in troubles:
+            verdict = troubles[pk]
+        elif state == NEVER_RUN:
+            verdict = Health.NEVER_RUN, reasons.NO_SUCCESS if outcome else reasons.NEVER_RUN, None, ""
         else:
-            health, reason = Health.OK, reasons.LAST_RUN[outcome]
+            verdict = well[outcome]
+        health, reason, run, code = verdict
         found.append(Assessment(pk, name, tenant, health, reason, as_of, run, code))
     return found
 
@@ -98,9 +103,9 @@ def assess_for(member: Member, now: datetime, only: Q | None = None) -> list[Ass
     return [one if one.run_id in visible else replace(one, **hidden) for one in found]
 
 
-def _find_failures(ids: QuerySet[Workflow, Any]) -> dict[int, tuple[str, int, str]]:
+def _find_failures(scope: Q) -> dict[int, tuple[str, int, str]]:
     """Return the reason, id and error code of each workflow's newest unresolved failure."""
-    unresolved = Run.objects.unresolved().filter(workflow__in=ids, backfill=None).order_by()
+    unresolved = Run.objects.unresolved().filter(scope, backfill=None).order_by()
     newest = unresolved.values("workflow").annotate(last=Max("pk")).values("last")
     runs = Run.objects.filter(pk__in=newest).order_by()
     fields = (
@@ -117,9 +122,9 @@ def _find_failures(ids: QuerySet[Workflow, Any]) -> dict[int, tuple[str, int, st
     }
 
 
-def _find_differences(ids: QuerySet[Workflow, Any]) -> dict[int, tuple[str, int, str]]:
+def _find_differences(scope: Q) -> dict[int, tuple[str, int, str]]:
     """Return the same for the differences that Verify found, unless their alert was dismissed."""
-    left = Verification.objects.outstanding().filter(workflow__in=ids)
+    left = Verification.objects.outstanding().filter(scope)
     left = left.exclude(workflow__freshness__differences_dismissed_at__gte=F("verified_at"))
     figures = Max("run"), Sum("differences"), Count("identity", distinct=True)
     sums = left.order_by().values_list("workflow").annotate(*figures)
@@ -129,29 +134,28 @@ def _find_differences(ids: QuerySet[Workflow, Any]) -> dict[int, tuple[str, int,
     }
 
 
-def _explain_paused(ids: QuerySet[Workflow, Any]) -> dict[int, str]:
-    rows = Workflow.objects.filter(pk__in=ids, schedule__is_enabled=False).order_by()
-    fields = ("pk", "schedule__switched_at", "schedule__switched_by", "tenant__time_zone")
-    return {pk: reasons.explain_pause(*facts) for pk, *facts in rows.values_list(*fields)}
+def _explain_paused(scope: Q) -> dict[int, str]:
+    fields = ("workflow", "switched_at", "switched_by", "workflow__tenant__time_zone")
+    rows = Schedule.objects.filter(scope, is_enabled=False).values_list(*fields)
+    return {pk: reasons.explain_pause(*facts) for pk, *facts in rows}
 
 
-def explain_stale(ids: QuerySet[Workflow, Any], now: datetime) -> dict[int, tuple[str, int | None]]:
+def explain_stale(scope: Q, now: datetime) -> dict[int, tuple[str, int | None]]:
     """Return, for each stale workflow, the reason and the run that shows the cause."""
-    own = Freshness.objects.filter(workflow__in=ids)
-    # Until the scheduler has stored them, as after an upgrade or a change of time zone.
-    outdated = own.filter(OUTDATED).select_related("workflow__tenant").in_bulk()
     unfired = Q(due_slot__lt=now - GRACE, workflow__schedule__next_slot__lte=F("due_slot"))
-    rows = own.filter(Q(stale_at__lte=now) | unfired | OUTDATED)
-    active = _find_active(rows.values("workflow"))
-    refusal = Case(When(status=Status.SKIPPED, then="warning"), default=Value(""), output_field=TextField())
-    kept = dict(Run.objects.filter(pk__in=rows.values("last_run")).order_by().values_list("pk", refusal))
+    rows = Freshness.objects.filter(scope, Q(stale_at__lte=now) | unfired | OUTDATED)
+    suspects = list(map(reasons.Facts._make, rows.values_list(*reasons.FACT_FIELDS)))
+    # Until the scheduler has stored them, as after an upgrade or a change of time zone.
+    ids = [facts.workflow for facts in suspects if facts.planned_in != facts.time_zone]
+    outdated = Freshness.objects.select_related("workflow__tenant").in_bulk(ids)
+    active = _find_active(scope) if suspects else {}
     found = {}
-    for facts in map(reasons.Facts._make, rows.values_list(*reasons.FACT_FIELDS)):
+    for facts in suspects:
         if row := outdated.get(facts.workflow):
             plan(row)
             facts = facts._replace(stale_at=row.stale_at, limit=row.limit, due_slot=row.due_slot)
         if _is_stale(facts, now):
-            cause, run = _find_cause(facts, active.get(facts.workflow), kept, now)
+            cause, run = _find_cause(facts, active.get(facts.workflow), now)
             found[facts.workflow] = f"{reasons.explain_limit(facts)} {cause}".strip(), run
     return found
 
@@ -164,10 +168,9 @@ def _is_stale(facts: reasons.Facts, now: datetime) -> bool:
 
 
 def _find_cause(
-    facts: reasons.Facts, active: tuple[int, str, str] | None, kept: dict[int, str], now: datetime
+    facts: reasons.Facts, active: tuple[int, str, str] | None, now: datetime
 ) -> tuple[str, int | None]:
-    """`kept` holds the last runs that have not been deleted, each with the reason if it was refused."""
-    run = facts.last_run if facts.last_run in kept else None
+    run = facts.last_run if facts.refusal is not None else None
     if active:
         return reasons.explain_active(*active), active[0]
     if facts.limit == Limit.EMPTIED:
@@ -180,12 +183,12 @@ def _find_cause(
         return reasons.NO_INPUT, None
     if facts.last_outcome == LastOutcome.NEW_DATA:
         return reasons.NO_RUN_SINCE, None
-    return f"{reasons.LAST_RUN[facts.last_outcome]} {kept[run] if run else ''}", run
+    return f"{reasons.LAST_RUN[facts.last_outcome]} {facts.refusal or ''}", run
 
 
-def _find_active(ids: QuerySet[Freshness, Any]) -> dict[int, tuple[int, str, str]]:
+def _find_active(scope: Q) -> dict[int, tuple[int, str, str]]:
     """Return each workflow's oldest active run: its id, its status and the file that it waits for."""
-    runs = Run.objects.active().regular().filter(workflow__in=ids, is_routine=False)
+    runs = Run.objects.active().regular().filter(scope, is_routine=False)
     waiting = runs.filter(nodes__status=Status.WAITING, nodes__waits_for__gt="", nodes__nested_types="")
     files = dict(waiting.order_by().values_list("pk", "nodes__waits_for"))
     return {

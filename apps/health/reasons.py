@@ -5,8 +5,19 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
-from django.db.models import BooleanField, ExpressionWrapper, Q
+from django.db.models import (
+    BooleanField,
+    Case,
+    ExpressionWrapper,
+    OuterRef,
+    Q,
+    Subquery,
+    TextField,
+    Value,
+    When,
+)
 
+from apps.runs.models import Run
 from apps.runs.status import ACTIVE, Status
 from apps.workflows.models import LastOutcome, Limit
 
@@ -46,19 +57,23 @@ class Facts(NamedTuple):
     due_slot: datetime | None
     stale_at: datetime | None
     limit: str
+    planned_in: str
     time_zone: str
     is_enabled: bool | None  # None without a schedule
     next_slot: datetime | None
     switched_at: datetime | None
     switched_by: str | None
     is_after: bool | None
+    refusal: str | None  # why the last run could not be started, or None if that run has been deleted
 
 
+_REFUSAL = Case(When(status=Status.SKIPPED, then="warning"), default=Value(""), output_field=TextField())
 FACT_FIELDS: tuple[Any, ...] = (
     *("workflow", "max_age", "fresh_by", "data_as_of", "last_run", "last_outcome"),
-    *("due_slot", "stale_at", "limit", "workflow__tenant__time_zone"),
+    *("due_slot", "stale_at", "limit", "time_zone", "workflow__tenant__time_zone"),
     *(f"workflow__schedule__{name}" for name in ("is_enabled", "next_slot", "switched_at", "switched_by")),
     ExpressionWrapper(Q(workflow__schedule__rule__has_key="inputs"), BooleanField()),
+    Subquery(Run.objects.filter(pk=OuterRef("last_run")).order_by().values_list(_REFUSAL)),
 )
 
 
