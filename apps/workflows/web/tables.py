@@ -31,12 +31,12 @@ class SourceColumn(tables.Column):  # type: ignore[misc]
 
 class WorkflowTable(tables.Table):  # type: ignore[misc]
     name = TextColumn("Name", linkify=("tenant:workflow", [tables.A("name")]), attrs=styled("tp-name"))
+    health = tables.Column("Health", accessor="assessment", orderable=False, attrs=styled("tp-health"))
     source = SourceColumn("Source Module", accessor="source_module", attrs=styled("tp-clip"))
     schedule = tables.Column("Schedule", order_by="schedule__next_slot", attrs=styled("tp-clip tp-schedule"))
     enabled = tables.Column(
         "Enabled", accessor="schedule", order_by="schedule__is_enabled", default="", attrs=styled("tp-tight")
     )
-    health = tables.Column("Health", accessor="assessment", orderable=False, attrs=styled("tp-health"))
     status = tables.Column(
         "Last Status",
         accessor="latest__run",
