@@ -14,7 +14,9 @@ def test_an_admin_arranges_pages_from_the_keyboard(page, live_server, tenant_adm
             page.get_by_role(role, name=name, exact=True).press("Enter")
 
     def list_parts():
-        return page.locator(".tp-stack section[id]").evaluate_all("all => all.map(one => one.id)")
+        return page.locator(".tp-stack section:not(#freshness)[id]").evaluate_all(
+            "all => all.map(one => one.id)"
+        )
 
     sign_in(page, f"{live_server.url}/t/acme/", tenant_admin)
     press("Page Admin Mode")
