@@ -160,9 +160,7 @@ class TenantAdmin(ServiceAdmin):
 
     @admin.display(ordering="suspended_at")
     def status(self, tenant: Tenant) -> str:
-        if tenant.deleting_since:
-            return f"Being deleted. {tenant.deletion_note}"
-        return "Suspended" if tenant.suspended_at else "Active"
+        return "Being deleted" if tenant.deleting_since else tenant.state.title()
 
     @admin.display(description="Actions")
     def controls(self, tenant: Tenant) -> str:
@@ -173,6 +171,11 @@ class TenantAdmin(ServiceAdmin):
 
     def get_urls(self) -> list[URLPattern]:
         return [url for url in super().get_urls() if not (url.name or "").endswith("_delete")]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        for tenant in Tenant.objects.exclude(deletion_note=""):
+            messages.warning(request, f"{tenant} is not deleted yet. {tenant.deletion_note}")
+        return super().changelist_view(request, extra_context)
 
 
 console.add_page("tenants/<int:pk>/suspend/", Suspend.as_view(), name="suspend_tenant")

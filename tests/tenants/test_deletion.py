@@ -289,12 +289,12 @@ def test_a_deletion_that_dies_is_closed_to_all_and_goes_on_in_small_batches(
     assert (LogLine.objects.count(), max(sizes.values())) == (0, 3)
 
 
-def test_a_deletion_waits_for_running_steps_and_for_a_backup(transactional_db, acme, prices, warehouse):
+def test_a_deletion_waits_for_running_steps_and_for_a_backup(transactional_db, acme, prices, site_admin):
     start(prices)
     node = claim_node("default")
 
     assert not delete_tenant(tenant=acme, slug="acme")
-    assert reload(acme).deletion_note == "Waiting for its runs to stop."
+    assert "Waiting for its runs to stop." in client_for(site_admin).get("/admin/tenants/").text
     work_on(node)
     with holding_files():
         assert not advance_deletion(acme.pk, seconds=60)
