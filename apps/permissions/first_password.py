@@ -15,6 +15,7 @@ from apps.core.mail import make_link, send_mail
 from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.actors import Actor
+from apps.permissions.users import change_user, record_password_change
 
 # It tells these accounts from those whose password a site admin has taken away.
 AWAITED = f"{UNUSABLE_PASSWORD_PREFIX}awaited:"
@@ -37,8 +38,11 @@ def add_account(*, username: str, email: str | None, password_hash: str | None, 
     """Add an account. Without a password, its owner chooses one by mail, or uses single sign-on."""
     if other := User.objects.filter(username__iexact=username).first():
         raise Invalid(f"There is a user named {other} already. Spell the name so, or choose another.")
-    user = User(username=username, password=AWAITED + secrets.token_hex(16))
-    _save(user, email, password_hash)
+    user = User(
+        username=username, email=email or "", password=password_hash or AWAITED + secrets.token_hex(16)
+    )
+    _check_address(user, email)
+    validate_and_save(user)
     if user.username != username:
         raise Invalid(f"Write this username with plain letters, as {user}.")
     audit.record_on_account(by, "user.add", user, site_admin=False, active=True)
@@ -46,18 +50,20 @@ def add_account(*, username: str, email: str | None, password_hash: str | None, 
 
 
 @transaction.atomic
-def update_account(*, user: User, email: str | None, password_hash: str | None, by: Actor) -> None:
+def update_account(*, user: User, email: str | None, password_hash: str | None, by: Actor) -> User:
     """Change an account's address, or give it its first password. None changes nothing."""
-    user.refresh_from_db(from_queryset=User.objects.select_for_update(no_key=True))
-    password_hash = password_hash if awaits_password(user) else None
-    fields = ["email"] * (email not in (None, user.email)) + ["password"] * bool(password_hash)
-    _save(user, email, password_hash)
-    audit.record_on_account(by, "user.change", user, fields=fields)
+    _check_address(user, email)
+    user = change_user(by=by, user=user, email=user.email if email is None else email)
+    if password_hash and awaits_password(user):
+        user.password = password_hash
+        user.save(update_fields=["password"])
+        record_password_change(by=by, user=user)
+    return user
 
 
 def send_welcome(users: Sequence[User]) -> list[str]:
     """Tell users how to sign in for the first time, and return a warning for any mail that was not sent."""
-    warnings = []
+    warnings: list[str] = []
     for number, user in enumerate(users):
         text = (
             f"You have an account on Towpath, with the username {user}.\n\n"
@@ -73,10 +79,7 @@ def send_welcome(users: Sequence[User]) -> list[str]:
     return warnings
 
 
-def _save(user: User, email: str | None, password_hash: str | None) -> None:
-    # Single sign-on finds an account by its address.
+def _check_address(user: User, email: str | None) -> None:
+    """Refuse another account's address, since single sign-on finds an account by it."""
     if email and (other := User.objects.filter(email__iexact=email).exclude(pk=user.pk).first()):
         raise Invalid(f"The user {other} has the address {email} already.")
-    user.email = user.email if email is None else email
-    user.password = password_hash or user.password
-    validate_and_save(user)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from django.db import transaction
 
+from apps.core.db.prepared import insert_all
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.permissions import audit
@@ -133,9 +134,10 @@ def _read_grants(grants: Mapping[str, Iterable[str]]) -> set[tuple[str, str]]:
 
 
 def _grant_defaults(roles: Iterable[Role], types: list[WorkflowType]) -> None:
-    Grant.objects.bulk_create(
-        Grant(role=role, type=workflow_type, action=action)
+    grants = [
+        Grant(role_id=role.pk, type_id=workflow_type.pk, action=action)
         for role in roles
         for workflow_type in types
         for action in BUILT_IN_ROLES[role.name]
-    )
+    ]
+    insert_all(grants)

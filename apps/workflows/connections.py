@@ -78,11 +78,13 @@ def _may_name(owner: HasDefinition, connection: str) -> bool:
 def _apply_address_change(
     member: Member, moved: Connection, before: Connection | None, question: Question
 ) -> None:
+    if not (using := list(_list_bindings(moved))):
+        return
     former = _name_former(moved)
     # A deleted connection may have been limited to other roles.
     origin = before.location if before else f"where the deleted connection {moved} led"
     is_target = False
-    for workflow, routes in _list_bindings(moved):
+    for workflow, routes in using:
         for step, binding in routes.items():
             if binding.is_removed:  # The question is asked if the step comes back.
                 routes[step] = _note_location(binding, before) if before else binding

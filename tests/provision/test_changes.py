@@ -33,7 +33,7 @@ EVERYTHING = f"""
     channels:
       on-call: {{medium: slack, url_env: HOOK, rules: [{{kinds: [failed, late], types: lake}}]}}
     users:
-      ada: {{email: ada@example.com, initial_password_env: SHOP_PASSWORD}}
+      ada: {{email: ada@Example.com, initial_password_env: SHOP_PASSWORD}}
     defaults:
       keep_logs_days: 30
       agents: [eu]

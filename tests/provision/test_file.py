@@ -177,6 +177,7 @@ MISTAKES = {
     "secret as a variable": (in_shop("password_env: Tiller!"), "takes the name of a variable"),
     "secret as a path": (in_shop('password_file: "a\\nTiller"'), "takes the path of a file"),
     "url as a name": (in_acme("connections: {'mysql://a:Tiller@h/d'}"), "This cannot be a name"),
+    "url as a recipient": ("channels: {a: {recipients: 'https://h/Tiller'}}", "A URL goes in `url`"),
     "url alone": (in_acme("connections: {shop: 'mysql://a:Tiller@h/d'}"), "such as `{url: value}`"),
     "bad url": (in_acme("connections: {shop: {url: 'mysql://a:Tiller/@h/d'}}"), "cannot be read"),
     "shell variable": (in_acme("connections: {shop: {url: 'mysql://a:${Tiller}@h/d'}}"), "`password_env`"),

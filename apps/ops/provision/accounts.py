@@ -25,7 +25,9 @@ def provision_user(outcome: Outcome, name: str, location: Location) -> User | No
     spec = listed.get(name, UserSpec())
     with outcome.attempt(at=("users", name) if name in listed else location):
         user = User.objects.filter(username=name).first()
-        details = compare({"email": user.email} if user else {}, {"email": spec.email})
+        # In the form in which it is stored, or every run would find it changed.
+        email = spec.email and User.objects.normalize_email(spec.email)
+        details = compare({"email": user.email} if user else {}, {"email": email})
         is_new_address, password_hash = bool(details), None
         if spec.initial_password and (user is None or awaits_password(user)):
             check_new_password(spec.initial_password)
@@ -35,9 +37,9 @@ def provision_user(outcome: Outcome, name: str, location: Location) -> User | No
                 password_hash = request.password_hashes.get(name) or make_password(spec.initial_password)
         if user is None or details:
             with outcome.change("user", name, "updated" if user else "created", details, on_site=True):
-                values = {"email": spec.email, "password_hash": password_hash}
+                values = {"email": email, "password_hash": password_hash}
                 if user:
-                    update_account(user=user, by=request.by, **values)
+                    user = update_account(user=user, by=request.by, **values)
                 else:
                     user = add_account(username=name, by=request.by, **values)
         if awaits_password(user) and user.is_active:

@@ -29,6 +29,8 @@ def _save_channel(
     medium = spec.medium or (channel.medium if channel else Medium.EMAIL.value if spec.recipients else "")
     if not medium:
         raise Invalid(f"Give the channel {name} a `medium`: {', '.join(Medium.values)}.")
+    if any("://" in one for one in spec.recipients or ()):  # The service's refusal would quote it.
+        raise Invalid("`recipients` takes email addresses. A URL goes in `url`.")
     stored = {"medium": channel.medium, "recipients": channel.recipients} if channel else {}
     recipients = None if spec.recipients is None else services.split_recipients(spec.recipients)
     details = compare(stored, {"medium": medium, "recipients": recipients})

@@ -1,6 +1,5 @@
 """Provisions one tenant, in the order in which its parts depend on each other."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from apps.core.errors import Invalid
@@ -40,7 +39,7 @@ def provision_tenant(outcome: Outcome) -> None:
     if found and found.suspended_at:
         outcome.notes.append(found.explain_inactive())
     is_writing = outcome.mode is not Mode.COMPARE
-    with report_lost_admins([found]) if found and is_writing else nullcontext([]) as warnings:
+    with report_lost_admins([found] if found and is_writing else []) as warnings:
         member = _provision_settings(outcome, found, spec)
         provision_roles(outcome, member, spec.roles or {})
         provision_members(outcome, member, spec)
