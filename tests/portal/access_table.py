@@ -392,6 +392,8 @@ CONSOLE = [
     ("POST", "connections/{connection}/test/", 302),
     ("GET", "audit/", 200),
     ("POST", "audit/export/", 200, EXPORT),
+    ("GET", "provision/", 200),
+    ("POST", "provision/", 200, {"file": "tenants:\n  new:"}),
     ("GET", "users/{user}/password/", 200),
     ("POST", "users/{user}/password/", 200),
     *forms("tenants", "{tenant}", delete=(200, 200)),  # The slug is not given.
@@ -422,6 +424,7 @@ CONSOLE = [
 
 # Under /api/v1/site/. The status is a site token's, and test_access.py works out what other tokens must get.
 SITE_API = [
+    ("POST", "provision/", 200, {"file": "tenants:\n  new:"}),
     *(
         ("GET", f"{things}/", 200)
         for things in (

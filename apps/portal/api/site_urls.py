@@ -13,6 +13,7 @@ from apps.health.api.site_status import SiteStatusViewSet
 from apps.locks.api.site import SiteLockViewSet
 from apps.monitoring.api.site import SiteMonitoringView
 from apps.nodes.api.site import SiteNodeViewSet, SiteTaskViewSet
+from apps.ops.api.provision import ProvisionView
 from apps.permissions.api.site import SiteWorkflowTypeViewSet, UserViewSet
 from apps.permissions.web.exports import AuditSource
 from apps.permissions.web.filters import SiteAuditFilterSet
@@ -65,5 +66,6 @@ urlpatterns = [
     path("health/", SiteHealthView.as_view(), name="api-site-health"),
     path("causes/", CausesView.as_view()),
     path("causes/restart/", RestartCauseView.as_view()),
+    path("provision/", ProvisionView.as_view(), name="api-site-provision"),
     *router.urls,
 ]
