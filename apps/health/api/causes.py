@@ -23,7 +23,7 @@ class FailedRunSerializer(serializers.Serializer[Any]):
     error = serializers.CharField(allow_blank=True)
 
 
-class CauseSerializer(serializers.Serializer[Any]):
+class FailureCauseSerializer(serializers.Serializer[Any]):
     id = serializers.CharField()
     summary = serializers.CharField()
     tenants = serializers.IntegerField(help_text="How many tenants have it.")
@@ -51,7 +51,7 @@ class RestartBatchSerializer(serializers.Serializer[Any]):
 class CausesView(SiteView):
     @extend_schema(
         summary="List all tenants' failures by cause",
-        responses=inline_serializer("Causes", {"results": CauseSerializer(many=True)}),
+        responses=inline_serializer("Causes", {"results": FailureCauseSerializer(many=True)}),
     )
     def get(self, request: Request) -> Response:
         causes = [{**one.describe(), "confirmation": make_confirmation(one)} for one in list_causes()]

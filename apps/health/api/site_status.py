@@ -1,5 +1,7 @@
 """Every tenant's workflows' health in the site API."""
 
+from typing import Any
+
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -34,6 +36,6 @@ class SiteStatusViewSet(SiteViewSet):
     @extend_schema(summary="List the health of every tenant's workflows")
     def list(self, request: Request) -> Response:
         page = self.read_page()
-        found = assess(self.get_queryset().filter(pk__in=[one.pk for one in page]), database_now())
+        found: Any = assess(self.get_queryset().filter(pk__in=[one.pk for one in page]), database_now())
         context = {"slugs": {one.tenant_id: one.tenant.slug for one in page}}
         return self.get_paginated_response(WorkflowStatusSerializer(found, many=True, context=context).data)

@@ -46,7 +46,7 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
     def has_delete_permission(self, request: HttpRequest, obj: User | None = None) -> bool:
         return False  # Switching a user off keeps the record of what they did.
 
-    def save_model(self, request: SignedInRequest, obj: User, form: Any, change: bool) -> None:
+    def save_model(self, request: Any, obj: User, form: Any, change: bool) -> None:
         fields = {name: form.cleaned_data[name] for name in ACCOUNT_FIELDS if name in form.changed_data}
         if change:
             with warn_of_lost_admins(request, Tenant.objects.filter(members__user=obj)):
