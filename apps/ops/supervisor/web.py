@@ -1,5 +1,6 @@
 """gunicorn, serving the site on a socket that the supervisor has opened."""
 
+import gc
 from collections.abc import Callable
 from importlib import import_module
 
@@ -32,4 +33,7 @@ class WebServer(BaseApplication):  # type: ignore[misc]
     def load(self) -> WSGIHandler:
         # Django would leave this to each process's first request.
         import_module(settings.ROOT_URLCONF)
-        return WSGIHandler()
+        handler = WSGIHandler()
+        # Otherwise every few large pages would pause while the collector walks all that was imported.
+        gc.freeze()
+        return handler
