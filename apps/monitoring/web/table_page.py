@@ -44,7 +44,11 @@ class TableFacts(TablePanel):
     def get_context(self) -> dict[str, Any]:
         found = lineage.trace(self.request.member, [self.use])[self.use.identity]
         users = {"Written by": found.writers.values(), "Read by": found.readers.values()}
-        context = {"last_load": found.last_load, "users": users, "refresh_seconds": IDLE_REFRESH_SECONDS}
+        context: dict[str, Any] = {
+            "last_load": found.last_load,
+            "users": users,
+            "refresh_seconds": IDLE_REFRESH_SECONDS,
+        }
         context["starts"] = Links(self.request.member).list_waiting_for(self.use.identity)
         return context | (self._describe_verification() if found.writers else {})
 

@@ -57,14 +57,14 @@ class WorkflowLinks(WorkflowPanel):
         before = [
             Box(
                 f"after:{at}",
-                one.label,
-                f"after this {'table' if one.table else 'workflow'}",
+                one.table or one.label,
+                f"input {'table' if one.table else 'workflow'}",
                 url=_find_url(one),
             )
             for at, one in enumerate(self.inputs)
         ]
         after = [
-            Box(f"starts:{name}", name, "starts this workflow", url=reverse("tenant:workflow", args=[name]))
+            Box(f"starts:{name}", name, "waits for this one", url=reverse("tenant:workflow", args=[name]))
             for name in dict.fromkeys(one.workflow for one in self.started)
         ]
         return before, after

@@ -69,13 +69,13 @@ class WorkflowPage(Page):
         replicates = definition.replicates.values() if definition else ()
         if any(spec.follows_log for spec in replicates) or self.workflow.subscriptions.exists():
             panels.insert(0, WorkflowLog(self.request, self.workflow))
+        links = WorkflowLinks(self.request, self.workflow)
+        if links.inputs or links.started:
+            panels.insert(0, links)
         if not self.workflow.archived_at:
             panels.insert(0, WorkflowHealth(self.request, self.workflow))
         if definition and definition.steps_with_watermarks:
             panels.append(WorkflowWatermarks(self.request, self.workflow))
-        links = WorkflowLinks(self.request, self.workflow)
-        if links.inputs or links.started:
-            panels.insert(0, links)
         if self.workflow.version and self.request.member.may(Action.VIEW_OBJECTS, self.workflow.type_id):
             panels.append(WorkflowDiagram(self.request, self.workflow, links.make_boxes()))
         return panels

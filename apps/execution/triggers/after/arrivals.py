@@ -86,6 +86,11 @@ class Inbox:
                 _cut_cycle(one, run, self.now)
         if run.status in SUCCEEDED:
             self._complete_partial_loads(run)
+            if run.causes and run.restarts:  # A start that was refused has been made by hand.
+                own = self._find_arrivals().filter(
+                    input__schedule__workflow=run.workflow_id, state=State.READY
+                )
+                own.filter(run_number__in=run.causes, written_at__lte=run.queued_at).update(state=State.USED)
 
     def _find_arrivals(self) -> QuerySet[Arrival]:
         return Arrival.objects.filter(input__tenant=self.tenant_id)
@@ -185,7 +190,7 @@ class _Writes:
         if run.scope == Scope.SINGLE_NODE:
             return None  # The next whole run finishes the work, and takes over its `new_data_at`.
         at = run.finished_at if run.is_external and self.has_succeeded else run.new_data_at
-        if not self.has_succeeded:
+        if run.causes or not self.has_succeeded:
             at = at or max((one.at for writes in self._tables.values() for one in writes), default=None)
         return Write(run.workflow_id, at, self.has_succeeded) if at else None
 
@@ -215,8 +220,9 @@ class _Writes:
                 yield identity, run.workflow_id, run.new_data_at
         copied = loads.filter(node__kind__in=COPY_KINDS, node__new_data_at__isnull=False)
         yield from copied.values_list(*fields).annotate(Max("node__new_data_at"))
-        # SQL and programs do not say what they changed. They bring nothing new if their run's copies did not.
-        if self.has_succeeded and not run.new_data_at and run.nodes.filter(COPIES).exists():
+        # SQL and programs do not say what they changed. They bring nothing new if their run's copies did not,
+        # unless other new data started the run.
+        if self.has_succeeded and not (run.new_data_at or run.causes) and run.nodes.filter(COPIES).exists():
             return
         others = loads.exclude(node__kind__in=COPY_KINDS).filter(node__finished_at__isnull=False)
         written = others.filter(node__status__in=SUCCEEDED, node__error_code="")

@@ -18,7 +18,8 @@ class Hold(NamedTuple):
 
 
 def find_hold(awaited: Input, tables: TableIndex) -> Hold | None:
-    runs = Run.objects.filter(tenant=awaited.tenant_id).values_list("pk", flat=True)
+    own = Run.objects.filter(tenant=awaited.tenant_id)
+    runs, active = (some.values_list("pk", flat=True) for some in (own, own.active()))
     loads = TableLoad.objects.filter(node__run=OuterRef("pk"))
     nodes = Node.objects.filter(run=OuterRef("pk"))
     building = nodes.filter(kind="dbt", has_begun=True)  # It names its tables only when it ends.
@@ -30,9 +31,9 @@ def find_hold(awaited: Input, tables: TableIndex) -> Hold | None:
         )
     else:
         calls = nodes.filter(kind=Kind.WORKFLOW, callee__workflow__name=awaited.name)
-        is_loading = (Exists(loads) | Exists(building)) & (Q(workflow__name=awaited.name) | Exists(calls))
+        is_loading = Q(Exists(loads) | Exists(building), Q(workflow__name=awaited.name) | Q(Exists(calls)))
     # A stream nearly always has an active poll, which commits all its tables at once.
-    if run_id := runs.active().filter(is_loading, scope__in=LOADING_SCOPES, is_poll=False).first():
+    if run_id := active.filter(is_loading, scope__in=LOADING_SCOPES, is_poll=False).first():
         return Hold(run_id, is_under_way=True)
     ready = awaited.arrivals.filter(state=Arrival.State.READY).values("run_number")
     if run_id := runs.filter(pk__in=ready, backfill__isnull=False, backfill__finished_at=None).first():

@@ -5,7 +5,7 @@ Until one has, tables are matched by their connections' addresses and their name
 
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.engine.endpoints import Endpoint
@@ -18,24 +18,31 @@ from apps.runs.models import Run
 from apps.workflows.models import DEFAULT_AGENT, Input, Schedule, TableUse
 from apps.workflows.validity import get_valid_definition
 
-ASK_EVERY = timedelta(minutes=2)
+# The pause grows with the input's age, so that a wrong password is not tried often enough to lock an account.
+MIN_PAUSE, MAX_PAUSE = timedelta(minutes=1), timedelta(hours=6)
 
 
-def ask_workers(inbox: Inbox) -> set[int]:
-    """Ask about the tables that no worker has identified, and return the ids of their schedules."""
-    unknown = [one for one in inbox.inputs if one.connection and not inbox.tables.is_identified(one)]
-    groups = defaultdict(list)
-    for one in unknown:
-        if one.connection in inbox.tables.connections and (
-            one.asked_at is None or one.asked_at + ASK_EVERY <= inbox.now
-        ):
-            definition = get_valid_definition(one.schedule.workflow)
+def ask_workers(inbox: Inbox) -> dict[int, datetime]:
+    """Ask about the tables that no worker has identified. Return when to ask again, by schedule."""
+    groups, again, tables = defaultdict(list), dict[int, datetime](), inbox.tables
+    for one in inbox.inputs:
+        if not one.connection or one.connection not in tables.connections or tables.is_identified(one):
+            continue
+        if _find_next_time(one) <= inbox.now:
+            one.asked_at, definition = inbox.now, get_valid_definition(one.schedule.workflow)
             groups[one.connection, (definition and definition.agent) or DEFAULT_AGENT].append(one.pk)
+        again[one.schedule_id] = min(_find_next_time(one), again.get(one.schedule_id, inbox.now + MAX_PAUSE))
     for (name, agent), ids in groups.items():
         Input.objects.filter(pk__in=ids).update(asked_at=inbox.now)
         connection = inbox.tables.connections[name]
         tell(connection, identify_inputs, agent=agent, ids=ids, location=connection.location)
-    return {one.schedule_id for one in unknown}
+    return again
+
+
+def _find_next_time(table: Input) -> datetime:
+    if table.asked_at is None:
+        return table.created_at
+    return table.asked_at + min(max(table.asked_at - table.created_at, MIN_PAUSE), MAX_PAUSE)
 
 
 def identify_inputs(endpoint: Endpoint, monitor: Monitor, ids: list[int], location: str) -> None:

@@ -89,19 +89,15 @@ class Links:
             return refusal
         if not workflow.schedule.is_enabled:
             return "It is switched off. New data is kept, and starts one run once it is switched on."
-        missing = [one.label for one in inputs if one.state == InputState.WAITING]
-        if missing:
+        labels = {state: [one.label for one in inputs if one.state == state] for state in InputState}
+        if partial := next((one for one in inputs if one.state == InputState.PARTIAL), None):
+            return f"Run {partial.run} left {partial.label} half loaded. Restart, undo or delete that run."
+        if missing := labels[InputState.WAITING]:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             return f"It waits for new data from {', '.join(missing[:3])}{more}."
-        for one in inputs:
-            run = f"run {one.run}" if one.run else "a run"
-            if one.state == InputState.PARTIAL:
-                return (
-                    f"It waits, since {run} left {one.label} half loaded. Restart, undo or delete that run."
-                )
-            if one.state == InputState.LOADING:
-                return f"It waits until {one.label} has been loaded."
-        if any(one.state == InputState.HIDDEN for one in inputs):
+        if loading := labels[InputState.LOADING]:
+            return f"It waits until {loading[0]} has been loaded."
+        if labels[InputState.HIDDEN]:
             return "It starts once all its inputs have new data."
         if active := find_active_run(workflow, WRITING_SCOPES):
             return f"Every input has new data. It starts when {name_run(self.member, active)} has ended."

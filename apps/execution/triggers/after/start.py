@@ -78,11 +78,11 @@ def _check_tenant(inbox: Inbox) -> None:
     if not inbox.read_outbox():
         return  # One of the runs that are still unread may have failed half way.
     tenant, now = Tenant.objects.get(pk=inbox.tenant_id), inbox.now
-    unidentified = set() if tenant.suspended_at else identify.ask_workers(inbox)
+    ask_at = {} if tenant.suspended_at else identify.ask_workers(inbox)
     complete = {schedule.pk: inputs for schedule, inputs in _list_complete(inbox)}
     budget = time_budget(BUDGET_SECONDS)
     for schedule in {one.schedule for one in inbox.inputs}:
-        check_at = now + identify.ASK_EVERY if schedule.pk in unidentified else None
+        check_at = ask_at.get(schedule.pk)
         inputs = complete.get(schedule.pk)
         if tenant.suspended_at or not schedule.is_enabled:
             check_at = schedule.check_at or now  # for when it is resumed

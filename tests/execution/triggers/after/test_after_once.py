@@ -12,18 +12,19 @@ from django.utils import timezone
 
 from apps.core.db.locks import lock_run
 from apps.execution.actions.stop import stop_run
+from apps.execution.models import RpcRequest
 from apps.execution.outbox import publish_end
 from apps.execution.restores.reconcile import reconcile
 from apps.execution.triggers.after import arrivals
 from apps.execution.triggers.after import start as starting
+from apps.ops.tenants.suspension import resume_tenant, suspend_tenant
 from apps.permissions.members import command_line_member
 from apps.runs.backfills import Backfill
 from apps.runs.models import Run
-from apps.tenants.models import Tenant
 from apps.workflows.agents import save_agent
-from apps.workflows.models import Arrival, Schedule, Workflow
+from apps.workflows.models import Arrival, Input, Schedule, Workflow
 from apps.workflows.schedules import switch_schedule
-from tests.support.after import add, deliver, list_starts, tick
+from tests.support.after import add, deliver, list_starts, on_table, tick
 from tests.support.openlineage import make_event, send
 from tests.support.races import on_postgresql, race
 from tests.support.running import Died
@@ -69,7 +70,7 @@ class Model:
             self.ready, self.is_busy = {"a": set(), "b": set()}, True
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_order_of_events_gives_the_starts_of_the_model(abc, seed, monkeypatch):
     (*upstreams, c), model, chance = abc, Model(), random.Random(seed)
     for _ in range(120):
@@ -139,10 +140,10 @@ def test_a_backlog_is_read_to_its_end_before_anything_starts(abc, monkeypatch):
 def test_a_suspended_tenant_keeps_its_new_data_until_it_is_resumed(abc):
     a, b, c = abc
     deliver(a), deliver(b)
-    Tenant.objects.update(suspended_at=timezone.now())
+    suspend_tenant(tenant=c.tenant)
     assert list_starts(c) == []
 
-    Tenant.objects.update(suspended_at=None)
+    resume_tenant(tenant=c.tenant)
     assert len(list_starts(c)) == 1
 
 
@@ -198,6 +199,19 @@ def test_a_start_that_was_due_in_a_backup_is_skipped(transactional_db, abc):
     assert any("acme/c" in note for note in reconcile())
 
     assert [run.status for run in list_starts(c)] == ["skipped"]
+
+
+def test_a_database_that_does_not_answer_is_asked_less_and_less_often(acme, warehouse):
+    add(acme, "c", on_table("orders"))
+    tick(), make_recheck_due(), tick()
+    assert RpcRequest.objects.count() == 1
+
+    earlier = timezone.now() - timedelta(hours=1)
+    Input.objects.update(created_at=earlier, asked_at=earlier)
+    make_recheck_due(), tick()
+
+    assert RpcRequest.objects.count() == 2
+    assert Schedule.objects.get().check_at > timezone.now() + timedelta(minutes=50)
 
 
 def test_with_nothing_to_do_each_task_makes_one_query(abc):

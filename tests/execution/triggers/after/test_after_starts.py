@@ -13,6 +13,7 @@ from apps.execution.worker import rpc
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.permissions.members import command_line_member
+from apps.workflows.agents import save_agent
 from apps.workflows.models import Input
 from tests.support.after import add, list_starts, on_table, tick, writing
 from tests.support.cast import PRICES, connect, reload
@@ -74,6 +75,21 @@ def test_only_new_data_starts_a_run(acme, drop):
 
     restart(load, node=load.nodes.get(step="write"))
     assert count_starts(*waiting) == [1, 1, 2]
+
+
+def test_new_data_is_passed_on_by_a_workflow_whose_own_copy_repeats(acme, drop):
+    source = add(acme, "source")
+    middle = add(acme, "middle", "workflows: [source]", f"{COPY}, {writing('totals')}")
+    run_now(middle)
+    waiting = [
+        add(acme, "by-workflow", "workflows: [middle]"),
+        add(acme, "by-sql", on_table("totals")),
+        add(acme, "by-copy", on_table("prices")),
+    ]
+    run_now(source)
+
+    assert count_starts(middle) == [1]
+    assert count_starts(*waiting) == [1, 1, 0]
 
 
 def test_a_load_that_failed_half_way_holds_its_data_until_it_is_finished(acme, drop, warehouse):
@@ -181,6 +197,20 @@ def test_reloading_rejected_rows_counts(acme, inbox, warehouse):
     work_off()
 
     assert count_starts(*waiting) == [1, 1]
+
+
+def test_restarting_a_refused_start_uses_its_data_up(acme):
+    save_agent(name="depot", description="", tenants=[acme])
+    source, report = add(acme, "source"), add(acme, "report", "workflows: [source]", more="agent: depot")
+    save_agent(name="depot", description="", tenants=[])
+    run_now(source)
+    [refused] = list_starts(report)
+    save_agent(name="depot", description="", tenants=[acme])
+
+    restart(refused)
+    work_off("depot")
+
+    assert [run.status for run in list_starts(report)] == ["success"]
 
 
 def test_a_cycle_that_only_a_run_can_show_is_cut(acme):
