@@ -4,14 +4,14 @@ A back-fill begins a day only while no other run of the workflow is active. Any 
 that have begun, and so goes before the rest, unless it is for one of those days: then it is refused.
 """
 
-from datetime import date
+from datetime import date, datetime
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, Max, OuterRef, Q, QuerySet
 
 from apps.nodes.models import Node
 from apps.runs.backfills import BackfillDay, DayState
 from apps.runs.models import Run
-from apps.runs.status import Status
+from apps.runs.status import SUCCEEDED, Status
 
 # A back-fill may also restart a day's failed run, which is not one of its own.
 IS_A_DAY = Q(backfill__isnull=False) | Q(
@@ -33,6 +33,14 @@ def find_day_ahead(tenant_id: int, workflow_id: int, run_id: int | None = None) 
     """Return the id of a back-fill's run that another run of the workflow must wait for."""
     ids = list_backfill_runs(tenant_id, workflow_id)
     return ids[-1] if ids and run_id not in ids else None
+
+
+def find_backfilled_at(workflow_id: int, day: date) -> datetime | None:
+    """Return when a back-fill last did the work of the schedule's run for this date, if one has."""
+    runs = Run.objects.filter(workflow=workflow_id, backfill__isnull=False, for_date=day, work_key="")
+    loads = runs.filter(status__in=SUCCEEDED, undone_at=None)
+    at: datetime | None = loads.aggregate(at=Max("finished_at"))["at"]
+    return at
 
 
 def explain_day_taken(workflow_id: int, day: date, work_key: str | None, *, by_any_run: bool = False) -> str:

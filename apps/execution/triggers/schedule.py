@@ -14,8 +14,9 @@ from apps.core.db.outages import contained
 from apps.core.db.prepared import prepared, store
 from apps.core.errors import Refused
 from apps.core.time_budget import time_budget
+from apps.execution.actions.restart.restored import can_run_twice
 from apps.execution.actions.start import LOADING_SCOPES, find_active_run, record_skipped_slot, start_run
-from apps.execution.backfills.overlap import list_backfill_runs
+from apps.execution.backfills.overlap import find_backfilled_at, list_backfill_runs
 from apps.execution.orchestration.same_work import uses_date
 from apps.execution.triggers import polls
 from apps.permissions.members import make_trusted_member
@@ -31,7 +32,7 @@ BATCH_SIZE = 20
 BUDGET_SECONDS = 1.0
 MAX_MISSED_DAYS = 100
 MAX_COUNTED_SLOTS = 1_000
-MISSED = "No scheduler was running. To load this day, use Run with options and give its date."
+MISSED = "No scheduler was running. To load this day, back-fill it, or use Run with options."
 RETRY_DELAY = timedelta(hours=1)  # for a schedule whose next slot cannot be worked out
 INTERNAL_ERROR = "Towpath could not start it because of an internal error. The scheduler's log says more."
 
@@ -165,7 +166,8 @@ def _record_missed_days(schedule: Schedule, slot: datetime, moment: datetime, re
             return
         if not uses_date(workflow.version):
             return
-        record_skipped_slot(workflow, missed, moment, reason)
+        if not find_backfilled_at(workflow.pk, missed.astimezone(zone).date()):
+            record_skipped_slot(workflow, missed, moment, reason)
         day_end = datetime.combine(missed.astimezone(zone), datetime.max.time(), zone)
         missed = schedule.spec.find_next_slot(day_end, zone)
 
@@ -179,6 +181,13 @@ def _advance(schedule: Schedule, now: datetime) -> None:
 
 def _start(workflow: Workflow, slot: datetime) -> tuple[str, str]:
     """Start the slot's run. Return the reason and error code of a refusal, or two empty strings."""
+    day = slot.astimezone(workflow.tenant.zone).date()
+    if uses_date(workflow.version) and (backfilled_at := find_backfilled_at(workflow.pk, day)):
+        if backfilled_at >= slot:  # The slot is fired late, and its work has been done since.
+            return "", ""
+        is_first = not workflow.runs.filter(for_date=day, slot__isnull=False).exists()
+        if is_first and not can_run_twice(workflow.version):
+            return f"A back-fill had already loaded {day}, and a second run could double its rows.", ""
     # A test or a schema change does not do the slot's work, and a run waits by itself for a reset or an undo.
     active, days = find_active_run(workflow, LOADING_SCOPES), []
     # Nor does a back-fill. The run waits for the days that have begun, and goes before the rest.
@@ -193,7 +202,7 @@ def _start(workflow: Workflow, slot: datetime) -> tuple[str, str]:
             workflow=workflow,
             trigger=Trigger.SCHEDULE,
             slot=slot,
-            for_date=slot.astimezone(workflow.tenant.zone).date(),
+            for_date=day,
             follows_id=days[-1] if days else None,
         )
     except Refused as refusal:

@@ -15,6 +15,7 @@ from apps.execution.actions.start import record_skipped_slot
 from apps.execution.backfills.advance import advance_all_backfills
 from apps.execution.backfills.progress import explain_wait
 from apps.execution.backfills.service import Options, plan_backfill
+from apps.execution.triggers import schedule
 from apps.execution.triggers.schedule import fire_schedules
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
@@ -88,6 +89,26 @@ def test_today_is_left_to_a_schedule_that_has_yet_to_run(daily):
     options = Options(now.date() - timedelta(1), now.date())
 
     assert plan_backfill(member=daily.member, workflow=daily.workflow, options=options).to_run == 1
+
+
+def test_a_scheduler_that_comes_back_repeats_no_day_that_was_backfilled(daily, monkeypatch):
+    daily.edit(add=NIGHTLY)
+    Schedule.objects.update(next_slot=datetime.fromisoformat("2024-03-01T00:00Z"))
+    daily.fill(2, 4)
+    monkeypatch.setattr(schedule, "database_now", lambda: datetime.fromisoformat("2024-03-03T12:00Z"))
+    fire_schedules()
+    assert list(Run.objects.filter(backfill=None).values_list("for_date", "status")) == [
+        (march(1), "skipped")
+    ]
+
+    # The 4th was loaded before its slot, so a person must judge whether it is complete.
+    Run.objects.filter(for_date=march(4)).update(finished_at=datetime.fromisoformat("2024-03-03T13:00Z"))
+    monkeypatch.setattr(schedule, "database_now", lambda: datetime.fromisoformat("2024-03-04T00:00Z"))
+    fire_schedules()
+    work_off()
+
+    assert "A back-fill had already loaded 2024-03-04" in Run.objects.first().warning
+    assert daily.loaded == [2, 3, 4]
 
 
 def test_racing_backfills_schedulers_and_a_manual_run_load_each_day_once(daily):
