@@ -83,10 +83,10 @@ console.add_page("runs/", Page.as_view(panel_class=AllJobHistories), name="runs"
 console.add_menu_entry(MenuEntry(AllJobHistories.title, "runs", "history", order=10))
 
 tenant_site.add_page("workflows/<workflow:name>/backfill/", backfills.Start.as_view(), name="start_backfill")
-tenant_site.add_page("backfills/<int:pk>/", backfills.BackfillPage.as_view(), name="backfill")
-tenant_site.add_page("backfills/<int:pk>/stop/", backfills.Stop.as_view(), name="stop_backfill")
-tenant_site.add_page("backfills/<int:pk>/retry/", backfills.Retry.as_view(), name="retry_backfill")
-tenant_site.add_page("backfills/<int:pk>/resume/", backfills.Resume.as_view(), name="resume_backfill")
+tenant_site.add_page("runs/backfills/<int:pk>/", backfills.BackfillPage.as_view(), name="backfill")
+tenant_site.add_page("runs/backfills/<int:pk>/stop/", backfills.Stop.as_view(), name="stop_backfill")
+tenant_site.add_page("runs/backfills/<int:pk>/retry/", backfills.Retry.as_view(), name="retry_backfill")
+tenant_site.add_page("runs/backfills/<int:pk>/resume/", backfills.Resume.as_view(), name="resume_backfill")
 
 for action in list_run_actions():
     tenant_site.add_page(f"runs/<int:pk>/{action.name}/", make_dialog(action), name=f"{action.name}_run")

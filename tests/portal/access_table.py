@@ -106,10 +106,12 @@ TENANT = [
     *((method, "tables/{table}/verify/", everyone()) for method in ("GET", "POST")),  # no copy loaded it
     ("GET", "workflows/{workflow}/undo/", editors()),
     *((method, "workflows/{workflow}/backfill/", operators()) for method in ("GET", "POST")),
-    ("GET", "backfills/{backfill}/", everyone()),
-    *(("GET", f"backfills/{{backfill}}/{verb}/", operators()) for verb in ("stop", "retry", "resume")),
-    ("POST", "backfills/{backfill}/stop/", operators(302)),
-    *(("POST", f"backfills/{{backfill}}/{verb}/", operators()) for verb in ("retry", "resume")),  # refused
+    ("GET", "runs/backfills/{backfill}/", everyone()),
+    *(("GET", f"runs/backfills/{{backfill}}/{verb}/", operators()) for verb in ("stop", "retry", "resume")),
+    ("POST", "runs/backfills/{backfill}/stop/", operators(302)),
+    *(
+        ("POST", f"runs/backfills/{{backfill}}/{verb}/", operators()) for verb in ("retry", "resume")
+    ),  # refused
     ("GET", "runs/{run}/nodes/{node}/restart/", everyone()),
     ("POST", "runs/{run}/nodes/{node}/restart/", operators(302)),
     ("POST", "runs/{run}/nodes/{node}/reload/", operators(302)),

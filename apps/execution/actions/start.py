@@ -217,7 +217,7 @@ def launch(member: Member, workflow: Workflow, now: datetime, *, foreground: boo
 
 def _find_place_beside_backfill(workflow: Workflow, fields: Mapping[str, Any]) -> int | None:
     """Return the id of the run to wait for, or refuse a second run of a date that a back-fill is loading."""
-    parent: Run | None = fields.get("caused_by")
+    parent: Run | None = fields["caused_by"] if fields["trigger"] == Trigger.WORKFLOW else None
     ahead: int | None = fields["follows_id"]
     is_sequel = parent is not None and parent.workflow_id == workflow.pk
     is_whole = "work_key" in fields and not is_sequel

@@ -37,8 +37,8 @@ def advance_all_backfills() -> None:
     """Make a pass over each workflow whose back-fill has room for another day."""
     running = Count("days", filter=Q(days__state=DayState.RUNNING, days__run__status__in=ACTIVE))
     due = Backfill.objects.filter(finished_at=None).alias(running=running).filter(running__lt=F("parallel"))
-    # As a set they come in no fixed order, so a short time budget does not always pass over the same ones.
-    workflows = {(tenant, workflow) for tenant, workflow in due.values_list("tenant", "workflow")}
+    # In random order, so that every one is reached when there are too many for one time budget.
+    workflows = dict.fromkeys(due.order_by("?").values_list("tenant", "workflow"))
     for (tenant_id, workflow_id), _ in zip(workflows, time_budget(BUDGET_SECONDS), strict=False):
         with outages.contained(f"advance the back-fills of workflow {workflow_id}"):
             try_to_advance(tenant_id, workflow_id)

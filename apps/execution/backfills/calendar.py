@@ -76,7 +76,8 @@ def _list_due_days(workflow: Workflow, first: date, last: date, now: datetime) -
 
 def _list_first_slots(workflow: Workflow, first: date, last: date) -> list[datetime] | None:
     """Return each day's first slot in the tenant's time zone, or None if the workflow has no schedule."""
-    if (schedule := Schedule.objects.filter(workflow=workflow).first()) is None:
+    schedule = Schedule.objects.filter(workflow=workflow).first()
+    if schedule is None or not schedule.is_timed:
         return None
     spec, zone, day = schedule.spec, workflow.tenant.zone, first - timedelta(1)
     slots = []

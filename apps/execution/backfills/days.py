@@ -22,7 +22,7 @@ from apps.workflows.models import Schedule
 
 LOADED_BEFORE = "It was already loaded."
 LOADED_MEANWHILE = "Another run loaded it meanwhile."
-LEFT_TO_SCHEDULE = "The schedule has yet to run it."
+LEFT_TO_SCHEDULE = "The workflow has yet to run by itself today."
 INSIST = "Look at the target, and if the day is missing, back-fill it with Reload."
 PAST_RETENTION = f"Runs this old are not kept, so it may be loaded already. {INSIST}"
 PART_DELETED = f"A run that has since been deleted loaded part of it. {INSIST}"
@@ -84,8 +84,11 @@ class DayStarter:
         zone = self.workflow.tenant.zone
         if day < self.now.astimezone(zone).date():
             return False
-        slot = Schedule.objects.filter(workflow=self.workflow).values_list("next_slot", flat=True).first()
-        return bool(slot and not self.work_key and slot.astimezone(zone).date() <= day)
+        schedule = Schedule.objects.filter(workflow=self.workflow, is_enabled=True).first()
+        if schedule is None or self.work_key:
+            return False
+        slot = schedule.next_slot
+        return not schedule.is_timed or bool(slot and slot.astimezone(zone).date() <= day)
 
     def _restart(self, day: BackfillDay, attempts: list[Attempt]) -> Run | None:
         """Restart the run that left the day unfinished. Return None if a new run will do."""

@@ -10,7 +10,7 @@ from django.db.models import Exists, Max, OuterRef, Q, QuerySet
 
 from apps.nodes.models import Node
 from apps.runs.backfills import BackfillDay, DayState
-from apps.runs.models import Run
+from apps.runs.models import Run, Trigger
 from apps.runs.status import SUCCEEDED, Status
 
 # A back-fill may also restart a day's failed run, which is not one of its own.
@@ -21,7 +21,8 @@ IS_A_DAY = Q(backfill__isnull=False) | Q(
 
 def list_backfill_runs(tenant_id: int, workflow_id: int) -> list[int]:
     """Return the ids of the active runs in which a back-fill executes the workflow, oldest first."""
-    active = Run.objects.active().whole().filter(IS_A_DAY | Q(caused_by__backfill__isnull=False))
+    is_queued_by_a_day = Q(trigger=Trigger.WORKFLOW, caused_by__backfill__isnull=False)
+    active = Run.objects.active().whole().filter(IS_A_DAY | is_queued_by_a_day)
     calls = Node.objects.filter(
         run=OuterRef("pk"), status__in=(Status.RUNNING, Status.STOPPING), callee__workflow=workflow_id
     )

@@ -73,7 +73,7 @@ def plan_backfill(*, member: Member, workflow: Workflow, options: Options) -> Pl
         why = traits.no_reload if options.reload is None else ""
         notes.append(f"Skipped: {count_days(loaded)} already loaded. {why}".strip())
     if LEFT_TO_SCHEDULE in skips:
-        notes.append("Skipped: today, which the schedule has yet to run.")
+        notes.append("Skipped: today, for which the workflow has yet to run by itself.")
     if traits.in_order:
         notes.append(f"A failed day stops the back-fill. {traits.in_order}")
     if options.reload and traits.no_reload and traits.no_reload not in warnings:

@@ -16,6 +16,7 @@ from apps.execution.backfills.advance import advance_all_backfills
 from apps.execution.backfills.progress import explain_wait
 from apps.execution.backfills.service import Options, plan_backfill
 from apps.execution.triggers import schedule
+from apps.execution.triggers.after.start import notice_new_data
 from apps.execution.triggers.schedule import fire_schedules
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
@@ -54,6 +55,18 @@ def test_the_scheduled_run_waits_for_the_running_days_and_goes_before_the_rest(d
     finish()
 
     assert (reload(nightly).status, daily.loaded) == ("success", [2, 1, 99, 3, 4])
+
+
+def test_a_run_that_follows_new_data_goes_before_the_remaining_days(daily):
+    step = "{id: note, sql: {connection: warehouse, run: SELECT 1}}"
+    source = apply(daily.tenant, f"name: source\nsteps: [{step}]")
+    daily.edit(add="after: {workflows: [source], enabled: true}")
+    run_now(source, for_date=march(7))
+    daily.start(1, 2)
+    notice_new_data()
+    finish()
+
+    assert daily.loaded == [1, 7, 2]
 
 
 def test_a_slot_is_not_skipped_for_a_backfill_that_nests_its_workflow(daily):

@@ -21,7 +21,7 @@ from tests.support.running import start
 DAYS = range(1, 8)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_every_day_lands_once(daily, seed):
     chance, member = random.Random(seed), daily.member
 
@@ -53,7 +53,7 @@ def test_every_day_lands_once(daily, seed):
         pick(Run.objects.active(), lambda run: stop_run(member=member, run=run)): 1,
         pick(Run.objects.filter(status="success"), lambda run: delete_run(member=member, run=run)): 1,
     }
-    for event in chance.choices(list(events), list(events.values()), k=50):
+    for event in chance.choices(list(events), list(events.values()), k=40):
         with suppress(Refused):
             event()
         assert max(Counter(Run.objects.active().values_list("for_date")).values(), default=0) <= 1

@@ -21,6 +21,7 @@ from apps.core.errors import Refused
 from apps.core.time_budget import time_budget
 from apps.execution.actions.restart.restored import can_run_twice
 from apps.execution.actions.start import WRITING_SCOPES, find_active_run, record_skipped_slot, start_run
+from apps.execution.backfills.overlap import list_backfill_runs
 from apps.execution.models import Consumer, RunChange
 from apps.execution.outbox import find_pending
 from apps.execution.triggers.after import identify
@@ -104,7 +105,9 @@ def _list_complete(inbox: Inbox) -> Iterator[tuple[Schedule, list[Input]]]:
 
 def _try_to_start(inbox: Inbox, tenant: Tenant, schedule: Schedule, inputs: Sequence[Input]) -> bool:
     workflow, now = schedule.workflow, inbox.now
-    if find_active_run(workflow, WRITING_SCOPES) or any(find_hold(one, inbox.tables) for one in inputs):
+    # Behind a back-fill it is queued at once, so that it goes before the days that have yet to begin.
+    active = find_active_run(workflow, WRITING_SCOPES, besides=list_backfill_runs(tenant.pk, workflow.pk))
+    if active or any(find_hold(one, inbox.tables) for one in inputs):
         return False
     origin, reason = _describe_origin(tenant, inputs, now), INTERNAL_ERROR
     with contained(f"start workflow {workflow.pk} after its inputs"):
