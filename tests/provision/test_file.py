@@ -144,6 +144,7 @@ MISTAKES = {
     "no tenants key": ("acme: {name: Acme}", ":1: `acme` is not a key"),
     "twice": ("tenants:\n  acme:\n  acme:", ":3: `acme` is given twice"),
     "tabs": ("tenants:\n\tacme:", ":2: YAML does not allow tabs"),
+    "no-break spaces": ("tenants:\n\u00a0\u00a0acme:", ":2: This line holds a no-break space"),
     "UTF-16": (CLEAN.encode("utf-16"), "Save it as UTF-8"),
     "huge": ("#" * 1_000_001, "1,000,000 characters at most"),
     "aliases": (ALIASES, "a provisioning file may have 300,000 values"),

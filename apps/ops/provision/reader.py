@@ -12,7 +12,14 @@ from pydantic import ValidationError
 
 from apps.core.errors import Invalid
 from apps.engine.definition.base import suggest
-from apps.engine.definition.document import DefinitionError, Document, Location, Problem, read_document
+from apps.engine.definition.document import (
+    STRAY_MARKS,
+    DefinitionError,
+    Document,
+    Location,
+    Problem,
+    read_document,
+)
 from apps.engine.definition.parser import explain_error, list_keys
 from apps.ops.provision import spec
 from apps.ops.provision.defaults import Expander
@@ -211,6 +218,8 @@ def _list_collections(model: type[spec.Entry]) -> dict[str, Any]:
 
 def _explain_unknown_key(model: type[spec.Entry], place: Location, *, has_value: bool) -> str:
     key, known = str(place[-1]), list_keys(model, place[:-1])
+    if "\u00a0" in key:
+        return STRAY_MARKS["\u00a0"]
     if len(place) == 1:
         known += [f"{name}_{source}" for name in model.secret_keys for source in ("env", "file")]
     if has_value and re.fullmatch(r"[A-Za-z_ -]{1,40}", key):
