@@ -56,6 +56,7 @@ class LeftoverViewSet(mixins.ListModelMixin, SiteViewSet):
     """Slots that no step needs, and that Towpath cannot or may not drop."""
 
     serializer_class = LeftoverSerializer
+    lists_deleted_tenants = True
     filterset_class = SubscriptionFilterSet
 
     def get_queryset(self) -> QuerySet[Subscription]:

@@ -44,6 +44,7 @@ CALLS = {
     "tenants_tenant_change": "GET site/tenants/*/, PATCH site/tenants/*/",
     **{f"{verb}_tenant": f"POST site/tenants/*/{verb}/" for verb in ("suspend", "resume")},
     "delete_tenant": "GET site/tenants/*/delete/, POST site/tenants/*/delete/",
+    "provision": "POST site/provision/",
     "auth_user_changelist": "GET site/users/",
     "auth_user_add": "POST site/users/",
     "auth_user_change": "GET site/users/*/, PATCH site/users/*/",

@@ -94,6 +94,19 @@ def test_each_list_names_its_tenants_and_filters_by_them(client, add_tenant):
     assert "pg_drop_replication_slot" in read_all(client, "slots/")[0]["drop_sql"]
 
 
+@pytest.mark.parametrize("slug", ["", "acne", "a%00"])
+def test_a_tenant_that_does_not_exist_is_not_taken_for_all_or_none(client, acme, slug):
+    for route in "status/", "runs/", "runs/export.csv":
+        response = client.get(f"{SITE}{route}?tenant=acme&tenant={slug}")
+        assert (response.status_code, "no tenant named" in response.json()["detail"]) == (400, True)
+
+
+def test_a_deleted_tenants_slots_can_be_found(client):
+    add_subscription(None, is_stray=True)
+
+    assert pick(read_all(client, "slots/?tenant=gone"), "tenant") == ["gone"]
+
+
 def test_no_list_gives_a_secret(client, acme):
     connect(acme, "shop", "postgresql://etl:hunter2@127.0.0.1:1/shop")
     channel = {"name": "pager", "medium": "webhook", "url": "https://example.com/hunter2"}
@@ -120,7 +133,7 @@ def test_status_gives_the_commands_facts_under_any_filters(judged, client):
 
     @settings(max_examples=15, suppress_health_check=list(HealthCheck))
     @given(
-        st.sets(st.sampled_from(["acme", "globex", "nowhere"])),
+        st.sets(st.sampled_from(["acme", "globex"])),
         st.sets(st.sampled_from(["ok", "failing", "stale", "never_run"])),
         st.booleans(),
         st.integers(1, 5),

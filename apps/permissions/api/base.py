@@ -27,6 +27,13 @@ class SiteView(APIView):
 
     authentication_classes = [SiteAuthentication]
     admin: SiteAdmin
+    lists_deleted_tenants = False
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        # Otherwise an empty `tenant` would find every tenant's rows, and a mistyped one would look healthy.
+        if not self.lists_deleted_tenants:
+            require_tenants(request.query_params.getlist("tenant"))
 
     def check_throttles(self, request: Request) -> None:
         """Check the token after its call has been counted, and before any subclass's `initial` goes on."""
@@ -70,8 +77,8 @@ def with_tenant(serializer: Any, source: str = "tenant.slug") -> Any:
 
 
 def require_tenants(slugs: Sequence[str]) -> list[Tenant]:
-    """Return the tenants that a request's body names."""
-    found = Tenant.objects.in_bulk(slugs, field_name="slug")
+    """Return the tenants that a request names."""
+    found = Tenant.objects.in_bulk([slug for slug in slugs if "\0" not in slug], field_name="slug")
     if unknown := [slug for slug in slugs if slug not in found]:
-        raise Invalid(f"There is no tenant named {unknown[0]}. site/tenants/ lists their slugs.")
+        raise Invalid(f"There is no tenant named “{unknown[0][:60]}”. site/tenants/ lists their slugs.")
     return list(found.values())
