@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from itertools import product
 from typing import Any
 
-from django.db.models import Count, F, Min, Sum
+from django.db.models import Count, Min, Sum
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -117,13 +117,13 @@ def _measure_tenants(now: datetime) -> Iterator[GaugeMetricFamily]:
 
 def _measure_logs() -> Iterator[GaugeMetricFamily]:
     """Only those that follow a log have these, since a lag of 0 would claim that the others are current."""
-    subscriptions = list(
-        Subscription.objects.defer("source", "sealed_secrets").annotate(name_now=F("workflow__name"))
-    )
+    subscriptions = list(Subscription.objects.defer("source", "sealed_secrets").select_related("workflow"))
     live = [one for one in subscriptions if not (one.retired_at or one.is_stray)]
     slots = [one for one in subscriptions if one.has_slot]
     # Sorted, so that the greatest of each label's values is kept.
-    lags = sorted(((one.tenant_slug, one.name_now or one.workflow_name), one.lag_seconds) for one in live)
+    lags = sorted(
+        ((one.tenant_slug, str(one.workflow or one.workflow_name)), one.lag_seconds) for one in live
+    )
     description = "The greatest lag of a workflow's steps that follow a log."
     yield make_gauge("cdc_lag_seconds", description, ["tenant", "workflow"], dict(lags))
     retained = sorted(((one.tenant_slug,), one.retained or 0) for one in slots)

@@ -10,8 +10,8 @@ from apps.alerts.periodic import watch_for_alerts
 from apps.alerts.routes import route_incidents
 from apps.alerts.services import dismiss, save_channel, save_rule
 from apps.alerts.stale import check_stale
+from apps.execution.models import RunChange
 from apps.execution.outbox import publish_end
-from apps.monitoring.rollups import update_rollups
 from apps.ops.retention import work_on_retention
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
@@ -106,7 +106,8 @@ def test_retention_keeps_each_failure_whose_work_is_still_undone(acme, prices):
     def end(work, status="failed"):
         run = add_run(prices, status, finished_at=long_ago, work_key=work, is_unresolved=status == "failed")
         publish_end(run.pk, status)
-        update_rollups(), evaluate_ended_runs()
+        evaluate_ended_runs()
+        RunChange.objects.all().delete()
         return run
 
     repeated, monday, tuesday = end("monday"), end("monday"), end("tuesday")

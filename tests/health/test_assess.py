@@ -1,5 +1,5 @@
 import os
-from datetime import timedelta
+from datetime import date, timedelta
 from importlib import import_module
 
 import pytest
@@ -10,6 +10,7 @@ from django.utils import timezone
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.undo import undo_run
+from apps.execution.backfills.service import Options, start_backfill
 from apps.execution.orchestration.freshness import record_end
 from apps.execution.triggers.schedule import fire_schedules
 from apps.health.assess import assess
@@ -21,6 +22,7 @@ from apps.workflows.freshness import replan_outdated
 from apps.workflows.models import Freshness, Schedule, Version, Workflow
 from apps.workflows.schedules import switch_schedule
 from tests.support import stack
+from tests.support.backfills import finish
 from tests.support.cast import LOAD_PRICES, PRICES, apply, reload
 from tests.support.health import apply_with, judge
 from tests.support.openlineage import make_event, send
@@ -43,8 +45,9 @@ NEW_FILES = LOAD_PRICES.replace("replace}", "append}\n          incremental: {fi
         (LOAD_PRICES, "loaded the same file again"),
         (MERGE, "same file again"),
         (NEW_FILES, "found nothing new"),
+        (MERGE + "          incremental: {column: price, lookback: 100}\n", "found nothing new"),
     ],
-    ids=["replace", "merge", "new files"],
+    ids=["replace", "merge", "new files", "cursor"],
 )
 def test_a_touched_resent_or_renamed_file_is_not_new_data(acme, inbox, warehouse, source, cause):
     prices, file = apply_with(acme, DAILY, source=source.replace("prices.csv", '"*.csv"')), inbox / "a.csv"
@@ -197,11 +200,25 @@ def test_a_run_for_a_past_date_is_as_old_as_its_date(acme, inbox, warehouse):
     assert (found.health, str(found.data_as_of)) == ("stale", f"{days[0]} 23:59:59+00:00")
     assert found.reason.endswith("The last run loaded an earlier date.")
 
+    newer = days[0] + timedelta(days=1)
+    (inbox / f"{newer}.csv").write_text(f"sku\n{newer}\n")
+    run_now(apply(acme, f"name: all\nsteps: [{{id: call, workflow: {{name: prices, date: '{newer}'}}}}]"))
+    assert judge(prices).data_as_of.date() == newer
+
 
 @pytest.mark.parametrize("kind", [{"scope": "test"}, {"scope": "single_node"}, {"window": {"start": "1"}}])
 def test_only_regular_runs_count(prices, kind):
     record_end(add_run(prices, new_data_at=timezone.now(), **kind))
     assert judge(prices).health == "never_run"
+
+
+def test_a_back_fill_makes_a_workflow_neither_fresh_nor_failing(acme, inbox, warehouse, operator):
+    prices = apply(acme, MERGE.replace("prices.csv", '"{{ run.date }}.csv"'))
+    (inbox / "2026-03-01.csv").write_text(PRICES)
+    start_backfill(member=operator, workflow=prices, options=Options(date(2026, 3, 1), date(2026, 3, 2)))
+    finish()
+    assert sorted(Run.objects.values_list("status", flat=True)) == ["failed", "success"]
+    assert (judge(prices).health, judge(prices).data_as_of) == ("never_run", None)
 
 
 def test_a_nested_workflow_is_as_fresh_as_its_callers_run_made_it(acme, prices):

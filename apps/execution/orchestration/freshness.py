@@ -1,6 +1,7 @@
 """Tell a workflow's `Freshness` row what its runs did. The caller holds the run's or the tenant's lock."""
 
 from datetime import UTC, date, datetime, time
+from operator import attrgetter
 from typing import Any
 
 from apps.core.db.locks import database_now
@@ -14,6 +15,7 @@ from apps.workflows.freshness import lock_freshness, update
 from apps.workflows.models import Freshness, LastOutcome, Version
 from apps.workflows.validity import get_valid_definition
 
+EARLIEST_DAY = date(1970, 1, 1)
 OUTCOMES: dict[str, str] = {
     **dict.fromkeys(ENDED_BADLY, LastOutcome.FAILED),
     Status.CANCELLED: LastOutcome.STOPPED,
@@ -37,12 +39,15 @@ def record_end(run: Run) -> None:
 
 
 def _find_calls(run: Run) -> dict[int, tuple[Run | Node, Version | None]]:
-    """Return, for each nested workflow that succeeded, its last call with new data, or else its last."""
+    """Return, for each nested workflow that succeeded, the call with the newest data, or else the last."""
     calls = run.nodes.filter(kind=Kind.WORKFLOW, is_current=True, status__in=SUCCEEDED).exclude(callee=None)
     found: dict[int, tuple[Run | Node, Version | None]] = {}
     for version in Version.objects.filter(pk__in=calls.values("callee")):
         own = calls.filter(callee=version)
-        last = own.exclude(new_data_at=None).order_by("new_data_at").last() or own.latest("finished_at")
+        loads = own.exclude(new_data_at=None).iterator()
+        last = max(loads, key=attrgetter("call_date", "new_data_at"), default=None) or own.latest(
+            "finished_at"
+        )
         found[version.workflow_id] = last, version
     return found
 
@@ -54,7 +59,8 @@ def _record(row: Freshness, run: Run, ended: Run | Node, version: Version | None
     if ended.status in ENDED_WELL:
         changes["ended_well_at"] = max(ended.finished_at, row.ended_well_at or ended.finished_at)
     if ended.status in SUCCEEDED and ended.new_data_at:
-        as_of = _date_data(run, ended.new_data_at, version)
+        day = ended.call_date if isinstance(ended, Node) else run.for_date
+        as_of = _date_data(run, day, ended.new_data_at, version)
         if as_of >= (row.data_as_of or as_of):
             changes |= {"data_as_of": as_of, "data_run": run.pk}
         if as_of < ended.new_data_at:
@@ -75,16 +81,13 @@ def _describe_end(run: Run, ended: Run | Node) -> str:
     return LastOutcome.SAME_FILE if ended.files else LastOutcome.SAME_ROWS
 
 
-def _date_data(run: Run, loaded_at: datetime, version: Version | None) -> datetime:
+def _date_data(run: Run, day: date, loaded_at: datetime, version: Version | None) -> datetime:
     """Return how recent the data is. What is loaded for a past date is no newer than that day's end."""
-    day_end = _find_day_end(run, run.for_date)
-    return day_end if day_end < loaded_at and uses_date(version) else loaded_at
-
-
-def _find_day_end(run: Run, day: date) -> datetime:
-    # Clamped, since the calendar's first and last days have no end in every zone.
-    day = min(max(day, date(2, 1, 1)), date(9998, 1, 1))
-    return datetime.combine(day, time(23, 59, 59, fold=1), run.tenant.zone).astimezone(UTC)
+    zone = run.tenant.zone
+    if day >= loaded_at.astimezone(zone).date() or not uses_date(version):
+        return loaded_at
+    # Deadlines are worked out from the days around it, so it must not be at the calendar's edge.
+    return datetime.combine(max(day, EARLIEST_DAY), time(23, 59, 59, fold=1), zone).astimezone(UTC)
 
 
 def _record_truncate(run: Run) -> None:
@@ -108,7 +111,7 @@ def _record_undo(undo: Run) -> None:
     kept = undo.workflow.runs.regular().filter(status__in=SUCCEEDED, new_data_at__lt=loaded_at)
     kept = kept.filter(undone_in=[], new_data_at__gt=row.emptied_at or undo.workflow.created_at)
     found = [
-        (_date_data(run, run.new_data_at, run.version), run.pk)
+        (_date_data(run, run.for_date, run.new_data_at, run.version), run.pk)
         for run in (kept.order_by("new_data_at").last(), kept.order_by("for_date", "new_data_at").last())
         if run and run.new_data_at
     ]

@@ -1,3 +1,5 @@
+from typing import Any
+
 from django.db.models import Q, QuerySet
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, viewsets
@@ -11,7 +13,7 @@ from apps.permissions.api.authentication import get_member
 from apps.workflows.models import Workflow
 
 
-class WorkflowStatusSerializer(serializers.Serializer[Assessment]):
+class WorkflowStatusSerializer(serializers.Serializer[Any]):
     """Its context holds `slugs`, the tenants' slugs by id."""
 
     tenant = serializers.SerializerMethodField()

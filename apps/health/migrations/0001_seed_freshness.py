@@ -1,5 +1,7 @@
 """Fill in freshness from the history. The scheduler then works out when each workflow turns stale."""
 
+from typing import Any
+
 from django.db import migrations
 from django.db.models import Q
 from django.utils import timezone
@@ -7,7 +9,7 @@ from django.utils import timezone
 OUTCOMES = {"no_work": "no_work", "failed": "failed", "error": "failed", "cancelled": "stopped"}
 
 
-def seed(apps, schema_editor):
+def seed(apps: Any, schema_editor: Any) -> None:
     freshness = apps.get_model("workflows", "Freshness")
     schedules = {one.workflow_id: one for one in apps.get_model("workflows", "Schedule").objects.all()}
     switches = _read_switches(apps)
@@ -27,14 +29,14 @@ def seed(apps, schema_editor):
         row.save()
 
 
-def _read_switches(apps):
+def _read_switches(apps: Any) -> dict[tuple[int, str], tuple[Any, str]]:
     events = apps.get_model("permissions", "AuditEvent").objects
     switches = events.filter(action__in=["schedule.enable", "schedule.disable"]).order_by("id")
     rows = switches.values_list("tenant", "subject", "at", "actor").iterator()
     return {(tenant, name): (at, actor) for tenant, name, at, actor in rows}
 
 
-def _read_runs(apps, row):
+def _read_runs(apps: Any, row: Any) -> None:
     """Older runs do not say whether their rows were new, so any that changed rows counts."""
     own = apps.get_model("runs", "Run").objects.filter(workflow=row.workflow_id).order_by("-id")
     runs = own.filter(scope="workflow", window__isnull=True, finished_at__isnull=False)
