@@ -15,7 +15,6 @@ from apps.execution.actions.delete import erase_runs
 from apps.execution.models import Consumer, RunChange
 from apps.execution.orchestration.finish import Outcome, end_run
 from apps.execution.outbox import find_pending, publish_end
-from apps.execution.triggers.after.start import notice_new_data
 from apps.monitoring.models import Share
 from apps.monitoring.rollups import update_rollups
 from apps.runs.models import Run
@@ -40,11 +39,7 @@ def list_open():
 
 @pytest.mark.parametrize(
     ("status", "consumers"),
-    [
-        ("failed", {"after", "alerts", "rollups"}),
-        ("no_work", {"after", "alerts"}),
-        ("skipped", {"after", "alerts"}),
-    ],
+    [("failed", {"alerts", "rollups"}), ("no_work", {"alerts"}), ("skipped", {"alerts"})],
 )
 def test_an_end_is_one_statement(db, status, consumers, django_assert_num_queries):
     publish_end(6, status)  # The first call may also prepare the statement.
@@ -60,7 +55,7 @@ def test_an_end_is_one_statement(db, status, consumers, django_assert_num_querie
 def test_each_consumer_takes_only_its_own_entry(prices, order):
     run = publish(prices, "failed")
 
-    assert [(consume(), RunChange.objects.count())[1] for consume in order] == [2, 1]
+    assert [(consume(), RunChange.objects.count())[1] for consume in order] == [1, 0]
     assert list_open() == [Share.objects.get().run_id] == [run.pk]
 
 
@@ -111,7 +106,7 @@ def test_an_entry_that_commits_after_a_later_one_is_processed(prices):
     slow = add_run(prices, "failed")
     with held(lambda: lock_run(slow.tenant_id, slow.pk), lambda: publish_end(slow.pk, "failed")):
         publish(prices, "success")
-        update_rollups(), evaluate_ended_runs(), notice_new_data()
+        update_rollups(), evaluate_ended_runs()
         assert not RunChange.objects.exists()
 
     update_rollups(), evaluate_ended_runs()

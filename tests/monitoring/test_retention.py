@@ -12,7 +12,6 @@ from apps.core.errors import Refused
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.outbox import publish_end
 from apps.execution.scheduler import tick
-from apps.execution.triggers.after.start import notice_new_data
 from apps.locks.models import Lock
 from apps.monitoring.models import Rollup
 from apps.monitoring.rollups import rebuild, update_rollups
@@ -62,7 +61,7 @@ def test_a_run_is_kept_while_its_finding_holds_an_alert_open(acme, warehouse, op
     def load(work_key, failed):
         run = add_run(workflow, finished_at=ago(500), work_key=work_key, received=9, failed=failed)
         publish_end(run.pk, run.status)
-        update_rollups(), evaluate_ended_runs(), notice_new_data()
+        update_rollups(), evaluate_ended_runs()
         return run
 
     rejected, clean, _ = load("monday", 1), load("tuesday", 0), load("wednesday", 0)
@@ -83,7 +82,7 @@ def test_the_charts_and_the_watermark_outlive_the_runs(transactional_db, orders,
     shop.sell(4)
     run_now(orders)
     Run.objects.update(finished_at=ago(500))
-    update_rollups(), evaluate_ended_runs(), notice_new_data()
+    update_rollups(), evaluate_ended_runs()
     sweep()
     assert not Run.objects.filter(pk=first.pk).exists()
     rebuild()
@@ -99,7 +98,7 @@ def test_a_run_says_that_its_log_and_rejects_have_gone(transactional_db, acme, i
     run = run_now(apply(acme, LOAD_PRICES.replace("replace}", "append}\n          max_error_percent: 60")))
     stored = run.reject_parts.get().file.name
     Run.objects.update(finished_at=ago(10))
-    update_rollups(), evaluate_ended_runs(), notice_new_data()
+    update_rollups(), evaluate_ended_runs()
     sweep(keep_logs_days=9, keep_rejects_days=11)
     assert default_storage.exists(stored)
     assert not run.log.exists()

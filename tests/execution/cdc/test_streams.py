@@ -13,7 +13,6 @@ from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.verify import start_verify
 from apps.execution.triggers import schedule as scheduling
-from apps.execution.triggers.after.start import notice_new_data
 from apps.execution.worker.foreground import run_in_foreground
 from apps.monitoring.models import Rollup, Share
 from apps.monitoring.rollups import rebuild, update_rollups
@@ -66,7 +65,7 @@ def fire(monkeypatch):
 def poll(fire):
     def poll(at=None):
         run = fire(at)
-        work_off(), tick(), update_rollups(), notice_new_data()
+        work_off(), tick(), update_rollups()
         return run and reload(run)
 
     return poll
@@ -121,7 +120,7 @@ def test_routine_runs_are_hidden_and_then_removed(acme, stream, shop, tenant_adm
     *plain, warned, redone, last = (change("UPDATE orders SET total = total + 1") for _ in range(5))
     everything = [run.pk for run in (last, redone, warned, *reversed(plain), altered, customer, first)]
     restart_run(member=tenant_admin, run=redone, node=redone.nodes.get(path="report"))
-    work_off(), tick(), update_rollups(), notice_new_data()
+    work_off(), tick(), update_rollups()
     for key, run in enumerate((warned, last), 1):  # An alert names only the later one.
         Run.objects.filter(pk=run.pk).update(work_key=key)
         open_incident(stream, "check_warning", "A check warned.", timezone.now(), reload(run))

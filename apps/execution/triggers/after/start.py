@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Exists, OuterRef, Subquery
+from django.db.models import OuterRef, Subquery
 from django.db.models.functions import Now
 
 from apps.core.db.locks import BRIEF_SECONDS, Busy, lock_tenant
@@ -45,11 +45,10 @@ RESTORED = "Towpath was restored from a backup, and this may have started before
 
 def notice_new_data() -> None:
     """Check the inputs of the tenants in which runs have ended."""
-    has_inputs = Exists(Input.objects.filter(tenant=OuterRef("tenant")))
-    tenant = Subquery(Run.objects.filter(has_inputs, pk=OuterRef("run_id")).order_by().values("tenant"))
+    tenant = Subquery(Run.objects.filter(pk=OuterRef("run_id")).order_by().values("tenant"))
     entries = list(find_pending(Consumer.AFTER).values_list("pk", tenant)[:MAX_ENTRIES])
-    if unawaited := [pk for pk, tenant_id in entries if tenant_id is None]:
-        RunChange.objects.filter(pk__in=unawaited).delete()
+    if of_deleted_runs := [pk for pk, tenant_id in entries if tenant_id is None]:
+        RunChange.objects.filter(pk__in=of_deleted_runs).delete()
     _check_tenants(tenant_id for _, tenant_id in entries if tenant_id)
 
 

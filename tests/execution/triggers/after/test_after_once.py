@@ -12,8 +12,8 @@ from django.utils import timezone
 
 from apps.core.db.locks import lock_run
 from apps.execution.actions.stop import stop_run
-from apps.execution.models import RpcRequest
-from apps.execution.outbox import publish_end
+from apps.execution.models import Consumer, RpcRequest
+from apps.execution.outbox import find_pending, publish_end
 from apps.execution.restores.reconcile import reconcile
 from apps.execution.triggers.after import arrivals
 from apps.execution.triggers.after import start as starting
@@ -214,8 +214,10 @@ def test_a_database_that_does_not_answer_is_asked_less_and_less_often(acme, ware
     assert Schedule.objects.get().check_at > timezone.now() + timedelta(minutes=50)
 
 
-def test_with_nothing_to_do_each_task_makes_one_query(abc):
-    deliver(abc[0])
+def test_with_nothing_to_do_each_task_makes_one_query(abc, globex):
+    ours = deliver(abc[0])
+    deliver(add(globex, "a", steps="{id: call, workflow: {name: a, wait: false}}"))
+    assert [entry.run_id for entry in find_pending(Consumer.AFTER)] == [ours.pk]
     tick()
     with CaptureQueriesContext(connection) as queries:
         tick()
