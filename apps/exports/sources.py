@@ -28,7 +28,7 @@ class Column:
 
 
 class _WithoutZone(Func):
-    """Reads a timestamp as naive UTC. From PostgreSQL, one with a zone is parsed ten times as slowly."""
+    """Reads a timestamp as naive UTC. From PostgreSQL, one with a zone is parsed more slowly."""
 
     template = "%(expressions)s"
 

@@ -16,6 +16,14 @@ class OpsConfig(AppConfig):
         # A pool process that is killed is replaced at once, and the new one removes its temporary files.
         import_module("celery.signals").worker_process_init.connect(claim_scratch_folder)
         connection_created.connect(adapt_to_pooler)
+        connection_created.connect(speed_up_timestamps)
+
+
+def speed_up_timestamps(connection: Any, **details: Any) -> None:
+    if connection.vendor == "postgresql":
+        from apps.core.db.timestamps import UtcLoader  # A site on SQLite need not load the driver.
+
+        connection.connection.adapters.register_loader("timestamptz", UtcLoader)
 
 
 def adapt_to_pooler(connection: Any, **details: Any) -> None:

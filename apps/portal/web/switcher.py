@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from functools import partial
+from html import escape
 from typing import Any
 
 from django.urls import reverse
+from django.utils.safestring import SafeString
 
 from apps.permissions.members import find_tenants
 from apps.ui.requests import SignedInRequest
@@ -17,6 +19,13 @@ class Place:
     url: str
     icon: str
     current: bool
+
+    @property
+    def link(self) -> str:
+        """Render the switcher's link. For hundreds of tenants, a template would slow every page."""
+        current = ' aria-current="true"' if self.current else ""
+        icon = f'<span class="tp-icon" data-icon="{self.icon}" aria-hidden="true"></span>'
+        return SafeString(f'<a href="{escape(self.url)}"{current}>{icon}<span>{escape(self.name)}</span></a>')
 
 
 def list_places(request: SignedInRequest) -> list[Place]:
