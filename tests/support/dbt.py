@@ -8,7 +8,8 @@ from apps.engine.programs.catalog import DbtProject, Programs
 from tests.support.programs import find_program
 
 PROJECT = {
-    "dbt_project.yml": "name: shop\nprofile: shop\nmodels: {shop: {+materialized: table}}",
+    "dbt_project.yml": "name: shop\nprofile: shop\nmodels: {shop: {+materialized: table}}\n"
+    "flags: {log_level: error}",
     "seeds/regions.csv": "id,name\n1,north\n2,south\n",
     "models/cleaned.sql": "{{ config(materialized='ephemeral') }} SELECT * FROM {{ source('raw', 'sales') }}",
     "models/orders.sql": "SELECT id, amount, $${{ var('note', '') }}$$ AS note FROM {{ ref('cleaned') }}",
@@ -36,6 +37,7 @@ options = dict(one[2:].split("=", 1) for one in sys.argv if one.startswith("--")
 scratch = pathlib.Path(options["target-path"]).parent
 files = {{path.name: path.read_text() for path in scratch.iterdir()}}
 pathlib.Path("seen.json").write_text(json.dumps([sys.argv[1:], dict(os.environ), files]))
+print("line\\n" * int(os.environ.get("LINES", 0)))
 shutil.copytree("left", scratch, dirs_exist_ok=True)
 sys.exit(int(pathlib.Path("exit").read_text()))
 """
@@ -76,7 +78,7 @@ def make_artifacts(*nodes, database="dw"):
                 "database": database,
                 "schema": "s",
                 "alias": name,
-                "relation_name": name,
+                "relation_name": f'"{database}"."s"."{name}"',
             }
         if status:
             message = "Database Error in model x (x.sql)\n  bad value “4111”" if status == "error" else None

@@ -172,8 +172,11 @@ def _read_resource(unique_id: str, node: Any) -> Resource:
         name += f".v{version}"
     needs = [one for one in _get(node, list, "depends_on", "nodes") or () if isinstance(one, str)]
     schema, table = _text(node, "schema"), _text(node, "identifier") or _text(node, "alias")
-    has_table = schema and table and _text(node, "relation_name")
-    relation = (_text(node, "database"), schema, table) if has_table else None
+    relation = None
+    if schema and table and (in_sql := _text(node, "relation_name")):
+        # A project can turn `quoting` off, and PostgreSQL then folds the name.
+        schema = schema if f'"{schema}".' in in_sql else schema.lower()
+        relation = _text(node, "database"), schema, table if in_sql.endswith('"') else table.lower()
     return Resource(name, tuple(dict.fromkeys(needs)), relation)
 
 

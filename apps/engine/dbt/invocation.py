@@ -23,6 +23,8 @@ PASSWORD = f"{SECRET_PREFIX}_TOWPATH_PASSWORD"
 JINJA = re.compile(r"\{[{%#]|\{\Z")
 NO_FILE = f"{os.devnull}/none"
 NO_TELEMETRY = {"DBT_SEND_ANONYMOUS_USAGE_STATS": "false", "DO_NOT_TRACK": "1"}
+# A line as each node starts and ends, whatever the project's `flags` say. The site's environment outranks it.
+PROGRESS_LOG = {"DBT_LOG_LEVEL": "info", "DBT_LOG_FORMAT": "text", "DBT_DEBUG": "false"}
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ def prepare_environment(
     environment: Mapping[str, str], project: DbtProject, target: Target | None, scratch: Path
 ) -> dict[str, str]:
     """Return dbt's environment. With a target, also write the profile, which holds no text of a tenant's."""
-    variables = {"DBT_VERSION_CHECK": "false", **environment, **NO_TELEMETRY}
+    variables = {**PROGRESS_LOG, **environment, **NO_TELEMETRY}
     if target is None:
         return variables
     endpoint = target.endpoint

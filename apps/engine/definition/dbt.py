@@ -13,7 +13,6 @@ MAX_THREADS = 32
 MAX_SELECTORS = 100
 MAX_SELECTOR_LENGTH = 1000
 MAX_VARS_LENGTH = 20_000
-BUILDING = ("build", "run", "seed", "snapshot")
 REFRESHING = ("build", "run", "seed")
 # With no leading dash it cannot be an option, and with no leading slash or .. a path stays in the project.
 SELECTOR = re.compile(r"(?![-/])(?!.*(\.\.|[:,+@]/))[\w@+*?\[\].:,/-]+")

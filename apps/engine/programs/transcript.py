@@ -15,8 +15,8 @@ TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 
 
 class Transcript:
-    def __init__(self, monitor: Monitor, mask: Callable[[str], str]) -> None:
-        self.monitor, self.mask = monitor, mask
+    def __init__(self, monitor: Monitor, mask: Callable[[str], str], head: int = HEAD_LINES) -> None:
+        self.monitor, self.mask, self.head = monitor, mask, head
         self.lines = 0
         self.unfinished = b""
         self.tail: deque[bytes] = deque(maxlen=TAIL_LINES)
@@ -26,11 +26,11 @@ class Transcript:
         self.unfinished = rest[:HELD_BYTES]
         for line in filter(bytes.strip, lines):
             self.lines += 1
-            (self._log if self.lines <= HEAD_LINES else self.tail.append)(line[:HELD_BYTES])
+            (self._log if self.lines <= self.head else self.tail.append)(line[:HELD_BYTES])
 
     def close(self) -> None:
         self.add(b"\n")
-        if (left_out := self.lines - HEAD_LINES - TAIL_LINES) > 0:
+        if (left_out := self.lines - self.head - TAIL_LINES) > 0:
             self.monitor.log(f"{left_out:,} lines of output are left out here.")
         for line in self.tail:
             self._log(line)

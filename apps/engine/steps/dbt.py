@@ -13,7 +13,7 @@ from apps.engine.connectors.postgresql.database import PostgreSQL
 from apps.engine.dbt.artifacts import Artifacts, read_artifacts
 from apps.engine.dbt.invocation import Target, build_command, check_step, prepare_environment
 from apps.engine.dbt.reports import BUILT, make_reports, shorten, summarise
-from apps.engine.definition.dbt import BUILDING, DbtSpec
+from apps.engine.definition.dbt import DbtSpec
 from apps.engine.errors import StepError, Stopped, cite
 from apps.engine.job import Job, Report, Result, Table
 from apps.engine.monitor import Monitor
@@ -21,6 +21,7 @@ from apps.engine.programs.catalog import DbtProject
 from apps.engine.steps import program
 
 END_SESSIONS_SECONDS = 3
+LIVE_LINES = 50_000  # dbt prints two for each node
 
 
 def find_tables(spec: DbtSpec, job: Job) -> list[Table]:
@@ -29,7 +30,8 @@ def find_tables(spec: DbtSpec, job: Job) -> list[Table]:
         return program.find_tables(spec, job)
     with _connect(spec, job, job.monitor) as database:
         tables = [database.identify(name) for name in spec.writes]
-        if spec.command in BUILDING:
+        # Tests need it too: a build drops views as it goes, and `store_failures` writes tables.
+        if spec.command != "source freshness":
             schema = _find_schema(spec, database)
             key = f"dbt:{database.identify_server()}/{schema}/{spec.project}"
             tables.append(Table(key, f"{spec.connection}: the models of {spec.project} in {schema}"))
@@ -44,7 +46,7 @@ def run(spec: DbtSpec, job: Job) -> Result:
         environment = program.make_environment(project, spec.connection, folder, job)
         environment = prepare_environment(environment, project, target, scratch)
         command = build_command(spec, project, scratch)
-        exit_code = program.supervise(command, "dbt", project, job, folder, environment)
+        exit_code = program.supervise(command, "dbt", project, job, folder, environment, head=LIVE_LINES)
         if target and exit_code:
             _end_sessions(spec, target, job)
         is_freshness = spec.command == "source freshness"
@@ -121,7 +123,8 @@ def _add_tables(
         is_here = relation and relation[0] == target.endpoint.database
         return identify(TableName(*relation[1:])) if relation and is_here else None
 
-    ran = [unique_id for unique_id, report in reports.items() if report.status != "skipped"]
+    # A unit test reads only its fixtures, and runs before its model exists.
+    ran = [key for key, one in reports.items() if one.status != "skipped" and one.kind != "unit test"]
     built = {unique_id for unique_id in ran if artifacts.results[unique_id].kind in BUILT}
     for unique_id in built:
         reports[unique_id] = replace(reports[unique_id], table=find_table(unique_id))

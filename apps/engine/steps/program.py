@@ -22,7 +22,7 @@ from apps.engine.job import Job, Table
 from apps.engine.monitor import Activity, Monitor
 from apps.engine.programs.catalog import Program
 from apps.engine.programs.environment import build_environment
-from apps.engine.programs.transcript import Transcript
+from apps.engine.programs.transcript import HEAD_LINES, Transcript
 
 REAPER = str(Path(programs.__file__).with_name("reaper.py"))
 POLL_SECONDS = 0.05
@@ -81,6 +81,7 @@ def supervise(
     environment: dict[str, str],
     *,
     files: Sequence[int] = (),
+    head: int = HEAD_LINES,
 ) -> int:
     """Log the program's output, and return its exit code once all that it started has ended."""
     monitor = job.monitor
@@ -104,7 +105,7 @@ def supervise(
         message = f"{name} cannot be started: {cause}. Ask a site admin to check how it is installed."
         raise StepError("program_failed", message) from None
     with reaper:
-        _log_output(reaper, monitor, Transcript(monitor, make_mask(program, job)))
+        _log_output(reaper, monitor, Transcript(monitor, make_mask(program, job), head))
         return reaper.wait()
 
 

@@ -61,7 +61,8 @@ def test_dbt_gets_the_choices_and_a_profile_without_the_password(postgres, postg
     holders = [name for name, value in environment.items() if postgres_server.password in value]
     assert holders == ["DBT_ENV_SECRET_TOWPATH_PASSWORD"]
     assert (environment["PGHOSTADDR"], environment["TOWPATH_DBT_SCHEMA"]) == ("127.0.0.1", "public")
-    assert environment["DBT_SEND_ANONYMOUS_USAGE_STATS"] == environment["DBT_VERSION_CHECK"] == "false"
+    assert environment["DBT_SEND_ANONYMOUS_USAGE_STATS"] == "false"
+    assert "DBT_VERSION_CHECK" not in environment  # The project's require-dbt-version holds.
     assert "client_connection_check_interval" in environment["PGOPTIONS"]
     assert not Path(options["--target-path"]).parent.exists()
 
@@ -90,7 +91,8 @@ def test_builds_of_one_project_in_one_schema_share_a_lock(steps, postgres, tmp_p
         return [one.key for one in dbt.find_tables(DbtSpec(project="shop", connection="pg", **keys), job)]
 
     assert find_keys() == find_keys(schema="public", command="seed") != find_keys(schema="other")
-    assert find_keys(command="test") == []
+    assert find_keys(command="test") == find_keys()
+    assert find_keys(command="source freshness") == []
 
 
 @pytest.mark.parametrize(

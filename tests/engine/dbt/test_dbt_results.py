@@ -91,6 +91,39 @@ def test_a_plain_success_has_outputs(steps, leave):
     )
 
 
+def test_a_large_project_keeps_all_its_progress_lines(steps, tmp_path):
+    programs = install_stand_in(tmp_path, GOOD, profiles=tmp_path, environment={"LINES": "6000"})
+    steps.do(dbt, DbtSpec(project="shop"), programs=programs)
+    assert [one.text for one in steps.job.monitor.messages].count("line") == 6000
+
+
+@pytest.mark.parametrize(
+    ("in_sql", "expected"),
+    [
+        ('"dw"."S"."Orders"', ("S", "Orders")),
+        ('"dw"."S".Orders', ("S", "orders")),
+        ("dw.S.Orders", ("s", "orders")),
+    ],
+)
+def test_a_name_that_dbt_does_not_quote_is_folded(tmp_path, in_sql, expected):
+    node = {"name": "orders", "database": "dw", "schema": "S", "alias": "Orders", "relation_name": in_sql}
+    write_files(tmp_path, GOOD | {MANIFEST: {"nodes": {"model.shop.orders": node}}})
+    found = read_artifacts(tmp_path, "run_results.json")
+    assert found.get_resource("model.shop.orders").relation == ("dw", *expected)
+
+
+def test_a_unit_test_reads_no_table(steps, postgres, tmp_path):
+    nodes = (
+        ("unit_test.u", "pass", "model.a"),
+        ("model.a", None),
+        ("test.t", "pass", "model.b"),
+        ("model.b", None),
+    )
+    programs = install_stand_in(tmp_path, make_artifacts(*nodes, database=postgres.endpoint.database))
+    steps.do(dbt, DbtSpec(project="shop", connection="pg", command="test"), programs=programs)
+    assert [table.name for table in steps.job.monitor.tables_read] == ["pg: s.b"]
+
+
 def test_ids_in_which_dbt_masked_the_password_are_ignored(steps, leave):
     log = make_log(("NodeStart", {"node_info": {"unique_id": "model.*****.orders"}}))["logs/dbt.log"]
     assert len(leave(GOOD | {"logs/dbt.log": log.replace("this run", "this *****")})) == 1

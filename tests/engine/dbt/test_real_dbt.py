@@ -87,7 +87,8 @@ def test_a_build_shows_its_nodes_and_a_restart_finishes_it(
         f"dw: acme-marts.{table}": ("marts", rows)
         for table, rows in {"regions": 2, "orders": 4, "amounts": 4, "largest": 1, "revenue": 1}.items()
     }
-    assert "Completed with 1 warning" in read_log(run)
+    for line in ("START sql table model acme-marts.revenue", "OK created sql table model acme-marts.revenue"):
+        assert line in read_log(run)
     assert set((tmp_path / "shop").rglob("*")) == files
 
 
