@@ -169,5 +169,5 @@ def _describe(row: Row, node: Node) -> str:
         return f"Waiting for {node.waits_for}"
     if node.previous_id:
         return f"{'retry' if node.is_automatic else 'restart'} of attempt {node.attempt - 1}"
-    after = f"after {', '.join(node.needs)}" if node.needs else ""
-    return node.skip_reason or ("" if node.error else node.warning) or after
+    needs = f"depends on {', '.join(node.needs)}" if node.needs else ""
+    return node.skip_reason or ("" if node.error else node.warning) or needs

@@ -43,7 +43,12 @@ def test_the_page_the_api_and_the_alert_name_the_model(install, tenant_admin):
     assert evaluate_run(run).problems["failed"] == alert
     client = client_for(tenant_admin)
     drawn = client.get(f"/t/acme/runs/{run.pk}/?view=hierarchy").text
-    for text in ("3 nodes, 1 failure", "Failures (1)", "after a", "Skipped because model &lt;b&gt; failed."):
+    for text in (
+        "3 nodes, 1 failure",
+        "Failures (1)",
+        "depends on a",
+        "Skipped because model &lt;b&gt; failed.",
+    ):
         assert text in drawn
     api = make_client(tenant_admin).get(f"/api/v1/runs/{run.pk}/nodes/").json()["results"]
     assert [(one["name"], one["kind"], one["needs"]) for one in api][-1] == ("c", "model", ["<b>"])
