@@ -24,6 +24,7 @@ from apps.connections.mask_keys import ensure_mask_key
 from apps.connections.services import add_allowance, add_site_database, may_keep_databases
 from apps.connections.uploads import save_upload
 from apps.core.errors import Refused
+from apps.execution.backfills.service import Options, start_backfill
 from apps.execution.models import RpcRequest
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
@@ -46,10 +47,11 @@ from apps.storage.services import holding_files
 from apps.tenants.models import Tenant
 from apps.workflows.agents import save_agent
 from tests.support.api import make_client
+from tests.support.backfills import finish, march
 from tests.support.cast import Warehouse, apply, connect, join, reload
 from tests.support.openlineage import make_event, send
 from tests.support.pages import add_log, add_node, add_run, client_for
-from tests.support.running import Died, lose_worker, run_now, start, work_off
+from tests.support.running import Died, lose_worker, run_now, start
 from tests.support.slots import sweep_alerts
 from tests.support.waiting import wait_for
 
@@ -88,7 +90,7 @@ SHARED = """
 AFTER = """
     name: NAME-after
     after: {workflows: [NAME-load, NAME-push]}
-    steps: [{id: tidy, sql: {connection: NAME-dw, run: SELECT 1}}]
+    steps: [{id: tidy, sql: {connection: NAME-dw, run: "SELECT :run_date"}}]
 """
 
 
@@ -106,13 +108,14 @@ def populate(name, folder, site_admin):
     Channel.objects.create(tenant=tenant, name=name, medium="email").rules.create()
     RpcRequest.objects.create(tenant_id=tenant.pk, unsaved={"name": name}, arguments={})
     AccessLog.objects.create(username=admin.user.username)
-    load, *_ = (apply(tenant, source.replace("NAME", name)) for source in (LOAD, PUSH % hosted, AFTER))
+    load, _, dated = (apply(tenant, source.replace("NAME", name)) for source in (LOAD, PUSH % hosted, AFTER))
     run = run_now(load)
     assert (run.error, run.loaded, run.failed) == ("", 1, 1)
     make_client(admin).post(
         f"/api/v1/workflows/{name}-push/listener/", f"n\n{name}\n", content_type="text/csv"
     )
-    work_off()
+    start_backfill(member=admin, workflow=dated, options=Options(march(1), march(2), every_day=True))
+    finish()
     send(admin, make_event(f"{name}-job"))
     evaluate_ended_runs()
     sweep_alerts()

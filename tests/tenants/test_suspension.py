@@ -17,9 +17,11 @@ from apps.core.errors import Refused
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.start import start_run
+from apps.execution.backfills.service import retry_backfill
 from apps.execution.triggers.schedule import find_seconds_to_next_slot, fire_schedules
 from apps.execution.worker import rpc_handlers
 from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
 from apps.execution.worker.rpc import ask
 from apps.locks.models import Lock
 from apps.ops.retention import work_on_retention
@@ -31,6 +33,7 @@ from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.workflows.models import Schedule
 from tests.support.api import make_client
+from tests.support.backfills import Daily, finish
 from tests.support.cast import apply, connect, reload
 from tests.support.openlineage import make_event, send
 from tests.support.pages import add_run, add_workflow, client_for
@@ -136,6 +139,24 @@ def test_accepted_bodies_are_kept_and_named_on_resume(transactional_db, acme, wa
         restart_run(member=operator, run=run)
         work_off()
         assert warehouse.query("SELECT n FROM pushed") == rows
+
+
+def test_a_back_fill_stops_and_can_be_resumed(transactional_db, acme, inbox, warehouse):
+    daily = Daily(acme, inbox, warehouse)
+    backfill = daily.start(1, 3)
+    work_on(claim_node("default"))  # The first day's rows land, and its second step is queued.
+
+    suspend_tenant(tenant=acme)
+    finish()
+    with pytest.raises(Refused, match="suspended"):
+        daily.start(4, 5)
+    assert resume_tenant(tenant=acme).stopped_backfills == [backfill.pk]
+    finish()
+    assert daily.loaded == [1]
+
+    retry_backfill(member=daily.member, backfill=backfill, resume=True)
+    finish()
+    assert (daily.loaded, len(warehouse.query("SELECT * FROM noted"))) == ([1, 2, 3], 3)
 
 
 def test_a_running_step_is_rolled_back_and_its_table_goes_to_another_tenant(

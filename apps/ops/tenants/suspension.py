@@ -15,11 +15,13 @@ from apps.core.db.prepared import store
 from apps.core.errors import Refused
 from apps.core.time_budget import time_budget
 from apps.execution.actions.stop import request_stop
+from apps.execution.backfills.advance import halt
 from apps.execution.triggers.schedule import MissedSlots, skip_missed_slots
 from apps.permissions import audit
 from apps.permissions.actors import Actor
 from apps.permissions.members import act_as
 from apps.permissions.models import Member
+from apps.runs.backfills import Backfill
 from apps.runs.models import Run, Trigger
 from apps.runs.status import Status
 from apps.tenants.models import Tenant
@@ -40,6 +42,7 @@ class Resumption:
     missed: list[MissedSlots]
     stopped_runs: list[int]  # oldest first
     runs_with_bodies: list[int]  # those of them that hold the body of a listener's call
+    stopped_backfills: list[int]
 
     @property
     def notes(self) -> list[str]:
@@ -50,6 +53,10 @@ class Resumption:
             notes.append(
                 f"These runs hold rows that a listener accepted: {_join(self.runs_with_bodies)}. "
                 "Restart them one at a time, oldest first, or the rows are not loaded."
+            )
+        if self.stopped_backfills:
+            notes.append(
+                f"These back-fills were stopped, and can be resumed: {_join(self.stopped_backfills)}."
             )
         return notes or ["No slot was missed, and no run was stopped."]
 
@@ -69,6 +76,8 @@ def _mark_suspended(tenant: Tenant, by: Actor) -> int:
             return 0
         # A new due time also ends a round of retention that is under way.
         store(tenant, suspended_at=now, retention_due_at=now)
+        for backfill in Backfill.objects.filter(tenant=tenant, finished_at=None):
+            halt(backfill, now, "Its tenant was suspended.")
         count = find_runs_to_stop().filter(tenant=tenant.pk).count()
         audit.record(member, "tenant.suspend", tenant.slug, stopped_runs=count)
     return count
@@ -80,13 +89,15 @@ def resume_tenant(*, tenant: Tenant, by: Actor = None) -> Resumption:
     with lock_tenant(tenant.pk) as now:
         member = _reload_as(by, tenant)
         if (since := tenant.suspended_at) is None:
-            return Resumption([], [], [])
+            return Resumption([], [], [], [])
         store(tenant, suspended_at=None, resumed_at=now, retention_due_at=now + RETENTION_GRACE)
         stopped = list(_find_stopped(tenant.pk, since).values_list("pk", "payload"))
+        backfills = Backfill.objects.filter(tenant=tenant, stopped_at__gte=since)
         result = Resumption(
             skip_missed_slots(tenant.pk, now, SKIPPED),
             [pk for pk, _ in stopped],
             [pk for pk, payload in stopped if payload],
+            list(backfills.order_by("pk").values_list("pk", flat=True)),
         )
         audit.record(member, "tenant.resume", tenant.slug, missed=" ".join(result.notes))
     return result
