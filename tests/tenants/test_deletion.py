@@ -202,9 +202,9 @@ def test_every_model_is_reached_from_a_tenant_or_is_known_to_be_the_sites():
     own = (model for model in apps.get_models() if model.__module__.startswith("apps."))
     assert {model._meta.label for model in own if model not in reached} == {
         # Deletion handles these by name.
-        "cdc.Subscription",
+        *("cdc.Subscription", "execution.RunChange"),
         # These hold nothing of a tenant but ids and hashes, which expire.
-        *("execution.RunChange", "portal.CallCount", "signin.CacheEntry", "storage.Orphan"),
+        *("portal.CallCount", "signin.CacheEntry", "storage.Orphan"),
         # These are the site's.
         *("alerts.Round", "execution.ProcessHeartbeat", "execution.SiteState", "permissions.WorkflowType"),
         *("storage.Hold", "workflows.Agent"),

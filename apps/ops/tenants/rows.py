@@ -11,7 +11,7 @@ from django.db.models.deletion import get_candidate_relations_to_delete
 
 from apps.alerts.routes import forget_tenant
 from apps.core.db.locks import lock_tenant
-from apps.execution.models import RpcRequest
+from apps.execution.models import RpcRequest, RunChange
 from apps.exports.models import Export
 from apps.permissions.models import Member
 from apps.runs.models import Run
@@ -31,6 +31,8 @@ def find_sole_users(tenant: Tenant) -> QuerySet[User]:
 
 def erase_rows(tenant: Tenant) -> Iterator[None]:
     """Delete every row that belongs to the tenant, and yield after each batch."""
+    is_own = Exists(Run.objects.filter(pk=OuterRef("run_id"), tenant=tenant))
+    yield from _erase(tenant, RunChange.objects.filter(is_own))
     # Most rows are reached through these two by an index, and only through them.
     for model in (Run, Workflow):
         yield from _erase(tenant, model.objects.filter(tenant=tenant))
