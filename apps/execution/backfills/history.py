@@ -43,10 +43,11 @@ def read_history(
     runs = Run.objects.restrict(member) if member else Run.objects.all()
     nodes = Node.objects.restrict(member) if member else Node.objects.all()
     dated = {"workflow": workflow, "for_date__range": (first, last)}
-    calls = _find_calls(nodes.filter(callee__workflow=workflow)).filter(day__range=(str(first), str(last)))
+    given = Coalesce(KT("context__call_date"), Cast("run__for_date", TextField()), output_field=TextField())
+    nodes = nodes.alias(day=given).filter(callee__workflow=workflow, day__range=(str(first), str(last)))
     found = [
         *_summarise_runs(runs.filter(**dated), traits),
-        *(_describe_call(call, traits) for call in calls),
+        *(_describe_call(call, traits) for call in _find_calls(nodes)),
         *(
             (one.for_date, Attempt(one.run_id, one.status, one.finished_at, one.work_key, is_deleted=True))
             for one in DeletedRun.objects.filter(**dated)
@@ -106,12 +107,14 @@ def remember_days(run_ids: Sequence[int]) -> None:
             for day, attempt in _summarise_runs(runs.filter(pk=run.pk), traits):
                 _remember(run.workflow, day, attempt)
     for call in _find_calls(Node.objects.filter(run__in=run_ids, kind=Kind.WORKFLOW, callee__isnull=False)):
-        traits = call.callee and find_if_dated(call.callee.workflow)
+        traits = find_if_dated(call.callee.workflow) if call.callee else None
         if call.callee and traits and (call.status not in UNFINISHED or has_left_work(call.run, call)):
             _remember(call.callee.workflow, *_describe_call(call, traits))
 
 
 def _remember(workflow: Workflow, day: date | None, attempt: Attempt) -> None:
+    if attempt.finished_at is None:  # Only a run that has ended is deleted.
+        return
     like = {"workflow": workflow, "for_date": day, "work_key": attempt.work_key, "status": attempt.status}
     if not DeletedRun.objects.filter(**like, run_id__gt=attempt.run_id).exists():
         DeletedRun.objects.filter(**like).delete()
@@ -144,8 +147,7 @@ def _find_old_key(run_id: int) -> str:
 def _find_calls(nodes: QuerySet[Node]) -> QuerySet[Node]:
     loading = Q(run__scope__in=[Scope.WORKFLOW, Scope.SINGLE_NODE], run__window__isnull=True)
     calls = nodes.filter(loading, Q(is_current=True) | Q(status__in=SUCCEEDED), run__undone_at=None)
-    day = Coalesce(KT("context__call_date"), Cast("run__for_date", TextField()), output_field=TextField())
-    return calls.alias(day=day).select_related("run", "callee__workflow__version")
+    return calls.select_related("run", "callee__workflow__version")
 
 
 def _describe_call(call: Node, traits: Traits) -> tuple[date, Attempt]:

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 from apps.execution.backfills.service import Options, start_backfill
 from apps.execution.scheduler import tick
@@ -31,17 +32,22 @@ def name_days(first, last):
     return [str(march(day)) for day in range(first, last + 1)]
 
 
+def schedule_until(condition):
+    """Be the scheduler. A tick on every poll would take the CPU from the worker."""
+    wait_for(lambda: tick() or condition() or time.sleep(0.3), timeout=120)
+
+
 def test_a_month_with_a_failed_day_and_a_killed_worker_is_there_once(
     acme, depot, start_worker, portal_command
 ):
     workflow, options = apply(acme, DAILY), Options(march(1), march(31), parallel=2)
     worker = start_worker("--concurrency", 1, TOWPATH_LEASE_SECONDS=2)
     backfill = start_backfill(member=command_line_member(acme), workflow=workflow, options=options)
-    wait_for(lambda: tick() or depot.list_sessions("advisory"), timeout=60)
+    schedule_until(lambda: depot.list_sessions("advisory"))
     worker.kill()
     depot.open_gate()
     start_worker("--concurrency", 1)
-    wait_for(lambda: tick() or not reload(backfill).is_active, timeout=120)
+    schedule_until(lambda: not reload(backfill).is_active)
 
     assert Node.objects.filter(error_code="worker_lost", run__for_date=march(9)).exists()
     assert [run.for_date for run in Run.objects.exclude(status="success")] == [march(20)]
