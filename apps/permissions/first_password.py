@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 from django.contrib.auth.hashers import UNUSABLE_PASSWORD_PREFIX
 from django.contrib.auth.models import User
-from django.contrib.auth.password_validation import validate_password
-from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.urls import reverse
 
@@ -15,7 +13,7 @@ from apps.core.mail import make_link, send_mail
 from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.actors import Actor
-from apps.permissions.users import change_user, record_password_change
+from apps.permissions.users import change_user, check_username, record_password_change
 
 # It tells these accounts from those whose password a site admin has taken away.
 AWAITED = f"{UNUSABLE_PASSWORD_PREFIX}awaited:"
@@ -26,18 +24,10 @@ def awaits_password(user: User) -> bool:
     return user.password.startswith(AWAITED) and user.last_login is None
 
 
-def check_new_password(password: str) -> None:
-    try:
-        validate_password(password)
-    except ValidationError as error:
-        raise Invalid(" ".join(error.messages)) from None
-
-
 @transaction.atomic
 def add_account(*, username: str, email: str | None, password_hash: str | None, by: Actor) -> User:
     """Add an account. Without a password, its owner chooses one by mail, or uses single sign-on."""
-    if other := User.objects.filter(username__iexact=username).first():
-        raise Invalid(f"There is a user named {other} already. Spell the name so, or choose another.")
+    check_username(username)
     user = User(
         username=username, email=email or "", password=password_hash or AWAITED + secrets.token_hex(16)
     )

@@ -46,7 +46,10 @@ def require_another_admin(member: Member, *, without: User) -> None:
 @contextmanager
 def report_lost_admins(tenants: Iterable[Tenant]) -> Iterator[list[str]]:
     """Yield a list that, after the block, has a warning for each tenant that lost its last working admin."""
-    admins = find_working_admins().filter(tenant__in=list(tenants))
+    if not (tenants := list(tenants)):
+        yield []
+        return
+    admins = find_working_admins().filter(tenant__in=tenants)
     before = set(admins.values_list("tenant__slug", flat=True))
     warnings: list[str] = []
     yield warnings

@@ -19,8 +19,8 @@ from apps.permissions.tokens import list_site_tokens, revoke_site_token
 @transaction.atomic
 def add_user(*, by: Actor, username: str, password: str, email: str = "", is_superuser: bool = False) -> User:
     username = User.normalize_username(username)
-    _check_username(username)
-    _check_password(password)
+    check_username(username)
+    check_new_password(password)
     user = create_user(username=username, password=password, email=email, site_admin=is_superuser)
     _record(by, "user.add", user)
     return user
@@ -45,7 +45,7 @@ def change_user(*, by: Actor, user: User, **fields: Any) -> User:
     for name in changed:
         setattr(user, name, fields[name])
     if "username" in changed:
-        _check_username(User.normalize_username(user.username), user)
+        check_username(User.normalize_username(user.username), user)
     user.is_staff = user.is_superuser
     validate_and_save(user, exclude=["password"])
     _record(by, "user.change", user, fields=changed)
@@ -60,7 +60,7 @@ def change_user(*, by: Actor, user: User, **fields: Any) -> User:
 def set_password(*, by: Actor, user: User, password: str | None) -> None:
     """Set a password, which ends the user's sessions. None takes it away, and leaves only single sign-on."""
     if password is not None:
-        _check_password(password)
+        check_new_password(password)
     user.set_password(password)
     user.save(update_fields=["password"])
     record_password_change(by=by, user=user)
@@ -70,13 +70,13 @@ def record_password_change(*, by: Actor, user: User) -> None:
     _record(by, "user.change", user, fields=["password"])
 
 
-def _check_username(username: str, user: User | None = None) -> None:
+def check_username(username: str, user: User | None = None) -> None:
     others = User.objects.exclude(pk=user.pk) if user else User.objects.all()
     if other := others.filter(username__iexact=username).first():
         raise Invalid(f"There is already a user named {other}.")
 
 
-def _check_password(password: str) -> None:
+def check_new_password(password: str) -> None:
     try:
         validate_password(password)
     except ValidationError as error:

@@ -35,6 +35,12 @@ def read_secrets(slug, name):
 
 
 @pytest.fixture
+def mails(settings, mailoutbox):
+    settings.TOWPATH_MAIL, settings.TOWPATH_URL = {"EMAIL_PORT": 1}, "http://testserver"
+    return mailoutbox
+
+
+@pytest.fixture
 def provision(db, tmp_path, monkeypatch):
     """Run the command on a text, and return all that it prints. That never holds the secret."""
     monkeypatch.chdir(tmp_path)

@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 from django.contrib.auth.models import User
 
 from tests.provision.conftest import SECRET
@@ -12,12 +11,6 @@ from tests.support.mail import serve_mail
 MEMBER = "tenants: {acme: {members: {ada: admin}}}\n"
 WITH_EMAIL = MEMBER + "users: {ada: {email: ada@example.com}}"
 WITH_PASSWORD = MEMBER + "users: {ada: {initial_password_env: SHOP_PASSWORD}}"
-
-
-@pytest.fixture
-def mails(settings, mailoutbox):
-    settings.TOWPATH_MAIL, settings.TOWPATH_URL = {"EMAIL_PORT": 1}, "http://testserver"
-    return mailoutbox
 
 
 def test_a_new_user_is_mailed_once_and_chooses_a_password(provision, mails, client):
@@ -65,3 +58,13 @@ def test_an_existing_account_keeps_its_password_and_its_other_tenants_are_named(
 
     assert "ada is an existing account, which is also in: globex." in provision(WITH_PASSWORD)
     assert find_by_password("ada", PASSWORD)
+
+
+def test_a_namesake_is_not_handed_the_account_of_another_tenants_member(provision, globex):
+    join(globex, "ada", "admin")
+
+    assert "ada is a member of globex, and the file would change" in provision(WITH_EMAIL, expect=1)
+    assert not User.objects.filter(email="ada@example.com").exists()
+
+    listed_in_both = WITH_EMAIL.replace("acme:", "acme: {members: {ada: viewer}}, globex:")
+    assert "user ada: updated (email" in provision(listed_in_both)

@@ -16,6 +16,8 @@ from apps.connections.models import Connection
 from apps.ops.provision import service
 from apps.ops.provision.inputs import RequestInputs
 from apps.ops.provision.problems import InvalidFile
+from apps.ops.tenants.deletion import delete_tenant
+from apps.ops.tenants.suspension import suspend_tenant
 from apps.permissions.models import AuditEvent, Member
 from apps.permissions.provision import create_user
 from apps.tenants.models import Tenant
@@ -211,6 +213,25 @@ def test_an_admin_is_pruned_only_once_the_next_can_sign_in(provision, acme):
     assert "left with no admin" in provision(text.replace("admin", "viewer"))
 
 
+def test_a_suspended_tenant_is_changed_and_a_deleted_one_does_not_start_again(provision):
+    Path("ask.yaml").write_text(ASK)
+    text = ACME + "        workflows: ask.yaml\n"
+    provision(ACME)
+    acme = Tenant.objects.get()
+
+    suspend_tenant(tenant=acme)
+    assert "workflow ask: created\nacme: The tenant acme is suspended." in provision(text)
+    assert Tenant.objects.get().suspended_at
+
+    assert not delete_tenant(tenant=acme, slug="acme", seconds=0)
+    assert "is being deleted. Take it out of the file." in provision(text, expect=1)
+
+    assert delete_tenant(tenant=acme, slug="acme", seconds=60)
+    assert "run `towpath tenant add acme` first" in provision(text, expect=1)
+    assert not Tenant.objects.exists()
+    assert "An earlier tenant acme was deleted. This one starts empty." in provision(ACME)
+
+
 def test_a_connection_of_an_unfinished_run_is_not_pruned(provision, acme):
     connect(acme, "shop", SHOP)
     start(apply(acme, ASK))
@@ -257,30 +278,34 @@ def test_hosts_are_looked_up_once_and_outside_transactions(provision, monkeypatc
 
 
 def test_a_file_that_matches_takes_no_lock_and_few_statements(provision, django_assert_max_num_queries):
-    provision(ACME)
+    text = ACME.replace("tenants:\n      acme:", "defaults:") + "    tenants: {a: , b: , c: , d: }"
+    provision(text)
 
-    with django_assert_max_num_queries(12) as statements:
-        service.provision(text=ACME, inputs=RequestInputs({"SHOP_PASSWORD": SECRET}))
+    with django_assert_max_num_queries(11) as statements:
+        service.provision(text=text, inputs=RequestInputs({"SHOP_PASSWORD": SECRET}))
 
     assert all(one["sql"].startswith("SELECT") and " FOR " not in one["sql"] for one in statements)
 
 
 @pytest.mark.usefixtures("one_tenant_a_transaction")
 def test_others_can_write_between_tenants_and_a_late_refusal_leaves_tenants_whole(
-    transactional_db, monkeypatch
+    transactional_db, monkeypatch, mails
 ):
     def write_meanwhile(*arguments):
         if Tenant.objects.filter(slug="a").exists():
+            assert [mail.to for mail in mails] == [["al@example.com"]]  # A kill here must not lose it.
             in_background(lambda: create_user(username="Bo", password="-")).result(30)
         return lock(*arguments)
 
+    text = "tenants: {a: {members: {al: admin}}, b: {members: {bo: admin}}}\n"
+    text += "users: {al: {email: al@example.com}}"
     lock = service.lock
     monkeypatch.setattr(service, "lock", write_meanwhile)
 
     with pytest.raises(
-        InvalidFile, match=r"Only these tenants were saved: a\.\nLine 1: There is a user named Bo"
+        InvalidFile, match=r"Only these tenants were saved: a\.\nLine 1: There is already a user named Bo"
     ):
-        service.provision(text="tenants: {a: , b: {members: {bo: admin}}}", inputs=RequestInputs())
+        service.provision(text=text, inputs=RequestInputs())
 
     assert [tenant.slug for tenant in Tenant.objects.all()] == ["a"]
 

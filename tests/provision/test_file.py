@@ -39,6 +39,7 @@ def test_other_ways_to_save_the_file_mean_the_same(provision):
 
 def test_names_that_look_like_flags_or_numbers_stay_as_typed(provision):
     provision("tenants: {no: {name: on, members: {007: admin, null: viewer}}, 2024: {name: 1.10}, true: }")
+    assert "tenant agents: would be" in provision("tenants: {agents: {name: Agents}}", "--check", expect=1)
 
     assert dict(Tenant.objects.values_list("slug", "name")) == {"no": "on", "2024": "1.10", "true": "true"}
     assert set(map(str, Member.objects.all())) == {"007", "null"}
@@ -177,6 +178,9 @@ MISTAKES = {
     "secret as a tag": (in_shop("password: !Tiller "), "`password` is empty"),
     "secret as a variable": (in_shop("password_env: Tiller!"), "takes the name of a variable"),
     "secret as a path": (in_shop('password_file: "a\\nTiller"'), "takes the path of a file"),
+    "secret from the shell": (in_shop("password: '${Tiller}'"), "not filled in. Use `password_env`"),
+    "secret without _env": (in_shop("password: $(TENANT)_Tiller"), "not filled in. Use `password_env`"),
+    "key beside its tenant": (in_acme("name: Acme\n  connections:"), ":4: `connections` stands where"),
     "url as a name": (in_acme("connections: {'mysql://a:Tiller@h/d'}"), "This cannot be a name"),
     "url as a recipient": ("channels: {a: {recipients: 'https://h/Tiller'}}", "A URL goes in `url`"),
     "url alone": (in_acme("connections: {shop: 'mysql://a:Tiller@h/d'}"), "such as `{url: value}`"),

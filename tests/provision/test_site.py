@@ -90,7 +90,7 @@ def test_a_wrong_line_of_secrets_is_not_quoted(site_admin, line, words):
     assert "Tiller" not in answer
 
 
-def test_a_file_is_pasted_checked_and_applied_in_a_browser(live_server, page, site_admin):
+def test_a_file_is_pasted_checked_and_applied_in_a_browser(live_server, page, page_problems, site_admin):
     sign_in(page, live_server.url + PAGE, site_admin)
     page.get_by_label("File", exact=True).fill(ACME)
     page.get_by_label("Secrets").fill(f"SHOP_PASSWORD={SECRET}")
@@ -98,8 +98,17 @@ def test_a_file_is_pasted_checked_and_applied_in_a_browser(live_server, page, si
     page.get_by_role("button", name="Show the difference").click()
     page.get_by_text("acme: connection shop: would be created").wait_for()
     assert not Tenant.objects.exists()
+    assert page.get_by_text("No answer came").is_hidden()
+
+    page.route(f"**{PAGE}", lambda route: route.fulfill(status=504), times=1)  # as a proxy gives up
+    page.get_by_role("button", name="Apply").click()
+    page.get_by_text("No answer came").wait_for()
+    assert page.get_by_text("would be created").first.is_hidden()
+    page.get_by_role("button", name="Show the difference").click()
     page.get_by_role("button", name="Apply").click()
     page.get_by_text("Saved 4 changes.").wait_for()
+    assert all("504" in one for one in page_problems)
+    page_problems.clear()
 
     assert read_secrets("acme", "shop") == {"password": SECRET}
     assert "Tiller" not in page.content()

@@ -10,21 +10,23 @@ from apps.core.errors import Invalid
 from apps.core.mail import can_mail
 from apps.engine.definition.document import Location
 from apps.ops.provision.changes import Mode, Outcome, Request, compare
+from apps.ops.provision.problems import name_some
 from apps.ops.provision.spec import UserSpec
-from apps.permissions.first_password import add_account, awaits_password, check_new_password, update_account
+from apps.permissions.first_password import add_account, awaits_password, update_account
+from apps.permissions.users import check_new_password
 from apps.signin.requirements import get_provider_name
 
 # Hashing takes a third of a second, which a rehearsal need not spend.
 STAND_IN_HASH = "pbkdf2_sha256$1$rehearsal$"
 
 
-def provision_user(outcome: Outcome, name: str, location: Location) -> User | None:
+def provision_user(outcome: Outcome, name: str, location: Location, user: User | None = None) -> User | None:
     """Return the account of this name, made or changed as the file says, or None if that is refused."""
     request = outcome.request
     listed = request.file.site.users or {}
     spec = listed.get(name, UserSpec())
     with outcome.attempt(at=("users", name) if name in listed else location):
-        user = User.objects.filter(username=name).first()
+        user = user or User.objects.filter(username=name).first()
         # In the form in which it is stored, or every run would find it changed.
         email = spec.email and User.objects.normalize_email(spec.email)
         details = compare({"email": user.email} if user else {}, {"email": email})
@@ -39,6 +41,7 @@ def provision_user(outcome: Outcome, name: str, location: Location) -> User | No
             with outcome.change("user", name, "updated" if user else "created", details, on_site=True):
                 values = {"email": email, "password_hash": password_hash}
                 if user:
+                    _refuse_namesake(outcome, user)
                     user = update_account(user=user, by=request.by, **values)
                 else:
                     user = add_account(username=name, by=request.by, **values)
@@ -49,6 +52,19 @@ def provision_user(outcome: Outcome, name: str, location: Location) -> User | No
                 outcome.to_welcome.append(user)
         return user
     return None
+
+
+def _refuse_namesake(outcome: Outcome, user: User) -> None:
+    """An address or a first password hands an account over, so the file must not mean another person."""
+    tenants = outcome.request.file.tenants
+    slugs = list(user.memberships.order_by("pk").values_list("tenant__slug", flat=True))
+    is_known = any(slug in tenants and user.username in (tenants[slug].members or ()) for slug in slugs)
+    if outcome.slug and not is_known and (slugs or user.is_superuser):
+        who = "a site admin" if user.is_superuser else f"a member of {name_some(slugs)}"
+        raise Invalid(
+            f"{user} is {who}, and the file would change how that account signs in. If this is another "
+            "person, choose another username. If not, change the account in the console first."
+        )
 
 
 def hash_passwords(request: Request, names: Iterable[str]) -> None:

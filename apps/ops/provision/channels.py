@@ -1,5 +1,7 @@
 """Provisions the alert channels and rules of a tenant, or of the site."""
 
+from collections.abc import Iterable
+
 from apps.alerts import services
 from apps.alerts.models import Channel, Medium
 from apps.core.errors import Invalid
@@ -7,8 +9,10 @@ from apps.ops.provision.changes import Outcome, compare, show
 from apps.ops.provision.spec import ChannelSpec, RuleSpec
 
 
-def provision_channels(outcome: Outcome, actor: services.Actor, specs: dict[str, ChannelSpec] | None) -> None:
-    stored = {one.name: one for one in services.list_channels(actor).prefetch_related("rules")}
+def provision_channels(
+    outcome: Outcome, actor: services.Actor, specs: dict[str, ChannelSpec] | None, present: Iterable[Channel]
+) -> None:
+    stored = {one.name: one for one in present}
     for name, spec in (specs or {}).items():
         with outcome.attempt("channels", name):
             found = stored.pop(name, None)

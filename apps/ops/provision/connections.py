@@ -17,8 +17,10 @@ from apps.workflows.connections import add_connection, change_connection, delete
 EVERY_ROLE = "all"
 
 
-def provision_allowances(outcome: Outcome, member: Member, spec: AllowancesSpec) -> None:
-    stored = {(one.kind, one.value): one for one in Allowance.objects.restrict(member).order_by("pk")}
+def provision_allowances(
+    outcome: Outcome, member: Member, spec: AllowancesSpec, present: list[Allowance]
+) -> None:
+    stored = {(one.kind, one.value): one for one in present}
     for kind, key in (Allowance.Kind.NETWORK.value, "networks"), (Allowance.Kind.FOLDER.value, "folders"):
         wanted = getattr(spec, key)
         for index, value in enumerate(wanted or ()):
@@ -33,10 +35,10 @@ def provision_allowances(outcome: Outcome, member: Member, spec: AllowancesSpec)
 
 
 def provision_connections(
-    outcome: Outcome, member: Member, specs: dict[str, ConnectionSpec]
+    outcome: Outcome, member: Member, specs: dict[str, ConnectionSpec], present: list[Connection]
 ) -> list[Connection]:
     """Add and change connections, and return those that the file does not name."""
-    stored = {one.name: one for one in Connection.objects.restrict(member)}
+    stored = {one.name: one for one in present}
     for name, spec in specs.items():
         with outcome.attempt("connections", name):
             connection = stored.pop(name, None)

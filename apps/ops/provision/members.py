@@ -7,7 +7,7 @@ from apps.ops.provision.spec import RoleSpec, TenantSpec
 from apps.permissions.last_admin import find_working_admins
 from apps.permissions.members import remove_member, set_member
 from apps.permissions.models import Member, Role
-from apps.permissions.roles import BUILT_IN_ROLES, delete_role, save_role
+from apps.permissions.roles import delete_role, save_role
 
 
 def provision_roles(outcome: Outcome, member: Member, specs: dict[str, RoleSpec]) -> None:
@@ -28,20 +28,23 @@ def provision_roles(outcome: Outcome, member: Member, specs: dict[str, RoleSpec]
             save_role(member=member, role=role, name=name, grants=new, own_runs_only=own_runs_only)
 
 
-def prune_roles(outcome: Outcome, member: Member, specs: dict[str, RoleSpec] | None) -> None:
-    for role in Role.objects.restrict(member).exclude(name__in=[*BUILT_IN_ROLES, *(specs or ())]):
+def prune_roles(
+    outcome: Outcome, member: Member, specs: dict[str, RoleSpec] | None, present: list[Role]
+) -> None:
+    for role in (one for one in present if one.name not in (specs or ())):
         reason = "members have it" if role.members.exists() else ""
         if outcome.may_remove("role", role.name, section=specs, reason=reason):
             with outcome.attempt("roles"), outcome.change("role", role.name, "removed"):
                 delete_role(member=member, role=role)
 
 
-def provision_members(outcome: Outcome, member: Member, spec: TenantSpec) -> None:
-    present = Member.objects.restrict(member).select_related("user", "role").order_by("pk")
+def provision_members(outcome: Outcome, member: Member, spec: TenantSpec, present: list[Member]) -> None:
     stored = {one.user.username: one for one in present}
     for name, role in (spec.members or {}).items():
         found = stored.pop(name, None)
-        user = provision_user(outcome, name, (*outcome.location, "members", name))
+        user = provision_user(
+            outcome, name, (*outcome.location, "members", name), found.user if found else None
+        )
         details = compare({"role": found.role.name} if found else {}, {"role": role})
         if not (user and details) or (*outcome.location, "roles", role) in outcome.request.file.skipped:
             continue
@@ -54,8 +57,7 @@ def provision_members(outcome: Outcome, member: Member, spec: TenantSpec) -> Non
             if not found and (others := _list_unforeseen_tenants(outcome, name)):
                 outcome.notes.append(f"{name} is an existing account, which is also in: {name_some(others)}.")
     for name, extra in stored.items():
-        is_needed = outcome.request.prune and _is_last_admin(extra)
-        reason = "the last admin who can sign in" if is_needed else ""
+        reason = _explain_last_admin(extra) if outcome.request.prune and extra.role.is_admin else ""
         if outcome.may_remove("member", name, section=spec.members, reason=reason):
             with outcome.change("member", name, "removed"):
                 remove_member(member=member, user=extra.user)
@@ -68,9 +70,9 @@ def _list_unforeseen_tenants(outcome: Outcome, name: str) -> list[str]:
     return [slug for slug in slugs if slug not in tenants or name not in (tenants[slug].members or ())]
 
 
-def _is_last_admin(one: Member) -> bool:
-    if not one.role.is_admin:
-        return False
-    working = find_working_admins().filter(tenant=one.tenant_id)
-    admins = working if working.exists() else Member.objects.filter(tenant=one.tenant_id, role__is_admin=True)
-    return not admins.exclude(pk=one.pk).exists()
+def _explain_last_admin(one: Member) -> str:
+    """Return why the tenant needs this admin, or "" if it has another."""
+    admins, reason = find_working_admins().filter(tenant=one.tenant_id), "the last admin who can sign in"
+    if not admins.exists():
+        admins, reason = Member.objects.filter(tenant=one.tenant_id, role__is_admin=True), "the last admin"
+    return "" if admins.exclude(pk=one.pk).exists() else reason

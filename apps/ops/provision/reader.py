@@ -31,6 +31,11 @@ E = TypeVar("E", bound=spec.Entry)
 SHAPE = "A provisioning file has `tenants:`, and under it each tenant's slug with its settings."
 SLUG = re.compile(r"[a-z0-9][a-z0-9_-]{0,49}")
 NAME = re.compile(r"(?!.*://)[^\x00-\x1f\x7f]{1,150}")  # The services have stricter rules for most.
+KEYS = {*spec.TenantSpec.model_fields, *spec.SiteSpec.model_fields}
+# What was meant to be filled in. As a password, it would replace the right one and fail at night.
+PLACEHOLDER = re.compile(
+    r"\$\{[A-Za-z_].*\}|\$\([A-Z_][\w-]*\)|\$[A-Z]+(_[A-Z0-9]+)*|\{\{.*\}\}|.*\$\(TENANT\).*"
+)
 MEMBER_SHAPE = (
     "Give each member one role, as in `members: {ada: admin}`. An email address goes under `users`."
 )
@@ -90,7 +95,10 @@ class _Reader:
         self.expander = Expander(self.document)
         expanded = {}
         for slug in written:
-            if SLUG.fullmatch(slug):
+            if slug in KEYS and not (isinstance(written[slug], dict) and "name" in written[slug]):
+                advice = "Correct its indentation or, if it is a tenant, give it a `name`."
+                self._report(("tenants", slug), f"`{slug}` stands where a tenant's slug should. {advice}")
+            elif SLUG.fullmatch(slug):
                 expanded[slug] = self.expander.expand(slug)
             else:
                 self._report(
@@ -174,6 +182,8 @@ class _Reader:
             if not text.isprintable() or not 0 < len(text) <= 500:
                 raise Invalid(f"`{key}` takes the path of a file. The text itself goes in `{name}`.")
             text = self.inputs.read_file(text).rstrip("\r\n")
+        elif name != "url" and PLACEHOLDER.fullmatch(text):
+            raise Invalid(f"A variable in `{key}` is not filled in. Use `{name}_env` or `{name}_file`.")
         if re.search(r"[\x00\ud800-\udfff]", text):
             raise Invalid(f"The value for `{key}` is not UTF-8 text.")
         if name.endswith("password") and "\n" in text:

@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
+from django.contrib.auth.models import User
 from django.core.exceptions import PermissionDenied
 from django.db import connection, transaction
 
@@ -22,14 +24,16 @@ from apps.ops.provision.changes import Change, Differs, Mode, Outcome, Request
 from apps.ops.provision.connections import list_hosts
 from apps.ops.provision.inputs import Inputs
 from apps.ops.provision.problems import Problems, name_some
-from apps.ops.provision.reader import read_file
+from apps.ops.provision.reader import ProvisioningFile, read_file
 from apps.ops.provision.site import provision_site
+from apps.ops.provision.stored import Stored, read_tenants
 from apps.ops.provision.tenants import provision_tenant
 from apps.permissions.actors import Actor, is_site_admin
 from apps.permissions.first_password import send_welcome
 from apps.tenants.models import Tenant
 from apps.workflows.confirmations import check_confirmation, fingerprint
 
+TENANTS_PER_READ = 200
 TRANSACTION_SECONDS = 0.5
 # SQLite's waiting writers poll ten times a second, and would miss a shorter gap.
 PAUSE_SECONDS = 0.11
@@ -84,7 +88,7 @@ def provision(
     matching, differing = _compare(request)
     hosts = {host for unit in differing if unit.slug for host in list_hosts(file.tenants[unit.slug])}
     with guard.look_up_ahead(hosts):
-        outcomes = list(_run_in_transactions(request, differing, Mode.REHEARSE))
+        outcomes = list(chain.from_iterable(_run_in_transactions(request, differing, Mode.REHEARSE)))
         _collect(problems, [clashes, *matching, *outcomes]).raise_if_any()
         rehearsed = _summarise(request, [*outcomes, *matching], is_saved=False)
         if check:
@@ -99,17 +103,10 @@ def provision(
 def _compare(request: Request) -> tuple[list[Outcome], list[Unit]]:
     """Return the outcomes of the units that already match the file, and the units that do not."""
     file = request.file
-    members = {name for tenant in file.tenants.values() for name in tenant.members or ()}
-    users = [name for name in file.site.users or () if name not in members]
-    units = [
-        SITE,
-        *(Unit(partial(provision_user, name=name, location=("users", name))) for name in users),
-        *(Unit(provision_tenant, slug) for slug in file.tenants),
-    ]
     matching, differing = [], list[Unit]()
-    for unit in units:
+    for unit, reading in _list_units(file):
         try:
-            outcome = unit.run(request, Mode.COMPARE)
+            outcome = reading.run(request, Mode.COMPARE)
         except Differs:
             differing.append(unit)
             continue
@@ -121,18 +118,42 @@ def _compare(request: Request) -> tuple[list[Outcome], list[Unit]]:
     return matching, differing
 
 
+def _list_units(file: ProvisioningFile) -> Iterator[tuple[Unit, Unit]]:
+    """Yield each unit, and the form of it that compares with what has been read ahead."""
+    yield SITE, SITE
+    members = {name for tenant in file.tenants.values() for name in tenant.members or ()}
+    for name in file.site.users or ():
+        if name not in members:
+            unit = Unit(partial(provision_user, name=name, location=("users", name)))
+            yield unit, unit
+    slugs = list(file.tenants)
+    for start in range(0, len(slugs), TENANTS_PER_READ):
+        found = read_tenants(some := slugs[start : start + TENANTS_PER_READ])
+        for slug in some:
+            reading = partial(provision_tenant, stored=found.get(slug, Stored()))
+            yield Unit(provision_tenant, slug), Unit(reading, slug)
+
+
 def _save(request: Request, units: Sequence[Unit]) -> tuple[list[Outcome], list[str]]:
     """Return the outcomes, and notes on any mail that could not be sent."""
     outcomes: list[Outcome] = []
+    notes: list[str] = []
+    waiting: list[User] = []
     try:
-        outcomes.extend(_run_in_transactions(request, units, Mode.SAVE))
+        for saved in _run_in_transactions(request, units, Mode.SAVE):
+            outcomes += saved
+            waiting += [user for outcome in saved for user in outcome.to_welcome]
+            # At once, since after a kill a second run would find these accounts unchanged.
+            if not notes:  # A mail server that fails is tried only once more, at the end.
+                notes, waiting = send_welcome(waiting), []
     finally:
-        # Also after a failure, since a second run would find these accounts unchanged.
-        notes = send_welcome([user for outcome in outcomes for user in outcome.to_welcome])
+        notes += send_welcome(waiting)
     return outcomes, notes
 
 
-def _run_in_transactions(request: Request, units: Sequence[Unit], mode: Mode) -> Iterator[Outcome]:
+def _run_in_transactions(request: Request, units: Sequence[Unit], mode: Mode) -> Iterator[list[Outcome]]:
+    """Yield the outcomes of each transaction, once it has ended."""
+
     @retry_on_deadlock
     def run_some(start: int) -> list[Outcome]:
         outcomes = []
@@ -157,7 +178,7 @@ def _run_in_transactions(request: Request, units: Sequence[Unit], mode: Mode) ->
     while done < len(units):
         if done and connection.vendor == "sqlite":
             time.sleep(PAUSE_SECONDS)
-        yield from (outcomes := run_some(done))
+        yield (outcomes := run_some(done))
         done += len(outcomes)
 
 

@@ -1,5 +1,6 @@
 """Provisions what belongs to no tenant: workflow types, agents and the site's alert channels."""
 
+from apps.alerts.services import list_channels
 from apps.ops.provision.changes import Mode, Outcome, compare
 from apps.ops.provision.channels import provision_channels
 from apps.permissions.models import WorkflowType
@@ -41,4 +42,4 @@ def provision_site(outcome: Outcome) -> None:
         for name in sorted(agents.keys() - {DEFAULT_AGENT}):
             outcome.may_remove("agent", name, section=site.agents, reason="`towpath agent remove` removes it")
 
-    provision_channels(outcome, by, site.channels)
+    provision_channels(outcome, by, site.channels, list_channels(by).prefetch_related("rules"))

@@ -11,6 +11,7 @@ from apps.ops.provision.connections import provision_allowances, provision_conne
 from apps.ops.provision.members import provision_members, provision_roles, prune_roles
 from apps.ops.provision.problems import name_some
 from apps.ops.provision.spec import AllowancesSpec, TenantSpec
+from apps.ops.provision.stored import Stored, read_tenants
 from apps.ops.retention import PERIODS, set_retention
 from apps.permissions.last_admin import report_lost_admins
 from apps.permissions.members import act_as
@@ -21,7 +22,6 @@ from apps.tenants.models import Tenant
 from apps.workflows.agents import set_access
 from apps.workflows.apply import FileSet, InvalidFiles, apply_files
 from apps.workflows.models import DEFAULT_AGENT, Agent, Workflow
-from apps.workflows.services import lock_definitions
 from apps.workflows.validity import get_valid_definition
 
 # Workflows are marked with this source, as by `apply --source`, so the checkout may move.
@@ -29,10 +29,12 @@ SOURCE = "provision"
 ANY_SIGN_IN = "any"
 
 
-def provision_tenant(outcome: Outcome) -> None:
+def provision_tenant(outcome: Outcome, stored: Stored | None = None) -> None:
+    """A comparison passes what it has read ahead. Otherwise the tenant is locked, and read here."""
     request, slug = outcome.request, outcome.slug
     spec = request.file.tenants[slug]
-    found = Tenant.objects.filter(slug=slug).first()
+    stored = stored or read_tenants([slug], lock=True).get(slug, Stored())
+    found = stored.tenant
     if found and found.deleting_since:
         outcome.report(outcome.location, f"{found.explain_inactive()} Take it out of the file.")
         return
@@ -42,12 +44,14 @@ def provision_tenant(outcome: Outcome) -> None:
     with report_lost_admins([found] if found and is_writing else []) as warnings:
         member = _provision_settings(outcome, found, spec)
         provision_roles(outcome, member, spec.roles or {})
-        provision_members(outcome, member, spec)
+        provision_members(outcome, member, spec, stored.members)
     outcome.notes += warnings
-    provision_allowances(outcome, member, spec.allowances or AllowancesSpec())
-    other_agents = _grant_agents(outcome, member, spec.agents or ())
-    other_connections = provision_connections(outcome, member, spec.connections or {})
-    provision_channels(outcome, member, spec.channels)
+    if not found and member.tenant.generation > 1:
+        _report_deleted(outcome)
+    provision_allowances(outcome, member, spec.allowances or AllowancesSpec(), stored.allowances)
+    other_agents = _grant_agents(outcome, member, spec.agents or (), stored.agents)
+    other_connections = provision_connections(outcome, member, spec.connections or {}, stored.connections)
+    provision_channels(outcome, member, spec.channels, stored.channels)
     # With a connection missing, the workflows would only repeat its problem.
     if (
         slug in request.file.workflows
@@ -57,7 +61,19 @@ def provision_tenant(outcome: Outcome) -> None:
         _apply_workflows(outcome, member, spec)
     prune_connections(outcome, member, other_connections, spec.connections)
     _prune_agents(outcome, member, other_agents, spec.agents)
-    prune_roles(outcome, member, spec.roles)
+    prune_roles(outcome, member, spec.roles, stored.roles)
+
+
+def _report_deleted(outcome: Outcome) -> None:
+    """A file that still lists a former customer must not start reading their data again."""
+    deleted = f"An earlier tenant {outcome.slug} was deleted."
+    if outcome.request.file.workflows.get(outcome.slug):
+        advice = (
+            f"Take it out of the file or, to start afresh, run `towpath tenant add {outcome.slug}` first."
+        )
+        outcome.report(outcome.location, f"{deleted} {advice}")
+    else:
+        outcome.notes.append(f"{deleted} This one starts empty.")
 
 
 def _provision_settings(outcome: Outcome, found: Tenant | None, spec: TenantSpec) -> Member:
@@ -67,10 +83,7 @@ def _provision_settings(outcome: Outcome, found: Tenant | None, spec: TenantSpec
     wanted |= {key: wanted[key] or "forever" for key in spec.model_fields_set.intersection(PERIODS)}
     differing = {key: value for key, value in wanted.items() if value not in (None, stored[key])}
     if found and not differing:
-        member = act_as(request.by, found)
-        if outcome.mode is not Mode.COMPARE:
-            lock_definitions(member)
-        return member
+        return act_as(request.by, found)
     details = compare(stored if found else {}, differing)
     with outcome.change("tenant", slug, "updated" if found else "created", details):
         general = {key: differing.get(key, stored[key]) for key in ("name", "time_zone", "max_running_nodes")}
@@ -83,7 +96,6 @@ def _provision_settings(outcome: Outcome, found: Tenant | None, spec: TenantSpec
                 )
         # A stand-in lets the rest of a refused tenant be checked. The problem rolls it back.
         member = act_as(request.by, tenant or create_tenant(slug=slug))
-        lock_definitions(member)
         if tenant and any(getattr(tenant, key) != value for key, value in general.items()):
             with outcome.attempt(line):
                 change_tenant(member=member, **general)
@@ -114,9 +126,11 @@ def _require_sign_in(outcome: Outcome, member: Member, requirement: str) -> None
         outcome.notes.append(f"The sign-in rule stops these API tokens: {name_some(stopped)}.")
 
 
-def _grant_agents(outcome: Outcome, member: Member, names: tuple[str, ...]) -> list[Agent]:
+def _grant_agents(
+    outcome: Outcome, member: Member, names: tuple[str, ...], present: list[Agent]
+) -> list[Agent]:
     """Let the tenant use these agents, and return the others that it may use."""
-    granted = {agent.name: agent for agent in Agent.objects.filter(tenants=member.tenant)}
+    granted = {agent.name: agent for agent in present}
     for name in dict.fromkeys(names):
         if (
             granted.pop(name, None)
