@@ -105,7 +105,7 @@ def test_more_rows_cost_no_more_queries(acme, prices, operator, tenant_admin, si
     routes = ["", "runs/", "workflows/", "workflows/prices/", f"runs/{run.pk}/", "connections/", "tokens/"]
     visits = [(client_for(operator), f"/t/acme/{route}") for route in routes]
     visits += [(client_for(tenant_admin), "/t/acme/members/")]
-    visits += [(client_for(site_admin), f"/admin/{route}") for route in ("", "members/", "connections/")]
+    visits += [(client_for(site_admin), f"/admin/{route}") for route in ("runs/", "members/", "connections/")]
 
     def add_rows(name):
         for workflow in prices, add_workflow(acme, name):
