@@ -132,6 +132,7 @@ class Schedule(models.Model):
     switched_at = models.DateTimeField(null=True)  # when it was last switched on or off
     switched_by = models.CharField(max_length=150, blank=True)
     check_at = models.DateTimeField(null=True, db_index=True)  # when to look at its inputs unprompted
+    held_since = models.DateTimeField(null=True)  # since when only loads under way have kept it from starting
 
     ownership = Ownership(tenant="workflow__tenant", type="workflow__type")
     objects = ScheduleQuerySet.as_manager()

@@ -73,6 +73,7 @@ def _record_switch(member: Member, schedule: Schedule) -> None:
 
 def restart_slots(schedule: Schedule, now: datetime) -> None:
     """Go on from now, so that no earlier slot is fired or counts as missed. The caller saves the schedule."""
+    schedule.held_since = None
     plan_next_slot(schedule, now)
     sync_slots(schedule.workflow_id, schedule, now)
 

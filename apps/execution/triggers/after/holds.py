@@ -1,5 +1,6 @@
 """Find what keeps an input from being read: a load that is under way, or one that stopped half way."""
 
+from datetime import datetime
 from typing import NamedTuple
 
 from django.db.models import Exists, OuterRef, Q
@@ -17,9 +18,12 @@ class Hold(NamedTuple):
     is_under_way: bool
 
 
-def find_hold(awaited: Input, tables: TableIndex) -> Hold | None:
+def find_hold(awaited: Input, tables: TableIndex, *, begun_by: datetime | None = None) -> Hold | None:
+    """Return what holds the input. A load under way does not if its run began after `begun_by`."""
     own = Run.objects.filter(tenant=awaited.tenant_id)
     runs, active = (some.values_list("pk", flat=True) for some in (own, own.active()))
+    if begun_by:
+        active = active.exclude(started_at__gt=begun_by)
     loads = TableLoad.objects.filter(node__run=OuterRef("pk"))
     nodes = Node.objects.filter(run=OuterRef("pk"))
     building = nodes.filter(kind="dbt", has_begun=True)  # It names its tables only when it ends.

@@ -4,6 +4,7 @@ Under the tenant's lock no run ends or starts. A run is created in the transacti
 so neither a race nor a crash can lose a start or repeat one.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -26,7 +27,7 @@ from apps.execution.models import Consumer, RunChange
 from apps.execution.outbox import find_pending
 from apps.execution.triggers.after import identify
 from apps.execution.triggers.after.arrivals import Inbox, drop_oldest, read_whole_outbox, record_refusal
-from apps.execution.triggers.after.holds import find_hold
+from apps.execution.triggers.after.holds import Hold, find_hold
 from apps.execution.triggers.schedule import BUDGET_SECONDS, INTERNAL_ERROR
 from apps.nodes.logs import log
 from apps.permissions.members import make_trusted_member
@@ -38,8 +39,11 @@ from apps.workflows.models import Arrival, Input, Schedule, Workflow
 MAX_ENTRIES = 1_000  # of the outbox, in one tick
 # The end of a run prompts a check. This is for the rest, such as an agent that is granted again.
 RECHECK = timedelta(seconds=30)
+# Loads that always overlap leave no quiet moment. Those that begin this far into a wait do not prolong it.
+MAX_OVERLAP = timedelta(hours=1)
 RUNS_NAMED = 20
 REFUSED = "start_refused"
+OVERTAKEN = "Loads of its inputs have overlapped for over an hour, so it did not wait for {} to end."
 RESTORED = "Towpath was restored from a backup, and this may have started before that. If not, use Run Now."
 
 
@@ -82,16 +86,21 @@ def _check_tenant(inbox: Inbox) -> None:
     complete = {schedule.pk: inputs for schedule, inputs in _list_complete(inbox)}
     budget = time_budget(BUDGET_SECONDS)
     for schedule in {one.schedule for one in inbox.inputs}:
-        check_at = ask_at.get(schedule.pk)
+        check_at, held_since = ask_at.get(schedule.pk), None
         inputs = complete.get(schedule.pk)
         if tenant.suspended_at or not schedule.is_enabled:
             check_at = schedule.check_at or now  # for when it is resumed
         elif inputs and next(budget, False) is False:
-            check_at = now
+            check_at, held_since = now, schedule.held_since
+        elif inputs and _is_active(schedule.workflow):
+            check_at = now + RECHECK
+        elif inputs and (holds := _list_holds(inbox, inputs, schedule.held_since)):
+            check_at = now + RECHECK
+            held_since = (schedule.held_since or now) if all(one.is_under_way for one in holds) else None
         elif inputs and not _try_to_start(inbox, tenant, schedule, inputs):
             check_at = now + RECHECK
-        if check_at != schedule.check_at:
-            store(schedule, check_at=check_at)
+        if (check_at, held_since) != (schedule.check_at, schedule.held_since):
+            store(schedule, check_at=check_at, held_since=held_since)
 
 
 def _list_complete(inbox: Inbox) -> Iterator[tuple[Schedule, list[Input]]]:
@@ -102,12 +111,20 @@ def _list_complete(inbox: Inbox) -> Iterator[tuple[Schedule, list[Input]]]:
     return (item for item in by_schedule.items() if all(one.pk in arrived for one in item[1]))
 
 
+def _is_active(workflow: Workflow) -> bool:
+    # Behind a back-fill it is queued at once, so that it goes before the days that have yet to begin.
+    backfills = list_backfill_runs(workflow.tenant_id, workflow.pk)
+    return find_active_run(workflow, WRITING_SCOPES, besides=backfills) is not None
+
+
+def _list_holds(inbox: Inbox, inputs: Sequence[Input], held_since: datetime | None = None) -> list[Hold]:
+    begun_by = held_since + MAX_OVERLAP if held_since else None
+    return [hold for one in inputs if (hold := find_hold(one, inbox.tables, begun_by=begun_by))]
+
+
 def _try_to_start(inbox: Inbox, tenant: Tenant, schedule: Schedule, inputs: Sequence[Input]) -> bool:
     workflow, now = schedule.workflow, inbox.now
-    # Behind a back-fill it is queued at once, so that it goes before the days that have yet to begin.
-    active = find_active_run(workflow, WRITING_SCOPES, besides=list_backfill_runs(tenant.pk, workflow.pk))
-    if active or any(find_hold(one, inbox.tables) for one in inputs):
-        return False
+    overtaken = sorted({one.run_id for one in _list_holds(inbox, inputs)}) if schedule.held_since else []
     origin, reason = _describe_origin(tenant, inputs, now), INTERNAL_ERROR
     with contained(f"start workflow {workflow.pk} after its inputs"):
         try:
@@ -115,6 +132,8 @@ def _try_to_start(inbox: Inbox, tenant: Tenant, schedule: Schedule, inputs: Sequ
                 member = make_trusted_member(tenant, Channel.SYSTEM)
                 run = start_run(member=member, workflow=workflow, trigger=Trigger.AFTER, **origin)
                 log(run.pk, None, f"New data came from {_name_runs(origin['causes'])}.")
+                if overtaken:
+                    log(run.pk, None, OVERTAKEN.format(_name_runs(overtaken)), logging.WARNING)
                 _use_up(schedule, inputs, now)
             return True
         except Refused as refusal:

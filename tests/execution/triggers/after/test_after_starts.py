@@ -1,6 +1,6 @@
 """What counts as new data, with real runs."""
 
-from datetime import date
+from datetime import date, timedelta
 
 import pytest
 
@@ -14,7 +14,7 @@ from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.permissions.members import command_line_member
 from apps.workflows.agents import save_agent
-from apps.workflows.models import Input
+from apps.workflows.models import Input, Schedule
 from tests.support.after import add, list_starts, on_table, tick, writing
 from tests.support.cast import PRICES, connect, reload
 from tests.support.running import read_log, run_now, start, wait_until_ended, work_off
@@ -136,6 +136,31 @@ def test_a_load_that_is_under_way_holds_its_table(acme, drop, warehouse):
     assert [list_starts(one) for one in waiting] == [[], []]
     work_off()
     assert [[run.causes for run in list_starts(one)] for one in waiting] == [[[first.pk, second.pk]]] * 2
+
+
+def test_loads_that_always_overlap_hold_a_start_for_a_limited_time(acme, warehouse, monkeypatch):
+    warehouse.query("CREATE TABLE gate (a)")
+    loader = add(acme, "loader", steps=f"{writing('prices')}, {GATE}")
+    report = add(acme, "report", on_table("prices"))
+    first = run_now(loader)
+    second = start(loader)
+    work_on(claim_node("default"))
+    assert list_starts(report) == []
+
+    monkeypatch.setattr("apps.execution.triggers.after.start.MAX_OVERLAP", timedelta())
+    Schedule.objects.update(check_at=first.queued_at)
+    assert list_starts(report) == []  # A load that had begun in time is waited for, however long it takes.
+
+    work_off()
+    third = start(loader)
+    work_on(claim_node("default"))
+    [run] = list_starts(report)
+    assert run.causes == [first.pk, second.pk]
+    assert f"did not wait for run {third.pk} to end" in read_log(run)
+    assert Schedule.objects.get().held_since is None
+
+    work_off()
+    assert list_starts(report)[1].causes == [third.pk]
 
 
 def test_a_nested_workflow_counts_once_the_run_around_it_has_succeeded(acme, drop, warehouse):
