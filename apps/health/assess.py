@@ -17,6 +17,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.verification.models import Verification
+from apps.workflows.after.waits import explain_waits
 from apps.workflows.freshness import GRACE, OUTDATED, plan
 from apps.workflows.models import Freshness, LastOutcome, Limit, Schedule, Workflow
 
@@ -149,13 +150,14 @@ def explain_stale(scope: Q, now: datetime) -> dict[int, tuple[str, int | None]]:
     ids = [facts.workflow for facts in suspects if facts.planned_in != facts.time_zone]
     outdated = Freshness.objects.select_related("workflow__tenant").in_bulk(ids)
     active = _find_active(scope) if suspects else {}
+    waits = explain_waits(rows.values("workflow")) if any(facts.is_after for facts in suspects) else {}
     found = {}
     for facts in suspects:
         if row := outdated.get(facts.workflow):
             plan(row)
             facts = facts._replace(stale_at=row.stale_at, limit=row.limit, due_slot=row.due_slot)
         if _is_stale(facts, now):
-            cause, run = _find_cause(facts, active.get(facts.workflow), now)
+            cause, run = _find_cause(facts, active.get(facts.workflow), waits.get(facts.workflow), now)
             found[facts.workflow] = f"{reasons.explain_limit(facts)} {cause}".strip(), run
     return found
 
@@ -168,7 +170,7 @@ def _is_stale(facts: reasons.Facts, now: datetime) -> bool:
 
 
 def _find_cause(
-    facts: reasons.Facts, active: tuple[int, str, str] | None, now: datetime
+    facts: reasons.Facts, active: tuple[int, str, str] | None, wait: str | None, now: datetime
 ) -> tuple[str, int | None]:
     run = facts.last_run if facts.refusal is not None else None
     if active:
@@ -180,10 +182,10 @@ def _find_cause(
     if facts.next_slot and facts.next_slot < now - GRACE:
         return reasons.NO_SCHEDULER, None
     if facts.is_after and facts.last_outcome in ("", LastOutcome.NEW_DATA):
-        return reasons.NO_INPUT, None
+        return wait or reasons.HELD, None
     if facts.last_outcome == LastOutcome.NEW_DATA:
         return reasons.NO_RUN_SINCE, None
-    return f"{reasons.LAST_RUN[facts.last_outcome]} {facts.refusal or ''}", run
+    return f"{reasons.LAST_RUN[facts.last_outcome]} {facts.refusal or wait or ''}", run
 
 
 def _find_active(scope: Q) -> dict[int, tuple[int, str, str]]:

@@ -22,6 +22,7 @@ from apps.workflows.freshness import replan_outdated
 from apps.workflows.models import Freshness, Schedule, Version, Workflow
 from apps.workflows.schedules import switch_schedule
 from tests.support import stack
+from tests.support.after import add, deliver, tick
 from tests.support.backfills import finish
 from tests.support.cast import LOAD_PRICES, PRICES, apply, reload
 from tests.support.health import apply_with, judge
@@ -230,10 +231,17 @@ def test_a_nested_workflow_is_as_fresh_as_its_callers_run_made_it(acme, prices):
 
 
 def test_a_workflow_that_waits_for_others_says_so(acme, prices):
+    other = add(acme, "other")
     report = apply_with(
-        acme, DAILY, "after: {workflows: prices}", source=LOAD_PRICES.replace("prices", "report")
+        acme, DAILY, "after: {workflows: [prices, other]}", source=LOAD_PRICES.replace("prices", "report")
     )
-    assert judge(report, hours=27).reason.endswith("waiting for new data in what its `after` names.")
+    assert judge(report, hours=27).reason.endswith("It waits for new data from prices and 1 more.")
+
+    deliver(prices), tick()
+    assert judge(report, hours=27).reason.endswith("It waits for new data from other.")
+
+    deliver(other), deliver(prices, "failed"), tick()
+    assert "Every input has new data, but a load of one is unfinished" in judge(report, hours=27).reason
 
 
 def test_another_tools_job_is_judged_as_it_reports_in_any_order(acme):

@@ -196,7 +196,7 @@ def test_the_links_are_shown_both_ways(transactional_db, acme, viewer, tmp_path)
     pages, api = client_for(viewer), make_client(viewer)
 
     after = api.get("/api/v1/workflows/c/").json()["after"]
-    assert after["summary"] == "It waits for new data from b." == explain_waits([c.pk])[c.pk]
+    assert after["summary"] == "It waits for new data from b."
     assert [(one["state"], one["run"], one["written_by"]) for one in after["inputs"]] == [
         ("waiting", None, []),
         ("arrived", load.pk, ["a"]),
@@ -208,6 +208,7 @@ def test_the_links_are_shown_both_ways(transactional_db, acme, viewer, tmp_path)
     ]
     assert 'href="/t/acme/workflows/c/"' in pages.get(f"/t/acme/tables/{table}/").text
     assert after["summary"] in pages.get("/t/acme/workflows/c/").text
+    assert "The scheduler is not running" in pages.get("/t/acme/schedules/").text
     drawn = client_for(join(acme, "admin", "admin"))
     assert 'data-ends="after:1 work"' in drawn.get("/t/acme/workflows/c/").text
     assert 'data-ends="write starts:c"' in drawn.get("/t/acme/workflows/a/").text

@@ -72,7 +72,9 @@ class DataTransforms(Grid):
         reveal_errors(self.request.member, [one.run for one in latest.values() if one.run])
 
     def get_context(self) -> dict[str, Any]:
-        enabled = Schedule.objects.restrict(self.request.member, "view").filter(next_slot__isnull=False)
+        awaits_data = Q(is_enabled=True, inputs__isnull=False, workflow__archived_at=None)
+        schedules = Schedule.objects.restrict(self.request.member, "view")
+        enabled = schedules.filter(Q(next_slot__isnull=False) | awaits_data)
         return {
             **super().get_context(),
             "is_scheduler_missing": not is_scheduler_running() and enabled.exists(),
