@@ -155,6 +155,15 @@ def test_changed_secrets_are_updated_and_only_named(provision, everything, monke
     assert "Tiller" not in str(dump_site())
 
 
+def test_a_secret_goes_only_to_an_address_that_the_file_gives(provision, everything):
+    provision(everything)
+
+    output = provision("tenants: {acme: {connections: {shop: {password: new Tiller}}}}", expect=1)
+
+    assert "Give the `url` of the connection shop" in output
+    assert read_secrets("acme", "shop") == {"password": SECRET}
+
+
 def test_a_key_that_is_left_out_keeps_its_value_and_prunes_nothing(provision, everything):
     provision(everything)
     before = dump_site()

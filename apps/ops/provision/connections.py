@@ -92,6 +92,9 @@ def _update(outcome: Outcome, member: Member, connection: Connection, spec: Conn
     url, password = spec.url or connection.display_url, spec.password or ""
     before = services.read_endpoint(connection)
     after = services.revise_endpoint(connection, url=url, password=password, parts=spec.parts)
+    if not spec.url and after.secrets != before.secrets:
+        # Otherwise it would be sent to whatever address the tenant's members have chosen.
+        raise Invalid(f"Give the `url` of the connection {connection.name} beside its secret.")
     details = [
         *([] if before == after else compare({"url": before.display_url}, {"url": after.display_url})),
         *_compare_parts(before, after),
