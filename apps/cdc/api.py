@@ -1,5 +1,7 @@
 """Streams' lag and leftover replication slots in the site API."""
 
+from collections.abc import Sequence
+
 from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import mixins, serializers
@@ -10,6 +12,7 @@ from rest_framework.response import Response
 from apps.cdc.models import Subscription
 from apps.cdc.services import forget_leftover
 from apps.permissions.api.base import SiteViewSet
+from apps.permissions.audit import count_tenant_deletions
 from apps.ui import filters
 from apps.workflows.api.serializers import LogSerializer
 
@@ -51,16 +54,24 @@ class LeftoverSerializer(serializers.ModelSerializer[Subscription]):
         ]
 
 
+def _was_deleted(slug: str) -> bool:
+    return "\0" not in slug and count_tenant_deletions(slug) > 0
+
+
 @extend_schema_view(list=extend_schema(summary="List leftover replication slots"))
 class LeftoverViewSet(mixins.ListModelMixin, SiteViewSet):
     """Slots that no step needs, and that Towpath cannot or may not drop."""
 
     serializer_class = LeftoverSerializer
-    lists_deleted_tenants = True
     filterset_class = SubscriptionFilterSet
 
     def get_queryset(self) -> QuerySet[Subscription]:
         return Subscription.objects.leftovers()
+
+    def check_tenants(self, slugs: Sequence[str]) -> None:
+        """Accept a deleted tenant too, since a slot outlasts its tenant."""
+        with_slots = set(self.get_queryset().values_list("tenant_slug", flat=True)) if slugs else ()
+        super().check_tenants([slug for slug in slugs if slug not in with_slots and not _was_deleted(slug)])
 
     @extend_schema(
         summary="Forget a slot, and erase the credentials kept for it", request=None, responses={204: None}

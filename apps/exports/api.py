@@ -113,6 +113,8 @@ class ExportFile(APIView):
 class StartSiteExport(SiteView, StartExport):
     """Exports a list of every tenant's rows."""
 
+    has_own_filters = True
+
 
 class SiteExportDetail(SiteView, ExportDetail):
     """An export of every tenant's rows."""

@@ -174,6 +174,20 @@ class SwitchFilter(Filter):
     field_class = SwitchField
 
 
+class BooleanField(SwitchField):
+    def to_python(self, value: Any) -> Any:
+        return super().to_python(value) if value else None
+
+
+class BooleanFilter(SwitchFilter):
+    """For the API. Unlike a switch, it narrows the list when false too."""
+
+    field_class = BooleanField
+
+    def filter(self, qs: Rows, value: bool | None) -> Rows:
+        return qs if value is None else qs.filter(self.match(value))
+
+
 class RangeFilter(Filter):
     """Whole numbers, both ends included."""
 

@@ -96,15 +96,51 @@ def test_each_list_names_its_tenants_and_filters_by_them(client, add_tenant):
 
 @pytest.mark.parametrize("slug", ["", "acne", "a%00"])
 def test_a_tenant_that_does_not_exist_is_not_taken_for_all_or_none(client, acme, slug):
-    for route in "status/", "runs/", "runs/export.csv":
+    for route in "status/", "runs/", "runs/export.csv", "agents/default/runs/", "slots/":
         response = client.get(f"{SITE}{route}?tenant=acme&tenant={slug}")
         assert (response.status_code, "no tenant named" in response.json()["detail"]) == (400, True)
 
 
-def test_a_deleted_tenants_slots_can_be_found(client):
+def test_a_deleted_tenants_slots_can_be_found(client, acme):
     add_subscription(None, is_stray=True)
+    assert client.post(f"{SITE}tenants/acme/delete/", {"slug": "acme"}).status_code == 204
 
     assert pick(read_all(client, "slots/?tenant=gone"), "tenant") == ["gone"]
+    assert read_all(client, "slots/?tenant=acme") == []
+
+
+def test_a_call_that_cannot_be_narrowed_to_a_tenant_is_refused(client, both):
+    run = add_run(both[1], "failed")
+    narrowed = {f"{things}/" for things in OF_TENANTS}
+
+    for route in {*LISTS, f"runs/{run.pk}/"} - narrowed:
+        response = client.get(f"{SITE}{route}?tenant=acme")
+        assert (response.status_code, "tenant" in response.json()["detail"]) == (400, True), route
+    assert client.post(f"{SITE}runs/delete/?tenant=acme", {"ids": [run.pk]}).status_code == 400
+    assert both[1].runs.exists()
+
+
+def test_what_was_meant_for_one_tenant_is_not_done_to_the_site(client, acme):
+    channel = {"name": "theirs", "medium": "email", "recipients": ["ops@example.com"]}
+
+    response = client.post(f"{SITE}alert-channels/", channel, headers={"Towpath-Tenant": "acme"})
+
+    assert (response.status_code, "Leave out site/" in response.json()["detail"]) == (400, True)
+    assert not Channel.objects.exists()
+
+
+def test_false_narrows_a_list_as_true_does(client, both):
+    join(both[0].tenant, "ada", "admin")
+    workflows = [apply(one.tenant, SCHEDULED % "SELECT 1") for one in both]
+    client.post(f"{SITE}schedules/switch/", {"ids": [workflows[0].pk], "enabled": True})
+
+    for word, tenants, users in (
+        ("true", ["acme"], ["site-admin"]),
+        ("false", ["globex"], ["ada"]),
+        ("", ["acme", "globex"], ["ada", "site-admin"]),
+    ):
+        assert pick(read_all(client, f"schedules/?enabled={word}"), "tenant") == tenants
+        assert pick(read_all(client, f"users/?site_admin={word}"), "username") == users
 
 
 def test_no_list_gives_a_secret(client, acme):

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
@@ -94,11 +95,12 @@ def test_a_token_stays_dead_when_its_owner_is_a_site_admin_again(site_admin, fie
 
 def test_a_token_that_it_makes_does_not_outlive_it(site_admin, acme):
     end = timezone.now() + timedelta(days=1)
-    client = make_site_client(site_admin, "acme", expires_at=end)
+    client = make_site_client(site_admin, expires_at=end)
 
-    for url in f"{SITE}tokens/", "/api/v1/tokens/":
-        assert authenticate(client.post(url, {"name": "next"}).json()["text"]).expires_at == end
-        assert client.post(url, {"name": "next", "expires_at": end + timedelta(1)}).status_code == 400
+    for url, tenant in (f"{SITE}tokens/", ""), ("/api/v1/tokens/", "acme"):
+        post = partial(client.post, url, headers={"Towpath-Tenant": tenant})
+        assert authenticate(post({"name": "next"}).json()["text"]).expires_at == end
+        assert "outlive" in post({"name": "next", "expires_at": end + timedelta(1)}).json()["detail"]
     assert pick(read_all(client, "tokens/"), "name") == ["next", "API token"]
     assert list_api_entries() == [(None, "site_token.add"), ("acme", "token.add")]
 
@@ -149,6 +151,12 @@ def test_the_header_takes_no_tenants_token_elsewhere(site_admin, tenant_admin, g
         )
         assert (own.status_code, other.status_code) == (200, 403)
         assert other.content == unknown.content
+
+
+def test_a_phone_labels_the_first_column_of_the_list(client, site_admin):
+    page = client_for(site_admin).get("/admin/tokens/").content.decode()
+
+    assert 'data-label="name">API token<' in page
 
 
 def test_its_calls_are_limited(client, settings, monkeypatch):

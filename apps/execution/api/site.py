@@ -100,7 +100,7 @@ class SiteAgentViewSet(SiteViewSet):
         parameters=describe_filters(SiteRunFilterSet),
         responses=SiteRunSerializer(many=True),
     )
-    @action(detail=True)
+    @action(detail=True, has_own_filters=True)
     def runs(self, request: Request, name: str) -> Response:
         return list_runs(
             self, Run.objects.filter(agent=self.get_object().name).exclude(status=Status.SKIPPED)

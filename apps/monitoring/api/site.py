@@ -15,6 +15,8 @@ from apps.ui.api.schema import describe_form
 
 
 class SiteMonitoringView(SiteView):
+    has_own_filters = True
+
     @extend_schema(
         summary="Get the dashboard's figures for all tenants",
         parameters=[*describe_form(DashboardForm), OffsetSerializer],

@@ -14,7 +14,7 @@ from rest_framework.views import APIView
 
 from apps.core.errors import Invalid
 from apps.permissions.actors import SiteAdmin
-from apps.permissions.api.authentication import SiteAuthentication
+from apps.permissions.api.authentication import TENANT_HEADER, SiteAuthentication
 from apps.tenants.models import Tenant
 from apps.ui.api.base import PAGE_PARAMETERS
 
@@ -27,13 +27,27 @@ class SiteView(APIView):
 
     authentication_classes = [SiteAuthentication]
     admin: SiteAdmin
-    lists_deleted_tenants = False
+    has_own_filters = False  # It reads and checks its query itself, without `filterset_class`.
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        """Refuse a call that names a tenant in a way that would be ignored, since it would act on all."""
         super().initial(request, *args, **kwargs)
-        # Otherwise an empty `tenant` would find every tenant's rows, and a mistyped one would look healthy.
-        if not self.lists_deleted_tenants:
-            require_tenants(request.query_params.getlist("tenant"))
+        if request.headers.get(TENANT_HEADER, "").strip():
+            raise Invalid(
+                f"A call under site/ is about the whole site, so it takes no {TENANT_HEADER} header. "
+                "Leave out site/ to act in that tenant, or narrow a list with ?tenant=SLUG."
+            )
+        if self.has_own_filters or self._find_filterset():
+            self.check_tenants(request.query_params.getlist("tenant"))
+        elif unknown := [key for key in request.query_params if key not in PAGE_PARAMETERS]:
+            raise Invalid(f"This call has no filters. Leave `{unknown[0][:60]}` out of its query.")
+
+    def check_tenants(self, slugs: Sequence[str]) -> None:
+        """An empty slug would find every tenant's rows, and a mistyped one would look healthy."""
+        require_tenants(slugs)
+
+    def _find_filterset(self) -> Any:
+        return getattr(self, "filterset_class", None) if getattr(self, "action", "") == "list" else None
 
     def check_throttles(self, request: Request) -> None:
         """Check the token after its call has been counted, and before any subclass's `initial` goes on."""
@@ -49,8 +63,7 @@ class SiteView(APIView):
 
     def filter_queryset(self, queryset: Any) -> Any:
         """Refuse an unknown filter, since a mistyped `tenant` would find every tenant's rows."""
-        filterset = getattr(self, "filterset_class", None)
-        if filterset is None or getattr(self, "detail", False):
+        if (filterset := self._find_filterset()) is None:
             return queryset
         return filterset(self.request.query_params, queryset).require_rows(also_known=PAGE_PARAMETERS)
 

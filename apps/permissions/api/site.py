@@ -27,7 +27,7 @@ MAX_PASSWORD_LENGTH = 1000
 class UserFilterSet(filters.FilterSet):
     q = filters.SearchFilter(fields=["username", "email"])
     username = filters.ValueListFilter(label="Username")
-    site_admin = filters.SwitchFilter("is_superuser", label="Only site admins")
+    site_admin = filters.BooleanFilter("is_superuser", label="Site admin")
 
 
 class UserSerializer(serializers.ModelSerializer[User]):

@@ -16,7 +16,6 @@ from apps.runs.api.views import describe_run
 from apps.runs.models import Run, RunQuerySet
 from apps.runs.web.filters import SiteRunFilterSet
 from apps.ui.api.base import PAGE_PARAMETERS
-from apps.ui.api.schema import describe_filters
 
 SiteRunSerializer = with_tenant(RunSerializer)
 
@@ -34,6 +33,7 @@ def list_runs(view: SiteViewSet, runs: RunQuerySet) -> Response:
 
 class SiteRunViewSet(SiteViewSet):
     serializer_class = SiteRunSerializer
+    filterset_class = SiteRunFilterSet
 
     def get_queryset(self) -> QuerySet[Run]:
         return Run.objects.select_related("tenant")
@@ -41,9 +41,7 @@ class SiteRunViewSet(SiteViewSet):
     def find_actor(self, run: Run) -> Member:
         return act_as(self.admin, run.tenant)
 
-    @extend_schema(
-        summary="List every tenant's runs, newest first", parameters=describe_filters(SiteRunFilterSet)
-    )
+    @extend_schema(summary="List every tenant's runs, newest first")
     def list(self, request: Request) -> Response:
         return list_runs(self, Run.objects.all())
 

@@ -1,5 +1,8 @@
 from django import template
+from django.contrib.admin.utils import label_for_field
+from django.contrib.admin.views.main import ChangeList
 from django.utils.html import format_html
+from django.utils.safestring import mark_safe
 
 from apps.core import formats
 
@@ -17,6 +20,15 @@ register.filter("prose", formats.format_prose)
 @register.simple_tag
 def icon(name: str) -> str:
     return format_html('<span class="tp-icon" data-icon="{}" aria-hidden="true"></span>', name)
+
+
+@register.filter
+def label_first_column(rows: str, changes: ChangeList) -> str:
+    """Correct a rendered admin list: Unfold takes a first column that is not a link for its checkboxes."""
+    if (name := changes.list_display[0]) == "action_checkbox":
+        return rows
+    label = format_html('data-label="{}"', label_for_field(name, changes.model, changes.model_admin))
+    return mark_safe(rows.replace('data-label="Select record"', label))
 
 
 def render_badge(tone: str, symbol: str, label: str) -> str:

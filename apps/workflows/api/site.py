@@ -57,13 +57,17 @@ class SiteScheduleSerializer(ScheduleSerializer):
         fields = ["id", "tenant", *ScheduleSerializer.Meta.fields]
 
 
+class ScheduleFilterSet(SiteScheduleFilterSet):
+    enabled = filters.BooleanFilter("schedule__is_enabled", label="Enabled")  # type: ignore[assignment]
+
+
 class SwitchByIdsSerializer(RunIdsSerializer, SwitchSerializer):
     pass
 
 
 class SiteScheduleViewSet(SiteViewSet):
     serializer_class = SiteScheduleSerializer
-    filterset_class = SiteScheduleFilterSet
+    filterset_class = ScheduleFilterSet
 
     def get_queryset(self) -> QuerySet[Workflow]:
         scheduled = Workflow.objects.filter(schedule__isnull=False, archived_at=None)
