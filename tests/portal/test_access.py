@@ -7,9 +7,10 @@ import pytest
 from django.contrib.auth.models import User
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
-from django.db import transaction
+from django.db import connection, transaction
 from django.http import QueryDict
 from django.test import Client
+from django.test.utils import CaptureQueriesContext
 from django.urls import URLResolver, get_resolver
 from django.utils import timezone
 from rest_framework.test import APIClient
@@ -298,9 +299,21 @@ def test_the_site_api_is_for_site_tokens(ids, acme, tenant_admin, site_admin):
 
 
 def test_a_site_token_is_a_site_admins_token_of_the_tenant_that_it_names(ids, acme, site_admin):
-    for read_only in False, True:
-        own = make_client(find_member(site_admin, acme), read_only=read_only)
-        of_site = make_site_client(site_admin, "acme", read_only=read_only)
-        for row in API:
-            expected = send(own, "/api/v1/", row, ids).status_code
-            assert send(of_site, "/api/v1/", row, ids).status_code == expected, row
+    own, of_site = make_client(find_member(site_admin, acme)), make_site_client(site_admin, "acme")
+    for row in API:
+        expected = send(own, "/api/v1/", row, ids).status_code
+        assert send(of_site, "/api/v1/", row, ids).status_code == expected, row
+
+
+def test_a_read_only_site_token_changes_nothing_in_a_tenant(ids, site_admin):
+    client, written = make_site_client(site_admin, "acme", read_only=True), {}
+    # Every call is counted, and notes that its token was used.
+    write = r'(?:INSERT INTO|UPDATE|DELETE FROM) "(?!portal_callcount|permissions_token" SET "used_at)(\w+)'
+    for row in API:
+        with CaptureQueriesContext(connection) as queries:
+            send(client, "/api/v1/", row, ids)
+        if tables := {found[1] for one in queries if (found := re.match(write, one["sql"]))}:
+            written[row[:2]] = tables
+
+    recorded = {"exports_export", "permissions_auditevent"}
+    assert written == {("GET", "runs/export.csv"): recorded, ("GET", "audit/export.csv"): recorded}
