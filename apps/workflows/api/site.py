@@ -58,7 +58,7 @@ class SiteScheduleSerializer(ScheduleSerializer):
 
 
 class ScheduleFilterSet(SiteScheduleFilterSet):
-    enabled = filters.BooleanFilter("schedule__is_enabled", label="Enabled")  # type: ignore[assignment]
+    enabled = filters.BooleanFilter("schedule__is_enabled", label="Enabled")
 
 
 class SwitchByIdsSerializer(RunIdsSerializer, SwitchSerializer):
