@@ -3,20 +3,21 @@
 It must serve 10,000 workflows within one page, so it parses no definition and builds no model for each.
 """
 
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from django.db import models
-from django.db.models import Case, Count, F, Max, Q, QuerySet, Sum, Value, When
+from django.db.models import Case, Count, F, Max, OuterRef, Q, QuerySet, Subquery, Sum, Value, When
 from django.db.models.functions import Left
 
 from apps.health import reasons
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import Status
-from apps.verification.models import Verification
+from apps.verification.models import Verification, VerificationQuerySet
 from apps.workflows.after.waits import explain_waits
 from apps.workflows.freshness import GRACE, OUTDATED, plan
 from apps.workflows.models import Freshness, LastOutcome, Limit, Schedule, Workflow
@@ -33,14 +34,13 @@ class Health(models.TextChoices):
 
 
 UNHEALTHY = (Health.FAILING, Health.STALE)
-SUSPENDED, NEVER_RUN = "suspended", "never"
-MAX_NAMED_IDS = 500
+DIFFERENCES = "differences"
+MAX_NAMED_IDS = 2_000
 
-Verdict = tuple[Health, str, int | None, str]  # with the reason, the run and the error code
+Cause = tuple[str, int | None, str]  # the reason, the run and the error code
 
 
-@dataclass(frozen=True, slots=True)
-class Assessment:
+class Assessment(NamedTuple):
     workflow_id: int
     workflow_name: str
     tenant_id: int
@@ -62,35 +62,78 @@ class Assessment:
 
 def assess(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
     """Return the health of each workflow, in the queryset's order. An archived one has none."""
-    flag = Case(
-        When(tenant__suspended_at__isnull=False, then=Value(SUSPENDED)),
-        When(freshness__ended_well_at=None, then=Value(NEVER_RUN)),
+    return explain(classify(workflows, now), now)
+
+
+def classify(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
+    """Assess in one query, leaving to `explain` the reasons of troubles and the runs of stale workflows."""
+    failures = Run.objects.unresolved().filter(workflow=OuterRef("pk"), backfill=None).order_by("-id")
+    differences = _find_differences().filter(workflow=OuterRef("pk")).order_by("-run_id")
+    is_planned = Q(freshness__time_zone=F("tenant__time_zone"))
+    unfired = Q(freshness__due_slot__lt=now - GRACE, schedule__next_slot__lte=F("freshness__due_slot"))
+    state = Case(
+        When(is_planned & (Q(freshness__stale_at__lte=now) | unfired), then=Value(Health.STALE.value)),
+        When(schedule__is_enabled=False, then=Value(Health.PAUSED.value)),
+        When(freshness__ended_well_at=None, then=Value(Health.NEVER_RUN.value)),
+        default=Value(Health.OK.value),
     )
-    fields = ("pk", "name", "tenant", "freshness__data_as_of", "freshness__last_outcome", flag)
-    rows = list(workflows.filter(archived_at=None).values_list(*fields))
-    # For many workflows, it is quicker to find all of the site's troubles than to name whose are wanted.
-    scope = Q(workflow__in=[row[0] for row in rows]) if len(rows) <= MAX_NAMED_IDS else Q()
-    troubles: dict[int, Verdict] = {
-        **{pk: (Health.PAUSED, reason, None, "") for pk, reason in _explain_paused(scope).items()},
-        **{pk: (Health.STALE, *cause, "") for pk, cause in explain_stale(scope, now).items()},
-        **{pk: (Health.FAILING, *cause) for pk, cause in _find_differences(scope).items()},
-        **{pk: (Health.FAILING, *cause) for pk, cause in _find_failures(scope).items()},
-    }
-    well = {outcome: (Health.OK, reason, None, "") for outcome, reason in reasons.LAST_RUN.items()}
-    found = []
-    verdict: Verdict
-    for pk, name, tenant, as_of, outcome, state in rows:
-        if state == SUSPENDED:
-            verdict = Health.PAUSED, reasons.SUSPENDED, None, ""
-        elif pk in troubles:
-            verdict = troubles[pk]
-        elif state == NEVER_RUN:
-            verdict = Health.NEVER_RUN, reasons.NO_SUCCESS if outcome else reasons.NEVER_RUN, None, ""
-        else:
-            verdict = well[outcome]
-        health, reason, run, code = verdict
+    rows = workflows.filter(archived_at=None).values_list(
+        *("pk", "name", "tenant", "freshness__data_as_of", "freshness__last_outcome", state),
+        Case(When(tenant__suspended_at=None, then=0), default=1),
+        Case(When(is_planned | Q(freshness=None), then=0), default=1),
+        Subquery(failures.values("pk")[:1]),
+        Case(
+            When(pk__in=_find_differences().values("workflow"), then=Subquery(differences.values("run")[:1]))
+        ),
+    )
+    healths = {health.value: health for health in Health}
+    found, outdated = [], {}
+    for pk, name, tenant, as_of, outcome, value, is_suspended, is_outdated, failed, differing in rows:
+        health, reason, run, code = healths[value], "", None, ""
+        if is_suspended:
+            health, reason = Health.PAUSED, reasons.SUSPENDED
+        elif failed or differing:
+            health, run, code = Health.FAILING, failed or differing, "" if failed else DIFFERENCES
+        elif health is Health.OK:
+            reason = reasons.LAST_RUN[outcome]
+        elif health is Health.NEVER_RUN:
+            reason = reasons.NO_SUCCESS if outcome else reasons.NEVER_RUN
+        if is_outdated and not (is_suspended or run):
+            outdated[pk] = len(found)
         found.append(Assessment(pk, name, tenant, health, reason, as_of, run, code))
+    for pk in outdated.keys() & explain_stale(_name(list(outdated)), now) if outdated else ():
+        found[outdated[pk]] = found[outdated[pk]]._replace(health=Health.STALE, reason="")
     return found
+
+
+def explain(assessments: Sequence[Assessment], now: datetime) -> list[Assessment]:
+    """Add what `classify` left out. That costs several times as much, so ask only for what is shown."""
+    kinds = defaultdict(list)
+    for one in assessments:
+        if not one.reason:
+            kinds[one.error_code or one.health].append(one)
+    causes: dict[int, Cause] = {}
+    for kind, some in kinds.items():
+        scope = _name([one.workflow_id for one in some])
+        if kind == Health.FAILING:
+            found = _explain_failures([one.run_id for one in some])
+        elif kind == Health.STALE:
+            found = {pk: (*cause, "") for pk, cause in explain_stale(scope, now).items()}
+        else:
+            found = _explain_paused(scope) if kind == Health.PAUSED else _explain_differences(scope)
+        for one in some:
+            causes[one.workflow_id] = found.get(one.workflow_id, (reasons.CHANGING, None, ""))
+    return [
+        Assessment(*one[:4], cause[0], one.data_as_of, *cause[1:])
+        if (cause := causes.get(one.workflow_id))
+        else one
+        for one in assessments
+    ]
+
+
+def _name(ids: list[int]) -> Q:
+    """For many workflows, it is quicker to find all of the site's troubles than to name whose are wanted."""
+    return Q(workflow__in=ids) if len(ids) <= MAX_NAMED_IDS else Q()
 
 
 def assess_for(member: Member, now: datetime, only: Q | None = None) -> list[Assessment]:
@@ -101,44 +144,35 @@ def assess_for(member: Member, now: datetime, only: Q | None = None) -> list[Ass
     runs = Run.objects.restrict(member).filter(pk__in={one.run_id for one in found if one.run_id})
     visible = {None, *runs.values_list("pk", flat=True)}
     hidden: dict[str, Any] = {"reason": reasons.HIDDEN, "run_id": None, "error_code": ""}
-    return [one if one.run_id in visible else replace(one, **hidden) for one in found]
+    return [one if one.run_id in visible else one._replace(**hidden) for one in found]
 
 
-def _find_failures(scope: Q) -> dict[int, tuple[str, int, str]]:
-    """Return the reason, id and error code of each workflow's newest unresolved failure."""
-    unresolved = Run.objects.unresolved().filter(scope, backfill=None).order_by()
-    newest = unresolved.values("workflow").annotate(last=Max("pk")).values("last")
-    runs = Run.objects.filter(pk__in=newest).order_by()
-    fields = (
-        "workflow",
-        "pk",
-        "error_code",
-        "status",
-        "error_step",
-        Left("error", reasons.MAX_ERROR_LENGTH + 1),
-    )
-    return {
-        workflow: (reasons.explain_failure(pk, *facts), pk, code)
-        for workflow, pk, code, *facts in runs.values_list(*fields)
-    }
+def _explain_failures(run_ids: list[int | None]) -> dict[int, Cause]:
+    error = Left("error", reasons.MAX_ERROR_LENGTH + 1)
+    runs = Run.objects.filter(pk__in=run_ids).order_by()
+    rows = runs.values_list("workflow", "pk", "error_code", "status", "error_step", error)
+    return {workflow: (reasons.explain_failure(pk, *facts), pk, code) for workflow, pk, code, *facts in rows}
 
 
-def _find_differences(scope: Q) -> dict[int, tuple[str, int, str]]:
-    """Return the same for the differences that Verify found, unless their alert was dismissed."""
-    left = Verification.objects.outstanding().filter(scope)
-    left = left.exclude(workflow__freshness__differences_dismissed_at__gte=F("verified_at"))
+def _find_differences() -> VerificationQuerySet:
+    """Return the differences that Verify found, unless their alert was dismissed."""
+    left = Verification.objects.outstanding().order_by()
+    return left.exclude(workflow__freshness__differences_dismissed_at__gte=F("verified_at"))
+
+
+def _explain_differences(scope: Q) -> dict[int, Cause]:
     figures = Max("run"), Sum("differences"), Count("identity", distinct=True)
-    sums = left.order_by().values_list("workflow").annotate(*figures)
+    sums = _find_differences().filter(scope).values_list("workflow").annotate(*figures)
     return {
-        workflow: (reasons.explain_differences(rows, tables), run, "differences")
+        workflow: (reasons.explain_differences(rows, tables), run, DIFFERENCES)
         for workflow, run, rows, tables in sums
     }
 
 
-def _explain_paused(scope: Q) -> dict[int, str]:
+def _explain_paused(scope: Q) -> dict[int, Cause]:
     fields = ("workflow", "switched_at", "switched_by", "workflow__tenant__time_zone")
     rows = Schedule.objects.filter(scope, is_enabled=False).values_list(*fields)
-    return {pk: reasons.explain_pause(*facts) for pk, *facts in rows}
+    return {pk: (reasons.explain_pause(*facts), None, "") for pk, *facts in rows}
 
 
 def explain_stale(scope: Q, now: datetime) -> dict[int, tuple[str, int | None]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from apps.core.db.locks import database_now
 from apps.health import error_text
-from apps.health.assess import Assessment, Health, assess
+from apps.health.assess import Assessment, Health, classify
 from apps.nodes.nested_workflows import NESTED_FAILED, reveal_errors
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY
@@ -97,7 +97,7 @@ def group_failures(assessments: Iterable[Assessment]) -> list[Cause]:
 
 def list_causes() -> list[Cause]:
     failed = Workflow.objects.filter(pk__in=Run.objects.unresolved().values("workflow"))
-    return group_failures(assess(failed, database_now()))
+    return group_failures(classify(failed, database_now()))
 
 
 def find_cause(cause_id: str) -> Cause | None:

@@ -6,7 +6,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from apps.core.db.locks import database_now
-from apps.health.assess import assess
+from apps.health.assess import classify
 from apps.monitoring.prometheus import make_gauge
 from apps.tenants.models import Tenant
 from apps.workflows.models import Workflow
@@ -19,7 +19,7 @@ class HealthCollector(Collector):
         slugs = dict(Tenant.objects.values_list("pk", "slug"))
         found = {
             (slugs[one.tenant_id], one.workflow_name): one
-            for one in assess(Workflow.objects.order_by(), database_now())
+            for one in classify(Workflow.objects.order_by(), database_now())
             if one.tenant_id in slugs  # unless it was added a moment ago
         }
         yield make_gauge(

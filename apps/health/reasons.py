@@ -28,6 +28,7 @@ NO_SUCCESS = "No run has succeeded yet."
 NO_RUN_SINCE = "No run has come since."
 HELD = "Every input has new data, but a load of one is unfinished, or the scheduler is down."
 NO_SCHEDULER = "Its slot was not started: the scheduler is down or behind."
+CHANGING = "Its health changed a moment ago."
 HIDDEN = "The cause is in a run that your role may not see."
 LAST_RUN: dict[str, str] = {
     "": NEVER_RUN,

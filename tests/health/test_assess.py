@@ -278,7 +278,7 @@ def test_the_queries_do_not_grow_with_the_workflows(acme, warehouse, django_asse
             "failed" if number % 2 else "queued",
             is_unresolved=number % 2,
         )
-    with django_assert_num_queries(7):
+    with django_assert_num_queries(5):
         found = assess(Workflow.objects.all(), timezone.now() + timedelta(days=2))
     assert [one.health for one in found] == ["stale", "failing"] * 3
 

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from apps.core.db.locks import database_now
-from apps.health.assess import Assessment, Health, assess
+from apps.health.assess import Assessment, Health, classify
 from apps.ui import filters
 from apps.workflows.models import Workflow
 
@@ -24,7 +24,7 @@ class HealthFilter(filters.ValueListFilter):
 
 
 def _assess_rows(rows: filters.Rows) -> list[Assessment]:
-    return assess(Workflow.objects.filter(pk__in=rows.values("pk")), database_now())
+    return classify(Workflow.objects.filter(pk__in=rows.values("pk")), database_now())
 
 
 class StatusFilterSet(filters.FilterSet):

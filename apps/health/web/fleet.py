@@ -1,6 +1,7 @@
 """The Fleet page: every tenant's workflows by health, and the causes of their failures."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from django.core.paginator import Paginator
@@ -9,7 +10,7 @@ from django.urls import reverse
 
 from apps.core.db.locks import database_now
 from apps.execution.agents import check_health, is_scheduler_running
-from apps.health.assess import Health, assess
+from apps.health.assess import Health, classify, explain
 from apps.health.causes import group_failures
 from apps.health.web.fleet_rows import Layout, choose_columns, list_rows, search_rows, sort_rows
 from apps.health.web.status import LOOKS
@@ -47,7 +48,7 @@ class Fleet(Panel):
 
     def get_context(self) -> dict[str, Any]:
         now = database_now()
-        assessments = assess(Workflow.objects.order_by(), now)
+        assessments = classify(Workflow.objects.order_by(), now)
         causes = group_failures(assessments)
         everyone = list_rows(assessments)
 
@@ -60,7 +61,9 @@ class Fleet(Panel):
         page = Paginator(sort_rows(rows), PAGE_TENANTS).get_page(self.get_parameter("page"))
         columns = choose_columns(rows, list(page))
         layout = Layout(columns, now, is_narrowed=len(rows) <= Layout.FEW_TENANTS, chosen=chosen)
-        lines = [layout.draw(row, self.url_with(tenant=row.slug, page=None)) for row in page]
+        explained = iter(explain([cell for row in page for cell in row.cells], now))
+        shown = [replace(row, cells=[next(explained) for _ in row.cells]) for row in page]
+        lines = [layout.draw(row, self.url_with(tenant=row.slug, page=None)) for row in shown]
         has_others = not columns or any(line.others for line in lines)
         return {
             "outages": list_outages(),
