@@ -76,6 +76,10 @@ class Job:
     prepare_commit: Callable[[], None] = lambda: None
     # If several tenants write the step's target: when each last loaded rows into it, except those named.
     find_loaders: Callable[[Collection[str]], Mapping[str, datetime]] = lambda known: {}
+    # Claims a dbt project's models in one schema for the tenant. Returns False if another tenant has.
+    claim_models: Callable[["Table"], bool] = lambda models: True
+    # Returns those of the tables that dbt has built which another tenant writes too.
+    find_shared_tables: Callable[[Sequence["Table"]], Sequence["Table"]] = lambda built: ()
     for_date: str = ""  # the run's date, if an incremental copy chooses its rows by it
     window: Window | None = None
     reload: Reload | None = None

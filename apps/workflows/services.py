@@ -9,6 +9,8 @@ from django.db import transaction
 from apps.connections.mask_keys import ensure_mask_key
 from apps.core.db.locks import retry_on_deadlock
 from apps.core.errors import Refused
+from apps.engine.definition.base import TENANT_VARIABLE
+from apps.engine.definition.dbt import DbtSpec
 from apps.engine.definition.workflow import Definition
 from apps.permissions import audit
 from apps.permissions.actions import Action
@@ -25,7 +27,6 @@ from apps.workflows.validation import check_definition, read_dependencies
 from apps.workflows.validity import get_valid_definition
 
 MAX_UNLOCKED_VALIDATIONS = 3
-TENANT_VARIABLE = "$(tenant)"
 
 T = TypeVar("T")
 
@@ -205,6 +206,8 @@ def _separates_tenants_by_variable(definition: Definition) -> bool:
     values = [value for load in definition.loads.values() for value in load.target.scope.values()]
     for spec in definition.replicates.values():
         values += [spec.target.schema_ or "", spec.target.prefix]
+    actions = (step.action for step in definition.steps_by_id.values())
+    values += [action.schema_ or "" for action in actions if isinstance(action, DbtSpec)]
     return any(TENANT_VARIABLE in value for value in values)
 
 

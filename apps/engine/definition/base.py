@@ -19,6 +19,7 @@ from pydantic_core import CoreSchema
 
 from apps.engine.definition.document import MAX_PROBLEMS
 
+TENANT_VARIABLE = "$(tenant)"
 # The name of a workflow, step or connection. It appears in URLs, file names and execution paths.
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN, max_length=100)]

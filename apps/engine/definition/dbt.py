@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from apps.engine.definition.base import ONE_OR_MANY, LocatedError, Name, Names, StepSpec
+from apps.engine.definition.base import ONE_OR_MANY, TENANT_VARIABLE, LocatedError, Name, Names, StepSpec
 from apps.engine.definition.placeholders import PLACEHOLDER
 
 MAX_THREADS = 32
@@ -29,7 +29,8 @@ def _check_selector(text: str) -> str:
 
 
 def _check_schema(text: str) -> str:
-    if "{{" not in text and (not re.fullmatch(r"\w[\w-]*", text) or len(text.encode()) > 63):
+    name = text.replace(TENANT_VARIABLE, "t")  # It is checked again once the slug is in its place.
+    if "{{" not in name and (not re.fullmatch(r"\w[\w-]*", name) or len(name.encode()) > 63):
         raise ValueError("A schema's name has up to 63 letters, digits, underscores and hyphens.")
     return text
 
@@ -67,6 +68,10 @@ class DbtSpec(StepSpec):
     """How many models run at once. The default is 4."""
     writes: Names = ()
     """Tables that other steps write too. They are locked while it runs."""
+
+    @property
+    def builds(self) -> bool:
+        return self.command not in ("test", "source freshness")
 
     @model_validator(mode="after")
     def _fits_its_command(self) -> Self:

@@ -32,9 +32,7 @@ def find_tables(spec: DbtSpec, job: Job) -> list[Table]:
         tables = [database.identify(name) for name in spec.writes]
         # Tests need it too: a build drops views as it goes, and `store_failures` writes tables.
         if spec.command != "source freshness":
-            schema = _find_schema(spec, database)
-            key = f"dbt:{database.identify_server()}/{schema}/{spec.project}"
-            tables.append(Table(key, f"{spec.connection}: the models of {spec.project} in {schema}"))
+            tables.append(_identify_models(spec, database, _find_schema(spec, database)))
     return list({table.key: table for table in tables}.values())
 
 
@@ -56,6 +54,7 @@ def run(spec: DbtSpec, job: Job) -> Result:
     if target and identify:
         _add_tables(reports, artifacts, target, identify, job.monitor)
     job.keep_reports(list(reports.values()))
+    _warn_of_shared_tables(list(reports.values()), job)
     if exit_code:
         job.monitor.check()
     return _conclude(spec, list(reports.values()), artifacts, exit_code, mask, job.monitor)
@@ -82,10 +81,25 @@ def _find_schema(spec: DbtSpec, database: PostgreSQL) -> str:
     return spec.schema_ or database.query("SELECT current_schema()")[0][0] or "public"
 
 
+def _identify_models(spec: DbtSpec, database: PostgreSQL, schema: str) -> Table:
+    key = f"dbt:{database.identify_server()}/{schema}/{spec.project}"
+    return Table(key, f"{spec.connection}: the models of {spec.project} in {schema}")
+
+
+def _claim_models(spec: DbtSpec, database: PostgreSQL, schema: str, job: Job) -> None:
+    if spec.builds and not job.claim_models(_identify_models(spec, database, schema)):
+        raise StepError(
+            "shared_table",
+            f"Another tenant builds {spec.project} in the schema {schema} of this database, so dbt was not "
+            "started. Give this step its own `schema`, such as `schema: $(tenant)`.",
+        )
+
+
 def _inspect(spec: DbtSpec, job: Job) -> tuple[Target, Callable[[TableName], Table]]:
-    """Return what the profile needs, and a function that identifies a table without a connection."""
+    """Claim the models. Return what the profile needs, and a function that identifies a table offline."""
     with _connect(spec, job, job.monitor) as database:
         schema, notices_disconnects = _find_schema(spec, database), False
+        _claim_models(spec, database, schema, job)
         database.identify_located(TableName(schema, ""))  # It asks for the server's id, and keeps that.
         with database.calling() as connection:
             address, user, is_pooled = connection.info.hostaddr, connection.info.user, connection.is_pooled
@@ -135,6 +149,16 @@ def _add_tables(
         # An ephemeral model has no table, so its own sources are read.
         ran += [unique_id for unique_id in fresh if not artifacts.get_resource(unique_id).relation]
     monitor.tables_read += filter(None, map(find_table, sorted(read)))
+
+
+def _warn_of_shared_tables(reports: list[Report], job: Job) -> None:
+    built = [one.table for one in reports if one.table and one.status in ("success", "warning")]
+    if shared := job.find_shared_tables(built):
+        more = f" and {len(shared) - 1:,} more" if shared[1:] else ""
+        job.monitor.warn(
+            f"Another tenant also writes {shared[0].name}{more}, so each overwrites the other's rows. Give "
+            "this step its own `schema`, and check that the project's `generate_schema_name` uses it."
+        )
 
 
 def _conclude(

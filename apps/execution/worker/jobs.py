@@ -34,6 +34,7 @@ from apps.execution.orchestration.replicas import Listing
 from apps.execution.orchestration.variables import gather_bound_values, gather_variables, name_stream
 from apps.execution.triggers.webhook import open_endpoints
 from apps.execution.worker.change_choices import add_choices
+from apps.execution.worker.dbt_claims import claim_models, find_shared_tables
 from apps.execution.worker.file_wait import look_for_files
 from apps.execution.worker.heartbeat import PROBE_TIMEOUT, Heartbeat
 from apps.execution.worker.openlineage import make_reporting_environment
@@ -94,6 +95,8 @@ def run_step(node: Node, heartbeat: Heartbeat, take_locks: Callable[[list[Table]
             equip_load(node, job, action),
             parameters=(node.run.parameters if rejecter else {}) | gather_bound_values(origin, variables),
             find_loaders=partial(find_loaders, node, tables),
+            claim_models=partial(claim_models, node),
+            find_shared_tables=partial(find_shared_tables, node),
             keep_rejects=keeper.add,
             keep_reports=partial(record_reports, node, monitor),
             prepare_commit=keeper.save,
