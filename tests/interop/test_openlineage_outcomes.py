@@ -6,7 +6,7 @@ from tests.support.openlineage import make_event, send
 
 
 def make_tested(kind, *assertions, job_type="MODEL", error=None):
-    """As dbt sends them: once in full, and once more with only the older fields."""
+    """With each assertion once in full, and once more with only the older fields."""
     event = make_event("tests", kind, error=error)
     full = [{"assertion": "unique", "name": f"test {at}", **one} for at, one in enumerate(assertions)]
     older = [{name: value for name, value in one.items() if name != "status"} for one in full]
@@ -80,3 +80,20 @@ def test_a_childs_assertion_is_named_in_its_parents_alert(operator, child, paren
     run = Run.objects.get()
     assert (run.error or run.warning).endswith(NAMED)
     assert evaluate_run(run).problems[alert].endswith(NAMED)
+
+
+def test_a_test_that_dbt_skipped_is_not_blamed_for_the_one_that_failed(operator):
+    """As `dbt-ol build` sends them: at one instant, with no status, and with `actual` only if it ran."""
+    skipped = NOT_NULL | {"name": "not_null_downstream"}
+    for uid, checks in {"a": [skipped], "b": [skipped | {"column": "a"}, NOT_NULL | {"actual": "1"}]}.items():
+        event = make_event(uid, "FAIL", parent="build") | {"inputs": make_tested("FAIL", *checks)["inputs"]}
+        event["job"]["facets"] = {"jobType": {"integration": "DBT", "jobType": "TEST"}}
+        send(operator, event)
+    singular = make_event("a singular", "FAIL", parent="build")
+    singular["job"]["facets"] = event["job"]["facets"]
+    singular["run"]["facets"]["test"] = {"tests": [{"name": "test.shop.positive", "status": "fail"}]}
+    send(operator, singular, make_event("build", "FAIL"))
+
+    run = Run.objects.get()
+    assert run.error == NAMED
+    assert run.nodes.get(step="a").error.endswith("did not pass on orders.id, and may have been skipped.")

@@ -100,15 +100,27 @@ def _read_checks(event: Any) -> Iterator[tuple[str, bool | None]]:
                 if status := _read_status(check):
                     yield key, TEST_STATUSES[status]
                 elif type(success := _get(check, "success")) is bool and _identify(check) not in elsewhere:
+                    if not success and _may_be_skipped(event, check):
+                        key = _name_check(check, *name, *_identify(check), is_unsure=True)
                     yield key, not success
     for test in _list(event, "run", "facets", "test", "tests"):
         if status := _read_status(test):
-            yield _name_check(test, "", "", "", "", _text(test, "name")), TEST_STATUSES[status]
+            is_unsure = status == "fail" and _may_be_skipped(event, test)
+            key = _name_check(test, "", "", "", "", _text(test, "name"), is_unsure=is_unsure)
+            yield key, TEST_STATUSES[status]
 
 
-def _name_check(check: Any, *parts: str) -> str:
-    """Return a fact's key: the dataset's namespace and name, the column, type, name and severity."""
-    return f"check {json.dumps([*parts, _text(check, 'severity').lower()])}"
+def _may_be_skipped(event: Any, check: Any) -> bool:
+    """dbt-ol sends a skipped test as a failed one, only without a count of failures or a message."""
+    is_dbt = _text(event, "job", "facets", "jobType", "integration").upper() == "DBT"
+    has_error = _text(event, "run", "facets", "errorMessage", "message")
+    return is_dbt and not has_error and _get(check, "actual") is None
+
+
+def _name_check(check: Any, *parts: str, is_unsure: bool = False) -> str:
+    """Return a fact's key: the dataset's namespace and name, the column, type, name, severity and a mark."""
+    mark = ["unsure"] if is_unsure else []
+    return f"check {json.dumps([*parts, _text(check, 'severity').lower(), *mark])}"
 
 
 def _identify(check: Any) -> tuple[str, str, str]:

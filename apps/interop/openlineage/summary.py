@@ -4,7 +4,7 @@ import json
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import F, Q, QuerySet
+from django.db.models import Case, F, Q, QuerySet, When
 
 from apps.engine.errors import ASSERTION_FAILED, cite
 from apps.interop.models import Report
@@ -17,6 +17,7 @@ from apps.runs.status import ACTIVE, Status
 SILENT = "silent"
 FAILED = "external_failed"
 ASSERTION = "The assertion "
+UNSURE = ", and may have been skipped."
 MAX_CITED_LENGTH = 10_000
 FAILURES = (Status.FAILED, Status.RUNNING_ERROR)
 STATUSES = dict(zip(ENDS, (Status.SUCCESS, Status.CANCELLED, Status.FAILED), strict=True))
@@ -109,20 +110,23 @@ def _name_assertions(facts: Facts, *, with_warnings: bool) -> str:
         key.removeprefix("check ") for key, fact in facts.items() if key.startswith("check ") and fact[-1]
     )
     # A stored key may end after the assertion's type.
-    failed = [[*json.loads(key), "", ""][1:6] for key in keys]
+    failed = [[*json.loads(key), "", "", ""][1:7] for key in keys]
     # A test may be reported both on its dataset and on its run.
-    placed = {name for dataset, _, _, name, _ in failed if dataset}
+    placed = {name for dataset, _, _, name, *_ in failed if dataset}
     checks = sorted(
-        (severity == "warn", dataset, column, assertion, name)
-        for dataset, column, assertion, name, severity in failed
+        (severity == "warn", bool(mark), dataset, column, assertion, name)
+        for dataset, column, assertion, name, severity, mark in failed
         if (dataset or name not in placed) and (with_warnings or severity != "warn")
     )
     if not checks:
         return ""
-    _, dataset, column, assertion, name = checks[0]
+    _, is_unsure, dataset, column, assertion, name = checks[0]
     title = f"{name} ({assertion})" if name and assertion not in name else name or assertion
     place = f" on {'.'.join(filter(None, (dataset, column)))}" if dataset or column else ""
-    more = f" So did {len(checks) - 1:,} more." if checks[1:] else ""
+    if is_unsure:
+        return f"{ASSERTION}{title} did not pass{place}{UNSURE}"
+    others = sum(not check[1] for check in checks[1:])
+    more = f" So did {others:,} more." if others else ""
     return f"{ASSERTION}{title} failed{place}.{more}"
 
 
@@ -136,5 +140,7 @@ def find_assertion_warning(run: Run) -> str:
 
 
 def _find_first(children: QuerySet[Node], *statuses: Status) -> Node | None:
-    order = (F("finished_at").asc(nulls_last=True), "step", "error", "warning")
+    is_unsure = Q(error__endswith=UNSURE) | Q(warning__endswith=UNSURE)
+    rank = Case(When(is_unsure, then=1), default=0)
+    order = (rank, F("finished_at").asc(nulls_last=True), "step", "error", "warning")
     return children.filter(status__in=statuses).order_by(*order).first()
