@@ -79,7 +79,7 @@ def classify(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
     )
     rows = workflows.filter(archived_at=None).values_list(
         *("pk", "name", "tenant", "freshness__data_as_of", "freshness__last_outcome", state),
-        Case(When(tenant__suspended_at=None, then=0), default=1),
+        Case(When(tenant__suspended_at=None, then=0), When(tenant__deleting_since=None, then=1), default=2),
         Case(When(is_planned | Q(freshness=None), then=0), default=1),
         Subquery(failures.values("pk")[:1]),
         Case(
@@ -88,17 +88,17 @@ def classify(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
     )
     healths = {health.value: health for health in Health}
     found, outdated = [], {}
-    for pk, name, tenant, as_of, outcome, value, is_suspended, is_outdated, failed, differing in rows:
+    for pk, name, tenant, as_of, outcome, value, closure, is_outdated, failed, differing in rows:
         health, reason, run, code = healths[value], "", None, ""
-        if is_suspended:
-            health, reason = Health.PAUSED, reasons.SUSPENDED
+        if closure:
+            health, reason = Health.PAUSED, reasons.SUSPENDED if closure == 1 else reasons.DELETING
         elif failed or differing:
             health, run, code = Health.FAILING, failed or differing, "" if failed else DIFFERENCES
         elif health is Health.OK:
             reason = reasons.LAST_RUN[outcome]
         elif health is Health.NEVER_RUN:
             reason = reasons.NO_SUCCESS if outcome else reasons.NEVER_RUN
-        if is_outdated and not (is_suspended or run):
+        if is_outdated and not (closure or run):
             outdated[pk] = len(found)
         found.append(Assessment(pk, name, tenant, health, reason, as_of, run, code))
     for pk in outdated.keys() & explain_stale(_name(list(outdated)), now) if outdated else ():

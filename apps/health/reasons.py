@@ -23,6 +23,7 @@ from apps.workflows.models import LastOutcome, Limit
 
 MAX_ERROR_LENGTH = 300
 SUSPENDED = "Its tenant is suspended."
+DELETING = "Its tenant is being deleted."
 NEVER_RUN = "It has never run."
 NO_SUCCESS = "No run has succeeded yet."
 NO_RUN_SINCE = "No run has come since."
