@@ -32,7 +32,7 @@ from apps.permissions.members import command_line_member
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.workflows.models import Schedule
-from tests.support.api import make_client
+from tests.support.api import make_client, make_site_client
 from tests.support.backfills import Daily, finish
 from tests.support.cast import apply, connect, reload
 from tests.support.openlineage import make_event, send
@@ -141,7 +141,7 @@ def test_accepted_bodies_are_kept_and_named_on_resume(transactional_db, acme, wa
         assert warehouse.query("SELECT n FROM pushed") == rows
 
 
-def test_a_back_fill_stops_and_can_be_resumed(transactional_db, acme, inbox, warehouse):
+def test_a_back_fill_stops_and_can_be_resumed(transactional_db, acme, inbox, warehouse, site_admin):
     daily = Daily(acme, inbox, warehouse)
     backfill = daily.start(1, 3)
     work_on(claim_node("default"))  # The first day's rows land, and its second step is queued.
@@ -150,7 +150,8 @@ def test_a_back_fill_stops_and_can_be_resumed(transactional_db, acme, inbox, war
     finish()
     with pytest.raises(Refused, match="suspended"):
         daily.start(4, 5)
-    assert resume_tenant(tenant=acme).stopped_backfills == [backfill.pk]
+    answer = make_site_client(site_admin).post("/api/v1/site/tenants/acme/resume/").json()
+    assert answer["stopped_backfills"] == [backfill.pk]
     finish()
     assert daily.loaded == [1]
 

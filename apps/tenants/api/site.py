@@ -79,6 +79,7 @@ class ResumptionSerializer(serializers.Serializer[Any]):
     runs_with_bodies = serializers.ListField(
         child=serializers.IntegerField(), help_text="Those of them that hold rows which a listener accepted."
     )
+    stopped_backfills = serializers.ListField(child=serializers.IntegerField(), help_text="Oldest first.")
     notes = _list_texts("The same facts in sentences.")
 
 
