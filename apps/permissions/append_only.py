@@ -31,6 +31,9 @@ INSTALL = {
     "sqlite": [
         *REMOVE["sqlite"],
         *(f"CREATE TRIGGER {name} {on} {_ABORT}" for name, on in SQLITE_TRIGGERS.items()),
+        # Altering a table also forgets its deleted ids. A tenant that took one would have an erasable trail.
+        "UPDATE sqlite_sequence SET seq = max(seq, (SELECT "
+        f"coalesce(max(json_extract(details, '$.id')), 0) {_DELETION})) WHERE name = 'tenants_tenant'",
     ],
     "postgresql": [
         "CREATE OR REPLACE FUNCTION audit_refuse() RETURNS trigger LANGUAGE plpgsql AS "

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from axes.models import AccessLog
+from axes.models import AccessAttempt, AccessLog
 from django.apps import apps
 from django.conf import settings
 from django.contrib.auth.models import User
@@ -26,8 +26,10 @@ from apps.connections.uploads import save_upload
 from apps.core.errors import Refused
 from apps.execution.backfills.service import Options, start_backfill
 from apps.execution.models import RpcRequest
+from apps.execution.restores.ids import set_last_id
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
+from apps.exports.models import Export
 from apps.exports.services import start_export
 from apps.exports.worker import work_on_exports
 from apps.monitoring.rollups import update_rollups
@@ -36,6 +38,7 @@ from apps.ops.tenants import rows
 from apps.ops.tenants.deletion import advance_deletion, delete_tenant, work_on_deletions
 from apps.ops.tenants.summary import describe_deletion
 from apps.ops.tenants.suspension import resume_tenant
+from apps.permissions import append_only
 from apps.permissions.invitations import invite
 from apps.permissions.members import command_line_member, set_member
 from apps.permissions.models import AuditEvent
@@ -46,7 +49,7 @@ from apps.runs.web.exports import RunSource
 from apps.storage.services import holding_files
 from apps.tenants.models import Tenant
 from apps.workflows.agents import save_agent
-from tests.support.api import make_client
+from tests.support.api import make_client, make_site_client
 from tests.support.backfills import finish, march
 from tests.support.cast import Warehouse, apply, connect, join, reload
 from tests.support.openlineage import make_event, send
@@ -156,6 +159,7 @@ def test_nothing_of_the_tenant_is_left_and_nothing_else_goes(transactional_db, t
     kept = populate("keeper", tmp_path, site_admin)
     both = join(kept, "both", "viewer").user
     save_agent(name="edge", tenants=[kept])
+    site_client = make_site_client(site_admin)
     tables, files = Counter(table for table, _ in dump_tables()), read_files()
     gone = populate("zebulon", tmp_path, site_admin)
     for user in both, site_admin:
@@ -190,6 +194,7 @@ def test_nothing_of_the_tenant_is_left_and_nothing_else_goes(transactional_db, t
     assert "keeper" in site.deliveries.get().subject
     assert sorted(User.objects.values_list("username", flat=True)) == ["both", "keeper-admin", "site-admin"]
     assert Warehouse(tmp_path / "zebulon.db").query("SELECT * FROM zebulon_sales") == [(1, "zebulon")]
+    assert site_client.get("/api/v1/site/tenants/keeper/").status_code == 200
     command("tenant delete keeper --yes")
 
 
@@ -244,10 +249,43 @@ def test_the_console_says_what_goes_and_stays_and_needs_the_slug(
     assert warehouse.query("SELECT count(*) FROM everyone") == [(6,)]
 
 
-def test_only_a_deleted_tenants_trail_can_be_erased(acme, globex):
+@pytest.mark.parametrize("is_link", [False, True])
+def test_only_the_database_goes_from_the_folder_that_the_site_keeps(acme, tmp_path, settings, is_link):
+    settings.TOWPATH_HOME = tmp_path / "home"
+    folder = locate_site_database(acme.pk).parent
+    folder.parent.mkdir(parents=True)
+    real = tmp_path / "other-disk" if is_link else folder
+    real.mkdir()
+    if is_link:
+        folder.symlink_to(real)
+    connect(acme, "drop", f"file://{folder}")
+    for name in "warehouse.db", "warehouse.db-wal", "orders.csv":
+        (real / name).write_text("id")
+
+    assert delete_tenant(tenant=acme, slug="acme", seconds=60)
+
+    assert [path.name for path in real.iterdir()] == ["orders.csv"]
+
+
+def test_the_lockout_of_another_account_with_the_same_address_stays(acme, globex):
+    for tenant, name in (acme, "ada"), (globex, "ada2"):
+        User.objects.filter(pk=join(tenant, name, "viewer").user_id).update(email="ada@example.com")
+    for name in "ada", "Ada", "ada2", "ada@example.com":
+        AccessAttempt.objects.create(username=name, failures_since_start=5)
+
     delete_tenant(tenant=acme, slug="acme", seconds=60)
 
-    for entries in globex.audit_events, AuditEvent.objects.filter(tenant=None):
+    assert sorted(AccessAttempt.objects.values_list("username", flat=True)) == ["ada2", "ada@example.com"]
+
+
+def test_only_a_deleted_tenants_trail_can_be_erased(globex):
+    delete_tenant(tenant=create_tenant(slug="newest"), slug="newest", seconds=60)
+    if connection.vendor == "sqlite":  # A migration that rebuilds the table forgets its deleted ids.
+        set_last_id(Tenant, globex.pk)
+        append_only.install("default")
+
+    later = create_tenant(slug="later")
+    for entries in globex.audit_events, later.audit_events, AuditEvent.objects.filter(tenant=None):
         with pytest.raises(IntegrityError, match="append-only"), transaction.atomic():
             entries.all().delete()
 
@@ -280,6 +318,8 @@ def test_a_deletion_that_dies_is_closed_to_all_and_goes_on_in_small_batches(
         ]
         assert token.get("/api/v1/runs/").status_code == 401
         assert "Being deleted" in client_for(site_admin).get("/admin/tenants/").text
+        assert "Its tenant is being deleted." in command("status")
+        assert "/t/acme/" not in client_for(site_admin).get("/admin/", follow=True).text
         assert "being deleted" in command("run prices --tenant acme", expect=1)
         for attempt in lambda: resume_tenant(tenant=acme), lambda: create_tenant(slug="acme"):
             with pytest.raises(Refused, match="being deleted"):
@@ -298,11 +338,13 @@ def test_a_deletion_waits_for_running_steps_and_for_a_backup(transactional_db, a
 
     assert not delete_tenant(tenant=acme, slug="acme")
     assert "Waiting for its runs to stop." in client_for(site_admin).get("/admin/tenants/").text
+    start_export(source=RunSource(site_admin, None), format="xlsx", query=QueryDict())
     work_on(node)
     with holding_files():
         assert not advance_deletion(acme.pk, seconds=60)
     assert reload(acme).deletion_note == "Waiting for a backup to end."
     assert advance_deletion(acme.pk, seconds=60)
+    assert not Export.objects.exists()
 
 
 def test_a_claim_of_unknown_outcome_is_fenced_before_its_record_goes(

@@ -5,7 +5,6 @@ transactions, and keeps no state but the rows that are left. So any process can 
 Only site admins and the command line call these services.
 """
 
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -65,6 +64,7 @@ def _mark_deleting(tenant: Tenant, by: Actor) -> None:
             audit.record_on_site(by, TENANT_DELETION, tenant.slug, id=tenant.pk, **counts)
 
 
+@retry_on_deadlock
 def advance_deletion(tenant_id: int, *, seconds: float, may_connect: bool = True) -> bool:
     """Delete more of a tenant, within a time budget, and return whether it has gone.
 
@@ -106,12 +106,20 @@ def _delete(tenant: Tenant, may_connect: bool) -> Iterator[str]:
     try:
         for folder in FOLDERS:
             delete_folder(f"{folder}/{tenant.pk}/")
-        with suppress(FileNotFoundError):
-            shutil.rmtree(locate_site_database(tenant.pk).parent)
+        _delete_site_database(tenant.pk)
     except OSError as error:
-        yield f"Its files cannot be deleted yet: {error.strerror}."
+        yield f"Its files cannot be deleted yet: {error.strerror or error}."
         return
     erase_tenant(tenant)
+
+
+def _delete_site_database(tenant_id: int) -> None:
+    """Delete only what the site made. A connection may lead to this folder and keep other files there."""
+    path = locate_site_database(tenant_id)
+    for suffix in ("", "-wal", "-shm", "-journal"):
+        path.with_name(path.name + suffix).unlink(missing_ok=True)
+    with suppress(OSError):
+        path.parent.rmdir()
 
 
 def watch_suspended_tenants() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from axes.models import AccessAttempt, AccessFailureLog, AccessLog
 from django.contrib.auth.models import User
 from django.db import connection, models
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.deletion import get_candidate_relations_to_delete
 
 from apps.alerts.routes import forget_tenant
@@ -36,9 +36,7 @@ def erase_rows(tenant: Tenant) -> Iterator[None]:
     # Most rows are reached through these two by an index, and only through them.
     for model in (Run, Workflow):
         yield from _erase(tenant, model.objects.filter(tenant=tenant))
-    # No foreign key leads from the tenant to these. Any file that the console exported may hold its rows.
-    yield from _erase(tenant, RpcRequest.objects.filter(tenant_id=tenant.pk))
-    yield from _erase(tenant, Export.objects.filter(tenant=None, created_at__lt=tenant.deleting_since))
+    yield from _erase(tenant, RpcRequest.objects.filter(tenant_id=tenant.pk))  # It has no foreign key.
     while _erase_member(tenant):
         yield
     for rows in _list_dependents(Tenant, [tenant.pk]):
@@ -48,6 +46,8 @@ def erase_rows(tenant: Tenant) -> Iterator[None]:
 def erase_tenant(tenant: Tenant) -> None:
     """Delete the tenant's own row. If anything still refers to it, the database refuses."""
     forget_tenant(tenant.slug)
+    # Any file that the console has exported may hold its rows, even one made during the deletion.
+    Export.objects.filter(tenant=None).defer("packed_ids").delete()
     # QuerySet.delete() would search every table once more, while SQLite's other writers wait.
     with lock_tenant(tenant.pk), connection.cursor() as cursor:
         cursor.execute(f"DELETE FROM {Tenant._meta.db_table} WHERE id = %s", [tenant.pk])
@@ -78,9 +78,16 @@ def _erase_member(tenant: Tenant) -> bool:
         # This waits for another tenant that is adding the user, or deleting them too.
         user = User.objects.select_for_update().get(pk=member.user_id)
         if find_sole_users(tenant).contains(user):
-            for log in (AccessAttempt, AccessFailureLog, AccessLog):
-                log.objects.filter(username__in=filter(None, [user.username, user.email])).delete()
-            user.delete()
+            _erase_user(user)
         else:
             member.delete()
     return True
+
+
+def _erase_user(user: User) -> None:
+    """Delete an account with its sign-in records, except those under a name that another account has too."""
+    user.delete()
+    for name in filter(None, {user.username, user.email}):
+        if not User.objects.filter(Q(username__iexact=name) | Q(email__iexact=name)).exists():
+            for log in (AccessAttempt, AccessFailureLog, AccessLog):
+                log.objects.filter(username__iexact=name).delete()

@@ -59,7 +59,7 @@ def describe_deletion(*, tenant: Tenant) -> DeletionSummary:
         f"Its replication slots and their publications: {_join([_name_slot(one) for one in dropped])}. If a "
         "source cannot be reached, Towpath keeps that connection's secrets and goes on trying. Leftover "
         "slots then shows the slot, with the SQL that drops it.": dropped,
-        "The files that site admins have exported from the console, since they may hold its rows.": True,
+        "The site's copies of all exports from the console, since any may hold its rows.": True,
     }
     programs = _list_programs(tenant.slug)
     stays = {
