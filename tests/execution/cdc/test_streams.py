@@ -24,6 +24,7 @@ from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.workflows.models import Agent, Schedule
 from tests.alerts.conftest import tick
+from tests.support.after import add, list_starts, on_table
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.pages import client_for
@@ -54,7 +55,7 @@ def fire(monkeypatch):
     def fire(at=None):
         at, last = at or timezone.now(), Run.objects.first()
         monkeypatch.setattr(scheduling, "database_now", lambda: at)
-        Schedule.objects.update(next_slot=at)
+        Schedule.objects.filter(inputs=None).update(next_slot=at)
         scheduling.fire_schedules()
         return Run.objects.filter(pk__gt=last.pk if last else 0).first()
 
@@ -103,6 +104,20 @@ def test_actions_queue_behind_a_poll_and_quiet_polls_leave_nothing(acme, stream,
     assert count_all_rows() == before
     assert not Run.objects.filter(status="skipped").exists()
     assert not Incident.objects.exists()
+
+
+def test_a_poll_starts_what_waits_for_the_tables_that_it_changed(acme, stream, shop, poll):
+    poll()
+    waiting = [add(acme, f"on-{name}", on_table(name)) for name in ("orders", "customers")]
+    waiting.append(add(acme, "on-mirror", "workflows: [mirror]"))
+    shop.execute("DELETE FROM orders WHERE id = 1")
+    changed, _ = poll(), poll()
+
+    assert [[run.causes for run in list_starts(one)] for one in waiting] == [
+        [[changed.pk]],
+        [],
+        [[changed.pk]],
+    ]
 
 
 def test_routine_runs_are_hidden_and_then_removed(acme, stream, shop, tenant_admin, poll):

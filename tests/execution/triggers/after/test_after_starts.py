@@ -4,9 +4,11 @@ from datetime import date, timedelta
 
 import pytest
 
+from apps.engine.programs.catalog import load_programs
 from apps.execution.actions.delete import delete_run
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.set_range import start_range
 from apps.execution.actions.undo import undo_run
 from apps.execution.actions.verify import start_verify
 from apps.execution.worker import rpc
@@ -208,6 +210,38 @@ def test_a_replicated_table_counts_only_when_it_changes(acme, shop, warehouse):
         start_verify(member=command_line_member(acme), workflow=mirror, repair=repair)
         work_off()
     assert count_starts(*waiting) == [0, 2]
+
+
+def test_set_range_counts(acme, orders, warehouse):
+    run_now(orders)
+    waiting = [add(acme, "by-workflow", "workflows: [orders]"), add(acme, "by-table", on_table("orders"))]
+    warehouse.query("DELETE FROM orders")
+
+    start_range(member=command_line_member(acme), workflow=orders, start="1", end="3")
+    work_off()
+
+    assert count_starts(*waiting) == [1, 1]
+
+
+def test_a_command_counts_for_what_it_writes_and_holds_it_if_it_fails(acme, settings, tmp_path):
+    works, file = tmp_path / "works", tmp_path / "programs.toml"
+    file.write_text(f'[commands.build]\nrun = ["/bin/cat", "{works}"]')
+    settings.TOWPATH_PROGRAMS = load_programs(file)
+    builder = add(
+        acme, "builder", steps="{id: it, command: {name: build, connection: warehouse, writes: [made]}}"
+    )
+    other, report = add(acme, "other", steps=writing("made")), add(acme, "report", on_table("made"))
+    assert (run_now(builder).status, run_now(other).status, count_starts(report)) == (
+        "failed",
+        "success",
+        [0],
+    )
+
+    works.touch()
+    run_now(builder)
+    assert count_starts(report) == [1]
+    run_now(builder)
+    assert count_starts(report) == [2]
 
 
 def test_reloading_rejected_rows_counts(acme, inbox, warehouse):
