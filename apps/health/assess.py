@@ -184,7 +184,7 @@ def explain_stale(scope: Q, now: datetime) -> dict[int, tuple[str, int | None]]:
     ids = [facts.workflow for facts in suspects if facts.planned_in != facts.time_zone]
     outdated = Freshness.objects.select_related("workflow__tenant").in_bulk(ids)
     active = _find_active(scope) if suspects else {}
-    waits = explain_waits(rows.values("workflow")) if any(facts.is_after for facts in suspects) else {}
+    waits = _explain_waits([facts.workflow for facts in suspects if facts.is_after])
     found = {}
     for facts in suspects:
         if row := outdated.get(facts.workflow):
@@ -194,6 +194,11 @@ def explain_stale(scope: Q, now: datetime) -> dict[int, tuple[str, int | None]]:
             cause, run = _find_cause(facts, active.get(facts.workflow), waits.get(facts.workflow), now)
             found[facts.workflow] = f"{reasons.explain_limit(facts)} {cause}".strip(), run
     return found
+
+
+def _explain_waits(ids: list[int]) -> dict[int, str]:
+    # Naming the inputs of thousands would take a third of the page's time.
+    return explain_waits(ids) if len(ids) <= MAX_NAMED_IDS else dict.fromkeys(ids, reasons.NO_INPUT)
 
 
 def _is_stale(facts: reasons.Facts, now: datetime) -> bool:

@@ -230,7 +230,7 @@ def test_a_nested_workflow_is_as_fresh_as_its_callers_run_made_it(acme, prices):
     }
 
 
-def test_a_workflow_that_waits_for_others_says_so(acme, prices):
+def test_a_workflow_that_waits_for_others_says_so(acme, prices, monkeypatch):
     other = add(acme, "other")
     report = apply_with(
         acme, DAILY, "after: {workflows: [prices, other]}", source=LOAD_PRICES.replace("prices", "report")
@@ -242,6 +242,9 @@ def test_a_workflow_that_waits_for_others_says_so(acme, prices):
 
     deliver(other), deliver(prices, "failed"), tick()
     assert "Every input has new data, but a load of one is unfinished" in judge(report, hours=27).reason
+
+    monkeypatch.setattr("apps.health.assess.MAX_NAMED_IDS", 0)
+    assert judge(report, hours=27).reason.endswith("It is waiting for what its `after` names.")
 
 
 def test_another_tools_job_is_judged_as_it_reports_in_any_order(acme):

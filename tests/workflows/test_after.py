@@ -180,7 +180,7 @@ def test_a_narrow_role_learns_nothing_of_other_workflows(acme, tenant_admin):
     shown = [pages.get(f"/t/acme/{page}/").text for page in ("workflows/a", "workflows/d", "schedules")]
     shown += [
         pages.get(f"/t/acme/runs/{run.pk}/").text,
-        *explain_waits(Workflow.objects.values("pk")).values(),
+        *explain_waits([c.pk]).values(),
     ]
     shown += [api.get(f"/api/v1/{path}/").text for path in ("workflows/a", "workflows/d", f"runs/{run.pk}")]
     assert not [text for text in shown if "salaries" in text]

@@ -1,13 +1,13 @@
 """Says what workflows wait for, in one query for any number of them."""
 
-from typing import Any
+from collections.abc import Collection
 
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef
 
 from apps.workflows.models import Arrival, Input, Workflow
 
 
-def explain_waits(ids: QuerySet[Any, Any]) -> dict[int, str]:
+def explain_waits(ids: Collection[int]) -> dict[int, str]:
     """Return a sentence for each of these workflows that has an input without new data.
 
     Anyone who sees the workflow may read it, so it names no workflow of another type.
