@@ -87,7 +87,8 @@ def classify(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
         ),
     )
     healths = {health.value: health for health in Health}
-    found, outdated = [], {}
+    found: list[Assessment] = []
+    outdated = {}
     for pk, name, tenant, as_of, outcome, value, closure, is_outdated, failed, differing in rows:
         health, reason, run, code = healths[value], "", None, ""
         if closure:
