@@ -434,12 +434,14 @@ class Database(ScriptRunner, SchemaEditor):
         names: Sequence[str],
         table: TableName,
         columns: Sequence[Column],
-        count: Callable[[int, memoryview], None],
+        count: Callable[[int, int], None],
+        *,
+        is_hashed: bool,
     ) -> int | None:
         """Insert a reader's rows unconverted, for columns that need neither a cast nor a check.
 
-        `count` is given the number and the bytes of rows as they pass. Return None to decline. After None
-        or RowRefused, the reader can still yield all its batches.
+        `count` is given the number of rows as they pass, and if `is_hashed` the sum of their hashes. Return
+        None to decline. After None or RowRefused, the reader can still yield all its batches.
         """
         return None
 

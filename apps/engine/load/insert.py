@@ -112,10 +112,10 @@ class Appender(Inserter):
             return False
         monitor, passed = self.database.monitor, 0
 
-        def count_passed(rows: int, data: memoryview | None = None) -> None:
+        def count_passed(rows: int, hash_sum: int = 0) -> None:
             nonlocal passed
-            if data and fingerprint:
-                fingerprint.add_relayed(data)
+            if fingerprint:
+                fingerprint.add(rows, hash_sum)
             passed += rows
             monitor.activity = Activity.LOADING
             monitor.counts.received += rows
@@ -123,7 +123,9 @@ class Appender(Inserter):
 
         try:
             with self.database.savepoint():
-                added = self.database.relay(shaped.reader, names, self.table, self.columns, count_passed)
+                added = self.database.relay(
+                    shaped.reader, names, self.table, self.columns, count_passed, is_hashed=bool(fingerprint)
+                )
         except RowRefused:
             count_passed(-passed)
             monitor.log("A row was refused, so the copy starts again and checks each row.")

@@ -1,5 +1,6 @@
 """A load of the same rows as last time says so, whatever the step adds to them."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -49,7 +50,7 @@ def test_so_do_rows_from_a_database(steps, postgres, reading):
     found = []
     for sql in (
         "CREATE TABLE s AS SELECT generate_series(1, 30000) n",
-        "SELECT 1",
+        "UPDATE s SET n = n WHERE n < 9000",  # which moves them to the end
         "UPDATE s SET n = 0 WHERE n = 30000",
     ):
         postgres.run(sql)
@@ -107,6 +108,8 @@ def take_fingerprint(rows, size):
 
 
 @given(ROWS, ROWS, st.integers(1, 4))
-def test_fingerprints_are_equal_only_for_equal_rows_in_batches_of_any_size(rows, others, size):
-    assert take_fingerprint(rows, size) == take_fingerprint(rows, 4)
-    assert (take_fingerprint(rows, size) == take_fingerprint(others, size)) == (rows == others)
+def test_fingerprints_are_equal_only_for_equal_rows_in_any_order_and_batches(rows, others, size):
+    assert take_fingerprint(rows, size) == take_fingerprint(rows[::-1], 4)
+    assert (take_fingerprint(rows, size) == take_fingerprint(others, size)) == (
+        Counter(rows) == Counter(others)
+    )

@@ -8,9 +8,9 @@ from apps.engine.cdc.postgresql.pgoutput import KINDS, Decoder
 from apps.engine.cdc.postgresql.positions import format_lsn
 from apps.engine.cdc.postgresql.status import Status
 from apps.engine.connectors.database import quote
-from apps.engine.connectors.postgresql.binary_copy import HEADER, TRAILER
+from apps.engine.connectors.postgresql.binary_copy import TRAILER
 from apps.engine.connectors.postgresql.database import PostgreSQL
-from apps.engine.connectors.postgresql.reader import copy_out
+from apps.engine.connectors.postgresql.reader import HEADER, copy_out
 from apps.engine.errors import StepError
 
 BUSY_SECONDS = 120
@@ -79,7 +79,7 @@ class ReplicationSlot:
             source.execute("SAVEPOINT towpath_peek")
             try:
                 with closing(copy_out(source, source.quote_parameters(PEEK, names), CHUNK_BYTES)) as chunks:
-                    for number, (data, _, is_last) in enumerate(chunks):
+                    for number, (data, _, _, is_last) in enumerate(chunks):
                         start = 0 if number else len(HEADER)
                         decoder.feed(bytes(data), start, len(data) - is_last * len(TRAILER))
                         source.monitor.check()

@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING
 from apps.engine.columns import Column
 from apps.engine.connectors.database import RowRefused, TableName, quote_all
 from apps.engine.connectors.postgresql import types
-from apps.engine.connectors.postgresql.reader import CopyReader, copy_out
+from apps.engine.connectors.postgresql.reader import HEADER, CopyReader, copy_out
 
 if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL
 
-# The signature, no flags and no extension.
-HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 TRAILER = b"\xff\xff"
 # Less than a socket holds, so that both servers stay busy although one thread serves them in turn.
 CHUNK_BYTES = 128 * 1024
@@ -49,7 +47,8 @@ def relay(
     target: "PostgreSQL",
     table: TableName,
     columns: Sequence[Column],
-    count: Callable[[int, memoryview], None],
+    count: Callable[[int, int], None],
+    is_hashed: bool,
 ) -> int:
     source = reader.database
     statement = (
@@ -57,7 +56,7 @@ def relay(
     )
     source.execute("SAVEPOINT towpath_relay")
     try:
-        with closing(_read_rows(reader, names, count)) as chunks:
+        with closing(_read_rows(reader, names, count, is_hashed)) as chunks:
             added = _write_rows(target, statement, chunks)
     except RowRefused:
         # Cancelling the read has aborted the source's transaction. This restores it, and keeps its snapshot.
@@ -68,13 +67,13 @@ def relay(
 
 
 def _read_rows(
-    reader: CopyReader, names: Sequence[str], count: Callable[[int, memoryview], None]
+    reader: CopyReader, names: Sequence[str], count: Callable[[int, int], None], is_hashed: bool
 ) -> Generator[memoryview, None, None]:
     statement = f"COPY ({reader.render_select(names)}) TO STDOUT (FORMAT binary)"
-    with closing(copy_out(reader.database, statement, CHUNK_BYTES)) as chunks:
-        for number, (data, messages, is_last) in enumerate(chunks):
+    with closing(copy_out(reader.database, statement, CHUNK_BYTES, is_hashed=is_hashed)) as chunks:
+        for number, (data, messages, hash_sum, is_last) in enumerate(chunks):
             rows = memoryview(data)[0 if number else len(HEADER) : -len(TRAILER) if is_last else None]
-            count(messages - is_last, rows)
+            count(messages - is_last, hash_sum)
             yield rows
 
 

@@ -284,7 +284,9 @@ class PostgreSQL(Session):
         names: Sequence[str],
         table: TableName,
         columns: Sequence[Column],
-        count: Callable[[int, memoryview], None],
+        count: Callable[[int, int], None],
+        *,
+        is_hashed: bool,
     ) -> int | None:
         target = self._find_target(table)
         if (
@@ -292,7 +294,7 @@ class PostgreSQL(Session):
             and not target.may_hide
             and binary_copy.can_relay(reader, names, self, columns)
         ):
-            add = partial(binary_copy.relay, reader, names, self, table, columns, count)
+            add = partial(binary_copy.relay, reader, names, self, table, columns, count, is_hashed)
             return target.count_added(add, lambda: self.monitor.counts.received)
         return None
 

@@ -13,6 +13,7 @@ from psycopg.errors import error_from_result
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn
 from pyarrow import csv
+from xxhash import xxh3_64_intdigest
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
@@ -42,41 +43,50 @@ LIST_OPEN = """
 IS_FED_FROM_ELSEWHERE = """
     SELECT pg_is_in_recovery() OR EXISTS (TABLE pg_foreign_table) OR EXISTS (TABLE pg_subscription_rel)
 """
+# Of a binary COPY: the signature, no flags and no extension. It comes in the first row's message.
+HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 
 
 class Chunk(NamedTuple):
     data: bytearray
     messages: int  # the server sends one for each row
+    hash_sum: int  # of the messages, if it was asked for
     is_last: bool
 
 
-def copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[Chunk, None, None]:
+def copy_out(
+    database: "PostgreSQL", statement: str, size: int, *, is_hashed: bool = False
+) -> Generator[Chunk, None, None]:
     """Yield whole messages, about `size` bytes at a time. Closing the generator cancels the statement."""
-    return database.track(_copy_out(database, statement, size))
+    return database.track(_copy_out(database, statement, size, is_hashed))
 
 
-def _copy_out(database: "PostgreSQL", statement: str, size: int) -> Generator[Chunk, None, None]:
+def _copy_out(
+    database: "PostgreSQL", statement: str, size: int, is_hashed: bool
+) -> Generator[Chunk, None, None]:
     with database.calling() as connection, ExitStack() as limit, connection.cursor().copy(statement.encode()):
         try:
-            yield from _receive(connection.pgconn, database.monitor, size)
+            yield from _receive(connection.pgconn, database.monitor, size, is_hashed)
         except BaseException:
             # On its way out, the driver cancels and then waits for the server's last message.
             limit.enter_context(connection.expecting_answer())
             raise
 
 
-def _receive(link: PGconn, monitor: Monitor, size: int) -> Iterator[Chunk]:
+def _receive(link: PGconn, monitor: Monitor, size: int, is_hashed: bool) -> Iterator[Chunk]:
     """Read from libpq directly, since the driver's own loop takes longer over a row than either server."""
     with PollSelector() as waiter:
         waiter.register(link.socket, EVENT_READ)
         take = link.get_copy_data
-        data, messages = bytearray(), 0
+        data, messages, hash_sum = bytearray(), 0, 0
         while True:
             length, message = take(1)
             if length > 0:
                 if len(data) >= size:
-                    yield Chunk(data, messages, is_last=False)
-                    data, messages = bytearray(), 0
+                    yield Chunk(data, messages, hash_sum, is_last=False)
+                    data, messages, hash_sum = bytearray(), 0, 0
+                if is_hashed:
+                    hash_sum += xxh3_64_intdigest(message if data else bytes(message).removeprefix(HEADER))
                 data += message
                 messages += 1
             elif length == 0:
@@ -89,7 +99,7 @@ def _receive(link: PGconn, monitor: Monitor, size: int) -> Iterator[Chunk]:
             if result.status != ExecStatus.COMMAND_OK:
                 raise error_from_result(result)
         if messages:
-            yield Chunk(data, messages, is_last=True)
+            yield Chunk(data, messages, hash_sum, is_last=True)
 
 
 class CopyReader(CursorReader):
