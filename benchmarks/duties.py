@@ -95,6 +95,7 @@ def measure_scheduler() -> Iterator[list[str]]:
 def measure_others() -> Iterator[list[str]]:
     from django.utils import timezone
 
+    from apps.health.prometheus import HealthCollector
     from apps.interop.openlineage.intake import accept_event
     from apps.monitoring.prometheus import render_metrics
     from apps.ops.retention import work_on_retention
@@ -108,7 +109,7 @@ def measure_others() -> Iterator[list[str]]:
         while Tenant.objects.filter(retention_due_at__lte=timezone.now()).exists():
             work_on_retention()
 
-    yield measure("a scrape of /metrics", render_metrics, REPEATS)
+    yield measure("a scrape of /metrics", lambda: render_metrics(HealthCollector()), REPEATS)
     yield measure("retention, with nothing to remove", lambda: retain(400))
     before = Run.objects.count()
     _, *figures = measure("", lambda: retain(358))

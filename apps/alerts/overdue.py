@@ -15,7 +15,7 @@ from apps.core.time_budget import time_budget
 from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
 from apps.workflows.freshness import GRACE
-from apps.workflows.models import Schedule
+from apps.workflows.models import Freshness, Limit, Schedule
 from apps.workflows.validity import get_valid_definition
 
 MIN_OVERRUN = timedelta(minutes=5)
@@ -109,7 +109,12 @@ def _check_silences(now: datetime) -> None:
     for _ in time_budget(BUDGET_SECONDS):
         if (watch := due.first()) is None:
             return
+        # Another tool's job cannot have an `expect`, so its usual gaps stand in for one.
+        job = Freshness.objects.filter(workflow=watch.pk)
+        last_run = None if watch.workflow.version_id else job.values_list("last_run", flat=True).first()
         look_at, reason = _check_silence(watch, now)
+        if reason and last_run:
+            job.filter(last_run=last_run).update(stale_at=now, limit=Limit.SILENCE)
         with lock_alerts():
             # A run that was evaluated meanwhile has ended the silence.
             unchanged = Watch.objects.filter(pk=watch.pk, judged_until=watch.judged_until)

@@ -5,7 +5,7 @@ It must serve 10,000 workflows within one page, so it parses no definition and b
 
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -34,7 +34,8 @@ class Health(models.TextChoices):
 
 
 UNHEALTHY = (Health.FAILING, Health.STALE)
-DIFFERENCES = "differences"
+DIFFERENCES, INVALID = "differences", "invalid_definition"
+SCHEDULER_DELAY = timedelta(seconds=30)  # past this, a slot that was not started is the cause
 MAX_NAMED_IDS = 2_000
 
 Cause = tuple[str, int | None, str]  # the reason, the run and the error code
@@ -48,7 +49,7 @@ class Assessment(NamedTuple):
     reason: str
     data_as_of: datetime | None
     run_id: int | None = None  # the run that shows the cause; without one, the workflow's page does
-    error_code: str = ""  # of the run that failed, or `differences`
+    error_code: str = ""  # of the run that failed, or else `differences` or `invalid_definition`
 
     @property
     def is_unhealthy(self) -> bool:
@@ -72,6 +73,7 @@ def classify(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
     is_planned = Q(freshness__time_zone=F("tenant__time_zone"))
     unfired = Q(freshness__due_slot__lt=now - GRACE, schedule__next_slot__lte=F("freshness__due_slot"))
     state = Case(
+        When(freshness__invalid_version=F("version"), then=Value(Health.FAILING.value)),
         When(is_planned & (Q(freshness__stale_at__lte=now) | unfired), then=Value(Health.STALE.value)),
         When(schedule__is_enabled=False, then=Value(Health.PAUSED.value)),
         When(freshness__ended_well_at=None, then=Value(Health.NEVER_RUN.value)),
@@ -93,13 +95,15 @@ def classify(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
         health, reason, run, code = healths[value], "", None, ""
         if closure:
             health, reason = Health.PAUSED, reasons.SUSPENDED if closure == 1 else reasons.DELETING
+        elif health is Health.FAILING:
+            reason, code = reasons.INVALID, INVALID
         elif failed or differing:
             health, run, code = Health.FAILING, failed or differing, "" if failed else DIFFERENCES
         elif health is Health.OK:
             reason = reasons.LAST_RUN[outcome]
         elif health is Health.NEVER_RUN:
             reason = reasons.NO_SUCCESS if outcome else reasons.NEVER_RUN
-        if is_outdated and not (closure or run):
+        if is_outdated and not closure and health is not Health.FAILING:
             outdated[pk] = len(found)
         found.append(Assessment(pk, name, tenant, health, reason, as_of, run, code))
     for pk in outdated.keys() & explain_stale(_name(list(outdated)), now) if outdated else ():
@@ -219,7 +223,7 @@ def _find_cause(
         return "", run
     if facts.is_enabled is False:
         return reasons.explain_pause(facts.switched_at, facts.switched_by, facts.time_zone), None
-    if facts.next_slot and facts.next_slot < now - GRACE:
+    if facts.next_slot and facts.next_slot < now - SCHEDULER_DELAY:
         return reasons.NO_SCHEDULER, None
     if facts.is_after and facts.last_outcome in ("", LastOutcome.NEW_DATA):
         return wait or reasons.HELD, None

@@ -30,6 +30,7 @@ NO_RUN_SINCE = "No run has come since."
 NO_INPUT = "It is waiting for what its `after` names."
 HELD = "Every input has new data, but a load of one is unfinished, or the scheduler is down."
 NO_SCHEDULER = "Its slot was not started: the scheduler is down or behind."
+INVALID = "Its definition is no longer valid, so no run can start."
 CHANGING = "Its health changed a moment ago."
 HIDDEN = "The cause is in a run that your role may not see."
 LAST_RUN: dict[str, str] = {
@@ -83,6 +84,8 @@ FACT_FIELDS: tuple[Any, ...] = (
 def explain_limit(facts: Facts) -> str:
     if facts.limit == Limit.EMPTIED:
         return "Truncate and Reset emptied a target, and no run has loaded it since."
+    if facts.limit == Limit.SILENCE:
+        return "It has been silent for longer than usual."
     if facts.limit not in (Limit.MAX_AGE, Limit.FRESH_BY):
         return f"No run has ended well since its slot of {format_moment(facts.due_slot, facts.time_zone)}."
     if facts.limit == Limit.MAX_AGE:

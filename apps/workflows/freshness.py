@@ -59,6 +59,8 @@ def update(row: Freshness, **changes: Any) -> None:
     """Change a locked row, along with the times that follow from it."""
     for name, value in changes.items():
         setattr(row, name, value)
+    if changes:
+        row.limit = ""  # which ends a silence
     plan(row)
     store(row, **{name: getattr(row, name) for name in (*sorted(changes), *PLANNED_FIELDS)})
 
@@ -66,6 +68,8 @@ def update(row: Freshness, **changes: Any) -> None:
 def plan(row: Freshness) -> None:
     """Set when the row turns stale and by which limit, without saving."""
     row.time_zone = row.workflow.tenant.time_zone
+    if row.limit == Limit.SILENCE:
+        return
     row.due_slot, limits = _find_limits(row, ZoneInfo(row.time_zone), row.workflow.created_at)
     found = [(at, limit) for limit, at in limits.items() if at]
     row.stale_at, row.limit = min(found) if found else (None, "")

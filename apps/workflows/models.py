@@ -219,6 +219,7 @@ class Limit(models.TextChoices):
     MAX_AGE = "max_age"
     FRESH_BY = "fresh_by"
     SLOTS = "slots"
+    SILENCE = "silence"  # another tool's job has been silent for longer than usual
     EMPTIED = "emptied"
 
 
@@ -239,6 +240,7 @@ class Freshness(models.Model):
     last_run = models.BigIntegerField(null=True)
     last_outcome = models.CharField(max_length=15, blank=True)
     differences_dismissed_at = models.DateTimeField(null=True)
+    invalid_version = models.BigIntegerField(null=True)  # the id of one that this site cannot read
 
     time_zone = models.CharField(max_length=64, blank=True)  # the one in which the rest was worked out
     due_slot = models.DateTimeField(null=True)  # without `expect`, the first slot that no run has served

@@ -13,11 +13,13 @@ from apps.alerts.stale import check_stale
 from apps.execution.models import RunChange
 from apps.execution.outbox import publish_end
 from apps.ops.retention import work_on_retention
+from apps.permissions.members import command_line_member
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
-from apps.workflows.models import Freshness
+from apps.workflows.models import Freshness, Workflow
 from tests.support.cast import PRICES, apply
 from tests.support.health import apply_with, judge
+from tests.support.openlineage import make_event, send
 from tests.support.orders import LOAD_ORDERS
 from tests.support.pages import add_run
 from tests.support.running import run_now
@@ -118,3 +120,26 @@ def test_retention_keeps_each_failure_whose_work_is_still_undone(acme, prices):
 
     assert not Run.objects.contains(repeated)
     assert (Incident.objects.get().closed_at, judge(prices).run_id) == (None, monday.pk)
+
+
+def test_another_tools_job_is_stale_from_its_missing_alert_until_it_reports(acme):
+    def report(days_ago):
+        at = (timezone.now() - timedelta(days=days_ago)).isoformat()
+        event = make_event(f"run {days_ago}", "COMPLETE", 0, name="job") | {"eventTime": at}
+        send(command_line_member(acme), event)
+
+    for days_ago in range(10, 0, -1):
+        report(days_ago)
+    job = Workflow.objects.get()
+    assert (sweep(), judge(job).health) == ([], "ok")
+
+    assert sweep(days=1) == ["missing"]
+    Tenant.objects.update(time_zone="Asia/Tokyo")
+    found = judge(job, days=2)
+    assert (found.health, found.reason) == (
+        "stale",
+        "It has been silent for longer than usual. No run has come since.",
+    )
+
+    report(0)
+    assert (sweep(), judge(job, days=2).health) == ([], "ok")

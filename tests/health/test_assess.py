@@ -13,7 +13,8 @@ from apps.execution.actions.undo import undo_run
 from apps.execution.backfills.service import Options, start_backfill
 from apps.execution.orchestration.freshness import record_end
 from apps.execution.triggers.schedule import fire_schedules
-from apps.health.assess import assess
+from apps.health import periodic
+from apps.health.assess import assess, classify, explain
 from apps.permissions.members import command_line_member
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
@@ -155,6 +156,26 @@ def test_a_definition_that_has_become_invalid_says_why_its_slot_was_missed(acme,
     assert "could not be started. Version 2 of prices is no longer valid." in found.reason
 
 
+def test_a_scheduler_that_starts_finds_the_definitions_that_have_become_invalid(acme, prices, monkeypatch):
+    def start_with(source):
+        Version.objects.update(source=source)
+        monkeypatch.setattr(periodic, "_checked_until", 0)
+        periodic.check_definitions()
+        return judge(prices).health, judge(prices).error_code
+
+    run_now(prices)
+    valid = prices.version.source
+    assert start_with("name: prices\nsteps: []") == ("failing", "invalid_definition")
+    assert start_with(valid) == ("ok", "")
+    start_with("name: prices\nsteps: []")
+    assert judge(apply_with(acme, DAILY)).health == "ok"
+
+
+def test_a_short_expectation_names_a_dead_scheduler(acme, prices):
+    run_now(prices := apply_with(acme, "schedule: {every: 2s, enabled: true}", "expect: {max_age: 5s}"))
+    assert judge(prices, minutes=1).reason.endswith("the scheduler is down or behind.")
+
+
 def test_the_deadline_follows_the_tenants_time_zone_without_a_scheduler(acme, prices):
     run_now(prices := apply_with(acme, "expect: {fresh_by: 07:00}"))
     assert "07:00 UTC" in judge(prices, days=2).reason
@@ -284,6 +305,10 @@ def test_the_queries_do_not_grow_with_the_workflows(acme, warehouse, django_asse
     with django_assert_num_queries(5):
         found = assess(Workflow.objects.all(), timezone.now() + timedelta(days=2))
     assert [one.health for one in found] == ["stale", "failing"] * 3
+    with django_assert_num_queries(1):
+        found = classify(Workflow.objects.all(), timezone.now())
+    Run.objects.all().delete()
+    assert explain(found, timezone.now())[1].reason == "Its health changed a moment ago."
 
 
 def test_an_upgraded_site_takes_its_health_from_history(acme, warehouse, prices, operator):

@@ -1,8 +1,10 @@
 """Health on a tenant's pages: the home page's line, a workflow's own panel, and the badge of both."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from datetime import datetime
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from django.db.models import Q
 from django.urls import reverse
@@ -27,6 +29,14 @@ LOOKS = {
 }
 MAX_NAMED = 3
 
+_found_by_line: WeakKeyDictionary[TenantRequest, list[Assessment]] = WeakKeyDictionary()
+
+
+def assess_rows(request: TenantRequest, ids: Collection[int]) -> dict[int, Assessment]:
+    """Assess a grid's workflows by id, unless the home page's line has just done it."""
+    found = _found_by_line.get(request) or assess_for(request.member, database_now(), Q(pk__in=ids))
+    return {one.workflow_id: one for one in found}
+
 
 def render_health(health: Health, url: str, *, text: str = "", title: str = "") -> str:
     tone, symbol = LOOKS[health]
@@ -49,7 +59,7 @@ class HealthLine(Panel):
     template_name = "health/line.html"
 
     def get_context(self) -> dict[str, Any]:
-        found = assess_for(self.request.member, database_now())
+        found = _found_by_line[self.request] = assess_for(self.request.member, database_now())
         groups = defaultdict(list)
         for one in found:
             groups[one.health].append(one)

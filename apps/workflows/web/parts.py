@@ -5,9 +5,8 @@ from django.db.models import Q, QuerySet, Subquery
 from django.http import HttpRequest, QueryDict
 from django.urls import reverse
 
-from apps.core.db.locks import database_now
 from apps.execution.agents import is_scheduler_running
-from apps.health.assess import assess_for
+from apps.health.web.status import assess_rows
 from apps.nodes.nested_workflows import reveal_errors
 from apps.runs.latest import find_health_runs, find_last_run, find_latest_runs
 from apps.runs.models import RunQuerySet
@@ -65,8 +64,7 @@ class DataTransforms(Grid):
 
     def add_details(self, records: Sequence[Any]) -> None:
         latest = find_latest_runs(self.request.member, records)
-        health = assess_for(self.request.member, database_now(), Q(pk__in=latest))
-        assessments = {one.workflow_id: one for one in health}
+        assessments = assess_rows(self.request, latest)
         for workflow in records:
             workflow.latest, workflow.assessment = latest[workflow.pk], assessments.get(workflow.pk)
         reveal_errors(self.request.member, [one.run for one in latest.values() if one.run])
