@@ -24,6 +24,7 @@ class Kind(models.TextChoices):
     CHECK_WARNING = "check_warning", "Check warning"
     NO_WORK = "no_work", "No work"
     SKIPPED = "skipped_slots", "Skipped slots"
+    BACKFILL_FAILED = "backfill_failed", "Back-fill failed"
     DIFFERENCES = "differences"
     VERIFY_FAILED = "verify_failed", "Verify failed"
     SCHEMA_LOSS = "schema_loss", "Lost table or column"
@@ -38,7 +39,14 @@ VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)
 FINDING_KINDS = (Kind.REJECTED, Kind.CHECK_WARNING, *VOLUME_KINDS)
 # The kinds that concern one run's work, so a run that did other work does not close them.
 WORK_KINDS = (Kind.FAILED, Kind.SKIPPED, *FINDING_KINDS)
-DISMISSABLE_KINDS = (*WORK_KINDS, Kind.DIFFERENCES, Kind.VERIFY_FAILED, Kind.SCHEMA_LOSS, Kind.SLOT_DROPPED)
+DISMISSABLE_KINDS = (
+    *WORK_KINDS,
+    Kind.DIFFERENCES,
+    Kind.VERIFY_FAILED,
+    Kind.SCHEMA_LOSS,
+    Kind.SLOT_DROPPED,
+    Kind.BACKFILL_FAILED,
+)
 # An archived workflow has no other incidents, but its slot can still fill a disk.
 UNARCHIVED_KINDS = tuple(kind for kind in Kind if kind != Kind.SLOT_LEFT)
 # A suspended tenant's slots can too, so the site's channels still get these.

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 
+from apps.alerts.backfills import check_backfills
 from apps.alerts.delivery import find_due
 from apps.alerts.ended_runs import evaluate_ended_runs, revisit_quiet_streams
 from apps.alerts.models import Round
@@ -31,6 +32,7 @@ def watch_for_alerts() -> None:
         check_overdue(now)
         check_stale(now)
         check_slots(now)
+        check_backfills(now)
         if _claim_if_due("tidy", CLEANUP_INTERVAL, now):
             delete_expired(now)
     if has_evaluated or has_checked:

@@ -26,6 +26,7 @@ from apps.execution.outbox import find_pending
 from apps.permissions import actors, audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
+from apps.runs.backfills import Backfill
 from apps.runs.models import Run
 from apps.workflows.freshness import lock_freshness, update
 from apps.workflows.models import Workflow
@@ -216,6 +217,13 @@ def find_failures(incident: Incident) -> QuerySet[Run]:
     return failures.exclude(pk__in=find_pending(Consumer.ALERTS).values("run_id"))
 
 
+def _give_up_backfills(member: Member, incident: Incident) -> None:
+    backfills = Backfill.objects.filter(workflow=incident.workflow_id, is_unresolved=True)
+    if backfills.exclude(pk__in=Backfill.objects.restrict(member, Action.RUN)).exists():
+        raise Refused("It also stands for back-fills that your role may not retry. Ask an admin.")
+    backfills.update(is_unresolved=False)
+
+
 def dismiss(*, member: Member, incident: Incident, shown_run: str | None = None) -> None:
     """Close an incident whose work nobody will redo. `shown_run` is the run that a confirmation named."""
     member.require(Action.RUN, incident)
@@ -236,6 +244,8 @@ def dismiss(*, member: Member, incident: Incident, shown_run: str | None = None)
         if failures.exclude(pk__in=Run.objects.restrict(member, Action.RUN)).exists():
             raise Refused("It also stands for runs that your role may not restart. Ask an admin.")
         count = failures.count() if incident.kind in FINDING_KINDS else failures.update(is_unresolved=False)
+        if incident.kind == Kind.BACKFILL_FAILED:
+            _give_up_backfills(member, incident)
         if incident.kind == Kind.DIFFERENCES:
             update(lock_freshness(incident.workflow_id), differences_dismissed_at=now)
         close(Incident.objects.filter(pk=incident.pk), f"{member} dismissed it.", now)

@@ -203,9 +203,11 @@ def _remove_runs(ids: Sequence[int], now: datetime) -> None:
 
 
 def _remove_backfills(tenant: Tenant, days: int) -> None:
-    """Remove the old back-fills whose runs have all gone."""
+    """Remove the old back-fills whose runs have all gone, unless they keep an alert open."""
     old = Backfill.objects.filter(tenant=tenant, finished_at__lt=database_now() - timedelta(days=days))
-    if (old := old.exclude(Exists(Run.objects.filter(backfill=OuterRef("pk"))))).exists():
+    if (
+        old := old.filter(~Exists(Run.objects.filter(backfill=OuterRef("pk"))), is_unresolved=False)
+    ).exists():
         with lock_tenant(tenant.pk):
             old.delete()
 

@@ -30,6 +30,8 @@ class Backfill(models.Model):
     stopped_at = models.DateTimeField(null=True)  # from then on it starts no day
     finished_at = models.DateTimeField(null=True)
     error = models.TextField(blank=True)  # why Towpath stopped it
+    # It ended with a failure, and its days have been neither loaded nor given up since.
+    is_unresolved = models.BooleanField(default=False)
     # A lease that `towpath backfill` keeps renewing while it executes the days in the foreground.
     attended_until = models.DateTimeField(null=True)
 
@@ -39,7 +41,10 @@ class Backfill(models.Model):
     class Meta:
         ordering = ["-id"]
         indexes = [
-            models.Index(fields=["workflow"], name="backfill_active", condition=models.Q(finished_at=None))
+            models.Index(fields=["workflow"], name="backfill_active", condition=models.Q(finished_at=None)),
+            models.Index(
+                fields=["workflow"], name="backfill_unresolved", condition=models.Q(is_unresolved=True)
+            ),
         ]
 
     def __str__(self) -> str:

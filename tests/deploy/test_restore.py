@@ -20,6 +20,7 @@ from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.undo import undo_run
 from apps.execution.agents import Reporter
+from apps.execution.backfills.service import retry_backfill
 from apps.execution.restores.watermarks import refresh_watermarks
 from apps.execution.triggers.schedule import fire_schedules
 from apps.execution.worker.queue import FOREGROUND
@@ -33,6 +34,7 @@ from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.workflows.models import Schedule
 from apps.workflows.services import apply_workflow
+from tests.support.backfills import Daily, finish, read_status
 from tests.support.cast import Warehouse, apply, connect, reload
 from tests.support.orders import APPEND_ALL, LOAD_ORDERS, list_loaded
 from tests.support.running import lose_worker, run_now, start, work_off
@@ -112,6 +114,23 @@ def test_unfinished_runs_that_had_since_finished_do_not_run_again_unasked(acme, 
     work_off()
     assert list_loaded(warehouse) == [1, 1, 2, 3]
     assert not Lock.objects.exists()
+
+
+def test_a_backfill_that_went_on_after_the_backup_loads_no_day_again(acme, inbox, warehouse):
+    daily = Daily(acme, inbox, warehouse)
+    daily.fill(1, 1)
+    backfill = daily.start(2, 3)
+    backup = take_backup()
+    finish()
+
+    go_back_to(backup)
+    finish()
+
+    assert (read_status(backfill), reload(backfill).is_unresolved) == ("failed", True)
+    with pytest.raises(Refused, match="restored from a backup"):
+        retry_backfill(member=daily.member, backfill=backfill, resume=True)
+    assert daily.list_statuses(daily.fill(1, 4)) == ["skipped", "failed", "failed", "loaded"]
+    assert daily.loaded == [1, 2, 3, 4]
 
 
 def test_a_run_that_was_queued_behind_a_reset_has_a_step_to_restart_from(acme, shop, warehouse):

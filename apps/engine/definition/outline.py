@@ -13,6 +13,7 @@ from apps.engine.definition.parameters import Parameter
 from apps.engine.definition.placeholders import dump, find_formulas, list_bound_names
 from apps.engine.definition.step import Step
 
+RUN_DATE = {("run", "date"), ("run", None)}  # the references through which a formula reads the date
 MAX_STEPS = 2000
 MAX_LEVELS = 20
 NAMESPACES = ("params", "steps", "run", "error")
@@ -75,13 +76,20 @@ class Outline:
     @cached_property
     def uses_run_date(self) -> bool:
         """Whether a step, other than an error handler, reads the date that the run is for."""
-        return any(
-            {("run", "date"), ("run", None)} & self.find_references(name)
-            or "run_date" in list_bound_names({"work": step.action and dump(step.action)})
-            or "run_date" in list_bound_names({"query": step.for_each and step.for_each.query})
+        return bool(self.dated_steps)
+
+    @cached_property
+    def dated_steps(self) -> set[str]:
+        return {
+            name
             for name, step in self.steps.items()
             if not self.places[name].handles
-        )
+            and (
+                RUN_DATE & self.find_references(name)
+                or "run_date" in list_bound_names({"work": step.action and dump(step.action)})
+                or "run_date" in list_bound_names({"query": step.for_each and step.for_each.query})
+            )
+        }
 
     def find_references(self, name: str) -> set[tuple[str, str | None]]:
         """Return the variables that a step's formulas read, each with the key that is taken from it."""

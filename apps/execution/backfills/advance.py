@@ -67,6 +67,8 @@ def advance_backfills(workflow_id: int, now: datetime, *, attending: int | None 
             is_first = False
         else:
             store(backfill, finished_at=now, attended_until=None)
+            if backfill.error or backfill.days.filter(state=DayState.FAILED).exists():
+                store(backfill, is_unresolved=True)
 
 
 def halt(backfill: Backfill, now: datetime, reason: str = "") -> None:

@@ -112,7 +112,9 @@ def _describe_runs(day: date, attempts: list[Attempt]) -> Day:
             ),
         )
         note = "Its run has been deleted." if last.is_deleted else ""
-        days.append(Day(day, _read_status(last.status), None if last.is_deleted else last.run_id, note))
+        is_empty = all(one.has_no_rows for one in attempts if one.work_key == key and one.status in SUCCEEDED)
+        status = DayStatus.NO_ROWS if last.has_no_rows and is_empty else _read_status(last.status)
+        days.append(Day(day, status, None if last.is_deleted else last.run_id, note))
     return min(days, key=lambda one: (WORST_FIRST.index(one.status), -(one.run_id or 0)))
 
 

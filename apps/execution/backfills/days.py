@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from datetime import date, datetime
 
 from django.db import transaction
+from django.db.models import Exists, OuterRef
 
 from apps.core.errors import Refused
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.start import LOADING_SCOPES, check_parameters, start_run
 from apps.execution.backfills.history import Attempt, find_last_truncate, has_left_work, is_past_retention
 from apps.execution.backfills.traits import Traits
+from apps.execution.models import SiteState
 from apps.execution.orchestration.retry import UNFINISHED
 from apps.execution.orchestration.same_work import make_work_key
 from apps.nodes.logs import log
@@ -22,9 +24,11 @@ from apps.workflows.models import Schedule
 
 LOADED_BEFORE = "It was already loaded."
 LOADED_MEANWHILE = "Another run loaded it meanwhile."
+RAN_EMPTY = "Its run found no rows, but did steps that may not be repeated. To run it again, choose Reload."
 LEFT_TO_SCHEDULE = "The workflow has yet to run by itself today."
 INSIST = "Look at the target, and if the day is missing, back-fill it with Reload."
 PAST_RETENTION = f"Runs this old are not kept, so it may be loaded already. {INSIST}"
+RESTORED = f"An earlier back-fill may have loaded it after the backup that was restored. {INSIST}"
 PART_DELETED = f"A run that has since been deleted loaded part of it. {INSIST}"
 PART_NESTED = "A run that nested this workflow loaded part of it. Restart that run."
 PART_STAGED = (
@@ -54,10 +58,12 @@ class DayStarter:
 
     def explain_skip(self, day: date, attempts: list[Attempt]) -> str:
         """Return why the day needs no run, or "" if it needs one."""
-        for one in attempts:
+        for one in sorted(attempts, key=lambda one: one.has_no_rows):
             if one.work_key != self.work_key or not one.finished_at:
                 continue
             if one.status in SUCCEEDED and not self.reloads:
+                if one.has_no_rows:
+                    return RAN_EMPTY
                 return LOADED_BEFORE if one.finished_at < self.backfill.queued_at else LOADED_MEANWHILE
             if one.status in ENDED_WELL and one.finished_at >= self.backfill.queued_at:
                 return LOADED_MEANWHILE
@@ -125,10 +131,17 @@ class DayStarter:
         """Raise Unsafe if a run that cannot be restarted from here has, or may have, loaded the day."""
         if not attempts and is_past_retention(self.workflow, day, self.now):
             raise Unsafe(PAST_RETENTION)
+        if not attempts and self._was_open_in_backup(day):
+            raise Unsafe(RESTORED)
         if any(one.is_deleted for one in unfinished):
             raise Unsafe(PART_DELETED)
         if any(one.call and has_left_work(one.call.run, one.call) for one in unfinished):
             raise Unsafe(PART_NESTED)
+
+    def _was_open_in_backup(self, day: date) -> bool:
+        restores = SiteState.objects.filter(reconciled_at__gt=OuterRef("queued_at"))
+        earlier = self.workflow.backfills.filter(Exists(restores))
+        return earlier.filter(days__date=day, days__state=DayState.STOPPED).exists()
 
     def _list_unfinished_runs(self, day: date, since: datetime | None) -> list[Run]:
         runs = self.workflow.runs.whole().filter(

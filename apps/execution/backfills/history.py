@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from functools import cache
 
-from django.db.models import Max, Q, QuerySet, TextField
+from django.db.models import Case, Exists, Max, OuterRef, Q, QuerySet, TextField, When
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast, Coalesce
 
 from apps.core.errors import Refused
 from apps.execution.backfills.traits import Traits, can_repeat, find_traits
 from apps.execution.models import DoubtedRun
+from apps.execution.orchestration.new_data import COPIES
 from apps.execution.orchestration.retry import UNFINISHED, find_below, pick_one_of_each_step
 from apps.execution.orchestration.same_work import make_work_key, uses_date
 from apps.nodes.models import CONTAINERS, Kind, Node
@@ -22,6 +23,8 @@ from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.workflows.models import Workflow
 from apps.workflows.validity import get_valid_definition
+
+READ_ROWS = COPIES & Q(received__gt=0, status__in=SUCCEEDED)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Attempt:
     finished_at: datetime | None
     work_key: str
     is_deleted: bool = False
+    has_no_rows: bool = False  # it succeeded, and its copies read nothing
     call: Node | None = None  # the node that nested the workflow in another's run
 
 
@@ -58,6 +62,13 @@ def read_history(
         if day and attempt.run_id > emptied_by:
             days[day].append(attempt)
     return days
+
+
+def match_no_rows(prefix: str = "") -> Q:
+    """Match a run whose copies read nothing. Its own count will not do, since that includes rows of SQL."""
+    nodes = Node.objects.filter(run=OuterRef(f"{prefix}pk"))
+    has_copies = Q(**{f"{prefix}version__has_copies": True}) | Q(Exists(nodes.filter(COPIES)))
+    return has_copies & ~Q(Exists(nodes.filter(READ_ROWS)))
 
 
 def find_last_truncate(workflow: Workflow) -> int:
@@ -129,12 +140,11 @@ def _empties_all(reset: Run) -> bool:
 def _summarise_runs(runs: QuerySet[Run], traits: Traits) -> Iterator[tuple[date, Attempt]]:
     counted = runs.filter(scope=Scope.WORKFLOW, window__isnull=True, undone_at=None)
     counted = counted.exclude(status=Status.SKIPPED).order_by()
-    groups = counted.values_list("for_date", "status", "work_key", "version__has_copies")
-    for day, status, key, has_copies, pk, ended, received in groups.annotate(
-        Max("pk"), Max("finished_at"), Max("received")
-    ):
+    counted = counted.annotate(is_empty=Case(When(match_no_rows(), then=True), default=False))
+    groups = counted.values_list("for_date", "status", "work_key", "is_empty")
+    for day, status, key, is_empty, pk, ended in groups.annotate(Max("pk"), Max("finished_at")):
         attempt = Attempt(pk, status, ended, _find_old_key(pk) if key is None else key)
-        yield day, _note_no_rows(attempt, traits.only_copies and has_copies and not received)
+        yield day, _note_no_rows(attempt, traits, is_empty)
 
 
 def _find_old_key(run_id: int) -> str:
@@ -154,9 +164,13 @@ def _describe_call(call: Node, traits: Traits) -> tuple[date, Attempt]:
     definition = get_valid_definition(call.callee)
     key = make_work_key(definition, call.context["call"], "") if definition else ""
     attempt = Attempt(call.run_id, call.status, call.finished_at, key, call=call)
-    is_empty = traits.only_copies and bool(call.callee and call.callee.has_copies) and not call.received
-    return call.call_date, _note_no_rows(attempt, is_empty)
+    is_empty = bool(call.callee and call.callee.has_copies) and not (
+        call.received and (traits.only_copies or find_below(call.run, call).filter(READ_ROWS).exists())
+    )
+    return call.call_date, _note_no_rows(attempt, traits, is_empty)
 
 
-def _note_no_rows(attempt: Attempt, is_empty: bool) -> Attempt:
-    return replace(attempt, status=Status.NO_WORK) if is_empty and attempt.status in SUCCEEDED else attempt
+def _note_no_rows(attempt: Attempt, traits: Traits, is_empty: bool) -> Attempt:
+    if not is_empty or attempt.status not in SUCCEEDED:
+        return attempt
+    return replace(attempt, has_no_rows=True, status=Status.NO_WORK if traits.only_copies else attempt.status)

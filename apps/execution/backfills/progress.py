@@ -9,9 +9,12 @@ from typing import Any
 from django.db import models
 from django.db.models import Case, Count, F, Q, QuerySet, Value, When
 
-from apps.execution.actions.start import name_run
+from apps.core.errors import Refused
+from apps.execution.actions.start import check_parameters, name_run
 from apps.execution.backfills.advance import find_run_in_the_way
+from apps.execution.backfills.history import Attempt, match_no_rows, read_history
 from apps.execution.backfills.traits import find_traits
+from apps.execution.orchestration.same_work import make_work_key
 from apps.nodes.nested_workflows import reveal_errors
 from apps.permissions.models import Member
 from apps.runs.backfills import Backfill, BackfillDay, DayState
@@ -75,8 +78,14 @@ class Progress:
         return self.total - sum(self.counts[status] for status in unended)
 
     @property
+    def left_out(self) -> int:
+        """How many days of its range it does not have, since the schedule has no slot on them."""
+        return (self.backfill.last_day - self.backfill.first_day).days + 1 - self.total
+
+    @property
     def summary(self) -> str:
-        return summarise(self.counts)
+        left_out = f", {self.left_out:,} left out as not on the schedule" if self.left_out else ""
+        return summarise(self.counts) + left_out
 
 
 def summarise(counts: Counter[DayStatus]) -> str:
@@ -98,7 +107,7 @@ def find_days(*backfills: Backfill) -> QuerySet[Any]:
         When(Q(run=None) | Q(state__in=[DayState.PENDING, DayState.SKIPPED]), then=F("state")),
         When(run__undone_at__isnull=False, then=Value(DayStatus.UNDONE.value)),
         When(run__status__in=ACTIVE, then=Value(DayStatus.RUNNING.value)),
-        When(ended_well, run__received=0, run__version__has_copies=True, then=Value(DayStatus.NO_ROWS.value)),
+        When(ended_well & match_no_rows("run__"), then=Value(DayStatus.NO_ROWS.value)),
         When(ended_well, then=Value(DayStatus.LOADED.value)),
         When(Q(run__status__in=ENDED_BADLY) | Q(state=DayState.FAILED), then=Value(DayStatus.FAILED.value)),
         default=Value(DayStatus.STOPPED.value),
@@ -130,6 +139,27 @@ def list_days(member: Member, backfill: Backfill) -> list[Day]:
         )
         for day, status, run, note in find_days(backfill).values_list("date", "status", "run", "note")
     ]
+
+
+def list_failed_days(backfill: Backfill) -> list[BackfillDay]:
+    """Return the days that failed, or that an error kept from beginning, and that no run has loaded since."""
+    # A run that is being restarted, or whose retry was stopped before it began, has yet to load its day.
+    failed = Q(status__in=[DayStatus.FAILED, DayStatus.RUNNING]) | Q(run__status__in=ENDED_BADLY)
+    failed |= Q(status=DayStatus.STOPPED) if backfill.error else Q()
+    if not (days := list(find_days(backfill).filter(failed).select_related("backfill"))):
+        return []
+    workflow = backfill.workflow
+    try:
+        key = make_work_key(workflow.definition, check_parameters(workflow, backfill.parameters), "")
+    except Refused:  # No run can do the same work any more.
+        return days
+    history = read_history(workflow, find_traits(workflow), days[0].date, days[-1].date)
+
+    def makes_up(one: Attempt) -> bool:
+        is_later = one.finished_at is not None and one.finished_at >= backfill.queued_at
+        return is_later and one.work_key == key and one.status in ENDED_WELL
+
+    return [day for day in days if not any(map(makes_up, history[day.date]))]
 
 
 def _choose_note(status: str, own: str, problem: str | None) -> str:

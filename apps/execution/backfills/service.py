@@ -11,7 +11,7 @@ from apps.execution.actions.start import check_parameters, check_startable, relo
 from apps.execution.actions.stop import request_stop
 from apps.execution.backfills.advance import TYPE_CHANGED, advance_backfills, halt
 from apps.execution.backfills.calendar import check_range, list_expected_days
-from apps.execution.backfills.days import LEFT_TO_SCHEDULE, DayStarter
+from apps.execution.backfills.days import LEFT_TO_SCHEDULE, RAN_EMPTY, DayStarter
 from apps.execution.backfills.history import read_history
 from apps.execution.backfills.progress import DayStatus, find_days
 from apps.execution.backfills.traits import find_traits
@@ -28,6 +28,7 @@ from apps.workflows.models import Workflow
 
 MAX_PARALLEL = 16
 MAX_ACTIVE_BACKFILLS = 10  # of one workflow
+EVERY_DAY = "To load such days, choose Every day (`--every-day`)."
 
 
 @dataclass(frozen=True)
@@ -63,15 +64,17 @@ def plan_backfill(*, member: Member, workflow: Workflow, options: Options) -> Pl
     backfill = _make_backfill(member, workflow, options, now)
     first, last = options.first_day, options.last_day
     if not (days := list_expected_days(None if options.every_day else workflow, first, last)):
-        raise Invalid("The workflow's schedule runs on none of these days. To load them, choose Every day.")
+        raise Invalid(f"The workflow's schedule runs on none of these days. {EVERY_DAY}")
     starter, history = DayStarter(backfill, traits, now), read_history(workflow, traits, first, last)
     skips = [reason for day in days if (reason := starter.explain_skip(day, history[day]))]
     notes, warnings = [], list(dict.fromkeys(traits.warnings))
     if left_out := (last - first).days + 1 - len(days):
-        notes.append(f"Left out: {count_days(left_out)} on which the schedule does not run.")
-    if loaded := len(skips) - skips.count(LEFT_TO_SCHEDULE):
+        notes.append(f"Left out: {count_days(left_out)} on which the schedule does not run. {EVERY_DAY}")
+    if loaded := len(skips) - skips.count(LEFT_TO_SCHEDULE) - skips.count(RAN_EMPTY):
         why = traits.no_reload if options.reload is None else ""
         notes.append(f"Skipped: {count_days(loaded)} already loaded. {why}".strip())
+    if empty := skips.count(RAN_EMPTY):
+        notes.append(f"Skipped: {count_days(empty)} that ran and found no rows. {traits.no_reload}")
     if LEFT_TO_SCHEDULE in skips:
         notes.append("Skipped: today, for which the workflow has yet to run by itself.")
     if traits.in_order:
@@ -128,7 +131,7 @@ def retry_backfill(
         traits = find_traits(workflow)
         if reason := traits.refusal or _explain_no_retry(backfill, foreground, bool(traits.no_reload)):
             raise Refused(reason)
-        resume = resume or backfill.stop_on_error or bool(traits.in_order)
+        resume = resume or backfill.stop_on_error or bool(traits.in_order or backfill.error)
         wanted = [DayStatus.FAILED, DayStatus.STOPPED] if resume else [DayStatus.FAILED]
         days = list(find_days(backfill).filter(status__in=wanted).values_list("pk", flat=True))
         if not days:
@@ -156,7 +159,7 @@ def _explain_no_retry(backfill: Backfill, foreground: bool, can_double: bool) ->
     if can_double and SiteState.objects.filter(reconciled_at__gt=backfill.queued_at).exists():
         return (
             "Towpath was restored from a backup, and this back-fill may have gone on after that was made. "
-            "Look at the targets, and start another for the days that are missing."
+            "Look at the targets, and start another, with Reload, for the days that are missing."
         )
     return ""
 

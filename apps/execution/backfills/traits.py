@@ -6,6 +6,7 @@ from typing import Any
 
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.formulas import find_references
+from apps.engine.definition.outline import RUN_DATE
 from apps.engine.definition.placeholders import dump, find_formulas, list_bound_names
 from apps.engine.definition.step import Step
 from apps.execution.orchestration.same_work import uses_date
@@ -50,7 +51,7 @@ class Work:
         references = {one for formula in formulas for one in find_references(formula)}
         return (
             "run_date" in bound
-            or not references.isdisjoint({("run", "date"), ("run", None)})
+            or not references.isdisjoint(RUN_DATE)
             or any(variable in self.dated for variable, _ in references)
             or any(f"{name}_".startswith(f"{own}_") for name in bound for own in self.dated)
         )

@@ -8,6 +8,9 @@ from datetime import datetime
 from django.db.models import F, Q, QuerySet
 
 from apps.core.db.prepared import prepared, store
+from apps.engine.definition.formulas import find_references
+from apps.engine.definition.outline import RUN_DATE
+from apps.engine.definition.placeholders import find_formulas
 from apps.engine.definition.workflow import Definition
 from apps.execution.actions.restart.restored import should_catch_up
 from apps.execution.models import TableLoad
@@ -95,6 +98,8 @@ def repeats_a_success(run: Run) -> bool:
         return False
     if (last.scope, last.version_id, last.parameters) != (run.scope, run.version_id, run.parameters):
         return False
+    if last.for_date != run.for_date and _has_work_each_day(run.definition):
+        return False
     last.version = run.version
     return not (
         _peek_partial_run(run.workflow_id, run.pk, last.finished_at)
@@ -102,6 +107,20 @@ def repeats_a_success(run: Run) -> bool:
         or _could_redo_a_failure(run, last)
         or should_catch_up(last)
     )
+
+
+def _has_work_each_day(definition: Definition) -> bool:
+    """Whether a step that No Work would skip reads the date, and so has yet to run for another one."""
+    outline = definition.outline
+    if not outline.dated_steps - outline.checks - definition.loads.keys():
+        return False
+    # If all that it loads is the day's own files, its steps wait for those.
+    paths = [copy.source.path for copy in definition.copies.values()]
+    return bool(definition.replicates) or not all(map(_names_date, paths))
+
+
+def _names_date(path: str | None) -> bool:
+    return any(RUN_DATE.intersection(find_references(one)) for one in find_formulas({"path": path}))
 
 
 def _find_earlier(workflow_id: int, before: int) -> QuerySet[Run]:

@@ -88,6 +88,7 @@ class BackfillSerializer(serializers.Serializer[Any]):
         help_text="waiting, running, stopping, success, failed, cancelled or error."
     )
     counts = serializers.DictField(child=serializers.IntegerField(), help_text="Days by their status.")
+    left_out = serializers.IntegerField(help_text="How many days of the range are not on the schedule.")
     parallel = serializers.IntegerField(source="backfill.parallel")
     stop_on_error = serializers.BooleanField(source="backfill.stop_on_error")
     reload = serializers.BooleanField(source="backfill.reload", allow_null=True)

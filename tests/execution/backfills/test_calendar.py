@@ -42,6 +42,17 @@ def test_a_day_is_missing_only_if_it_was_due_and_its_run_would_have_been_kept(da
     assert read(daily.member, daily.workflow, 1, 4) == ["unknown", "not_due", "not_due", "loaded"]
 
 
+def test_days_off_the_schedule_are_counted_wherever_the_backfill_is_shown(daily, operator):
+    daily.edit(add="schedule: {cron: '0 2 * * 1'}")
+    backfill = daily.start(1, 7)
+
+    assert make_client(operator).get(f"/api/v1/backfills/{backfill.pk}/").json()["left_out"] == 6
+    assert (
+        "6 left out as not on the schedule"
+        in client_for(operator).get(f"/t/acme/runs/backfills/{backfill.pk}/").text
+    )
+
+
 def test_the_pages_backfill_the_missing_days_and_retry_a_failed_one(daily, operator, viewer):
     save_on(1)
     Tenant.objects.update(keep_runs_days=None)

@@ -10,9 +10,9 @@ from apps.execution.actions.delete import delete_run
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.undo import undo_run
+from apps.execution.backfills.calendar import read_calendar
 from apps.execution.backfills.service import retry_backfill, stop_backfill
 from apps.execution.models import RunChange
-from apps.execution.restores.reconcile import reconcile
 from apps.ops.retention import work_on_retention
 from apps.runs.backfills import Backfill
 from apps.runs.models import Run
@@ -146,9 +146,22 @@ def test_a_day_whose_file_had_not_come_is_tried_again(daily):
 
 def test_steps_run_for_each_day_although_a_copy_finds_nothing_new(daily):
     daily.edit('"sales-{{ run.date }}.csv"}', '"sales-*.csv"}\n          incremental: {files: true}')
-    daily.fill(1, 3)
+    daily.fill(1, 2)
+    runs = [run_now(daily.workflow, for_date=march(3)).status for _ in range(2)]
 
-    assert len(daily.warehouse.query("SELECT DISTINCT day FROM noted")) == 3
+    assert runs == ["success", "no_work"]
+    assert daily.warehouse.query("SELECT day FROM noted") == [(str(march(day)),) for day in (1, 2, 3)]
+
+
+def test_a_day_without_its_file_is_never_called_loaded(daily):
+    daily.edit('.csv"}', '.csv"}\n          incremental: {files: true}')
+    daily.remove(1)
+    assert daily.list_statuses(daily.fill(1, 1)) == ["no_rows"]
+    assert run_now(daily.workflow, for_date=march(9)).status == "no_work"  # Its steps wait for the file.
+    daily.write(1)
+
+    assert read_calendar(daily.member, daily.workflow, march(1), march(1))[0].status == "no_rows"
+    assert "found no rows" in daily.list_days(daily.fill(1, 1))[0].note
 
 
 def test_a_past_day_does_not_wait_for_its_file(daily):
@@ -202,16 +215,6 @@ def test_an_edit_that_drops_the_date_ends_the_backfill(daily):
 
     assert (read_status(backfill), daily.list_statuses(backfill)) == ("error", ["loaded", *["stopped"] * 2])
     assert "No step of this workflow reads" in reload(backfill).error
-
-
-def test_a_restored_backfill_does_not_go_on(daily):
-    backfill = daily.start(1, 3)
-    reconcile()
-    work_off()
-
-    assert (reload(backfill).is_active, daily.loaded) == (False, [])
-    with pytest.raises(Refused, match="restored from a backup"):
-        retry(daily, backfill, resume=True)
 
 
 def test_rejected_rows_are_loaded_again_under_their_own_date(daily):

@@ -7,14 +7,17 @@ from functools import partial
 import pytest
 from django.utils import timezone
 
+from apps.alerts.backfills import check_backfills
 from apps.alerts.ended_runs import evaluate_ended_runs
-from apps.alerts.models import Incident
+from apps.alerts.models import Channel, Delivery, Incident
+from apps.alerts.periodic import watch_for_alerts
+from apps.alerts.services import dismiss
 from apps.core.errors import Refused
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.start import record_skipped_slot
 from apps.execution.backfills.advance import advance_all_backfills
 from apps.execution.backfills.progress import explain_wait
-from apps.execution.backfills.service import Options, plan_backfill
+from apps.execution.backfills.service import Options, plan_backfill, retry_backfill
 from apps.execution.triggers import schedule
 from apps.execution.triggers.after.start import notice_new_data
 from apps.execution.triggers.schedule import fire_schedules
@@ -138,7 +141,7 @@ def test_racing_backfills_schedulers_and_a_manual_run_load_each_day_once(daily):
     assert Run.objects.count() == 4
 
 
-def test_a_backfill_opens_no_alert_and_closes_only_that_of_its_own_date(daily):
+def test_a_backfills_day_closes_only_the_alerts_of_its_own_date(daily):
     daily.remove(7)
     daily.remove(2)
     tonight = run_now(daily.workflow, for_date=march(7))
@@ -156,3 +159,31 @@ def test_a_backfill_opens_no_alert_and_closes_only_that_of_its_own_date(daily):
     assert list_open() == []
     assert not reload(tonight).is_unresolved
     assert not reload(skipped).is_unresolved
+
+
+def test_failed_days_make_one_alert_that_closes_when_they_are_loaded_or_given_up(daily):
+    def check():
+        check_backfills(timezone.now())
+        return list(Incident.objects.filter(closed_at=None).values_list("reason", flat=True))
+
+    Channel.objects.create(tenant=daily.tenant, name="hook", medium="webhook").rules.create()
+    daily.remove(1), daily.remove(2)
+    backfill = daily.fill(1, 2)
+    watch_for_alerts()
+    [event] = Delivery.objects.get().events
+    assert event["kind"] == "backfill_failed"
+    assert event["reason"] == f"{backfill} did not load 2 days: 2024-03-01, 2024-03-02."
+
+    daily.write(1)
+    run_now(daily.workflow, for_date=march(1))
+    assert check() == [f"{backfill} did not load 1 day: 2024-03-02."]
+    daily.write(2)
+    retry_backfill(member=daily.member, backfill=backfill)
+    assert check()
+    finish()
+    assert (check(), Incident.objects.count()) == ([], 1)
+
+    daily.fill(9, 9)
+    assert check()
+    dismiss(member=daily.member, incident=Incident.objects.first())
+    assert check() == []

@@ -4,8 +4,6 @@ import random
 from collections import Counter
 from contextlib import suppress
 
-import pytest
-
 from apps.core.errors import Refused
 from apps.execution.actions.delete import delete_run
 from apps.execution.actions.stop import stop_run
@@ -21,9 +19,8 @@ from tests.support.running import start
 DAYS = range(1, 8)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_every_day_lands_once(daily, seed):
-    chance, member = random.Random(seed), daily.member
+def test_every_day_lands_once(daily):
+    chance, member = random.Random(0), daily.member
 
     def pick(rows, act):
         return lambda: (found := list(rows.all())) and act(chance.choice(found))

@@ -13,6 +13,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from apps.execution.backfills.calendar import EARLIEST_DAY, read_calendar
+from apps.execution.backfills.days import RAN_EMPTY
 from apps.execution.backfills.progress import (
     Day,
     DayStatus,
@@ -137,7 +138,9 @@ class BackfillProgress(Panel):
         member, backfill = self.request.member, self.backfill
         [progress], days = read_progress([backfill]), list_days(member, backfill)
         problems = [day for day in days if day.status == DayStatus.FAILED]
-        problems += [day for day in days if day.status == DayStatus.LOADED and day.note]
+        problems += [
+            day for day in days if day.note == RAN_EMPTY or (day.status == DayStatus.LOADED and day.note)
+        ]
         is_stopping = backfill.is_active and bool(backfill.stopped_at)
         buttons = [
             (label, icon, reverse(page, args=[backfill.pk]), member.explain_denial(action, backfill.type_id))
