@@ -1,4 +1,4 @@
-"""How quickly Fleet answers for 500 tenants of 20 workflows. The target is 200 ms at p95."""
+"""How quickly Fleet answers for 500 tenants of 20 workflows, few or all failing. The aim: p95 under 200 ms."""
 
 import random
 from datetime import timedelta
@@ -18,39 +18,55 @@ ERRORS = (
 )
 
 
-def generate(runs: int, *, tenants: int, failing_percent: float) -> None:
+def generate(runs: int, *, tenants: int) -> None:
     """Add the history, and give each workflow a daily schedule, an `expect` and a health drawn by lot."""
-    from django.db import connection
-    from django.db.models import Max
     from django.utils import timezone
 
-    from apps.runs.models import Run
     from apps.workflows.freshness import plan
     from apps.workflows.models import Freshness, LastOutcome, Schedule, Workflow
     from benchmarks import history
 
     history.generate(runs, tenants)
     now, lots = timezone.now(), random.Random(1)
-    ended = Run.objects.regular().exclude(finished_at=None).order_by()
-    last_runs = dict(ended.values_list("workflow").annotate(Max("pk")))
-    rows, schedules, failures = [], [], []
+    last_runs, rows, schedules = find_last_runs(), [], []
     for workflow in Workflow.objects.select_related("tenant"):
-        lot, run = 100 * lots.random(), last_runs.get(workflow.pk)
-        is_stale, is_paused = lot > 100 - STALE_PERCENT, lots.random() < PAUSED_PERCENT / 100
+        run = last_runs.get(workflow.pk)
+        is_stale, is_paused = lots.random() < STALE_PERCENT / 100, lots.random() < PAUSED_PERCENT / 100
         row = Freshness(workflow=workflow, max_age="26h", rule={"every": "24h"}, slots_since=now)
         if run and lots.random() > NEVER_RUN_PERCENT / 100:
             row.data_as_of = row.ended_well_at = now - timedelta(hours=lots.uniform(0, 20) + 30 * is_stale)
             row.last_run, row.last_outcome = run, LastOutcome.NO_WORK if is_stale else LastOutcome.NEW_DATA
-        if run and lot < failing_percent:
-            code, error = lots.choice(ERRORS)
-            error = error.format(slug=workflow.tenant.slug, name=workflow.name, number=lots.randint(10, 28))
-            failures.append(Run(pk=run, error_code=code, error=error))
         plan(row)
         rows.append(row)
         slot = {} if is_paused else {"is_enabled": True, "next_slot": now + timedelta(hours=20)}
         schedules.append(Schedule(workflow=workflow, rule=row.rule, time_zone=row.time_zone, **slot))
     Freshness.objects.bulk_create(rows)
     Schedule.objects.bulk_create(schedules)
+
+
+def find_last_runs() -> dict[int, int]:
+    from django.db.models import Max
+
+    from apps.runs.models import Run
+
+    ended = Run.objects.regular().exclude(finished_at=None).order_by()
+    return dict(ended.values_list("workflow").annotate(Max("pk")))
+
+
+def fail(percent: int) -> None:
+    """Make the last run of that share of the workflows fail, and no other run."""
+    from django.db import connection
+
+    from apps.runs.models import Run
+
+    lots, failures = random.Random(2), []
+    last_runs = Run.objects.filter(pk__in=find_last_runs().values()).order_by("pk")
+    for pk, slug, name in last_runs.values_list("pk", "tenant__slug", "workflow_name"):
+        if lots.random() < percent / 100:
+            code, error = lots.choice(ERRORS)
+            error = error.format(slug=slug, name=name, number=lots.randint(10, 28))
+            failures.append(Run(pk=pk, error_code=code, error=error))
+    Run.objects.unresolved().update(is_unresolved=False)
     Run.objects.bulk_update(failures, ["error_code", "error"], batch_size=200)
     failed = Run.objects.filter(pk__in=[run.pk for run in failures])
     failed.update(status="failed", is_unresolved=True, error_step="load")
@@ -81,13 +97,15 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--tenants", type=int, default=500)
     parser.add_argument("--runs", type=int, default=300_000, help="30 for each workflow")
-    parser.add_argument("--failing", type=float, default=5, help="the percentage of workflows that fail")
+    parser.add_argument("--failing", type=int, nargs="+", default=[5, 100], help="percentages of workflows")
     parser.set_defaults(repeats=100)
     options = parser.parse_args()
-    fill = partial(generate, tenants=options.tenants, failing_percent=options.failing)
-    with open_big_site(options, options.runs, fill) as server:
-        rows = measure(server, options.repeats)
-    print_table(["page", "median, ms", "p95, ms"], rows)
+    rows = []
+    with open_big_site(options, options.runs, partial(generate, tenants=options.tenants)) as server:
+        for percent in options.failing:
+            fail(percent)
+            rows += [[f"{percent}%", *row] for row in measure(server, options.repeats)]
+    print_table(["failing", "page", "median, ms", "p95, ms"], rows)
 
 
 if __name__ == "__main__":
