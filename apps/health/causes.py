@@ -7,21 +7,28 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from django.db.models import Q
+
 from apps.core.db.locks import database_now
 from apps.health import error_text
-from apps.health.assess import Assessment, Health, classify
+from apps.health.assess import DIFFERENCES, Assessment, Health, classify
 from apps.nodes.nested_workflows import NESTED_FAILED, reveal_errors
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY
+from apps.tenants.models import Tenant
+from apps.ui.pagination import among
+from apps.verification.models import Verification
 from apps.workflows.models import Workflow
 
 # These errors read the same whatever the step was doing, so the step is part of their cause.
 NAMELESS_CODES = ("program_failed", "http_status", "http_timeout", "http_failed", "timeout", NESTED_FAILED)
 NAMELESS_CHECK = "where there should be none"
+DIFFERENCES_TITLE = "Verify found rows that differ from the source."
+NO_RESTART = "A restart does not mend differences. Open each run, and press Repair."
 
 
 class Failure(NamedTuple):
-    """The run that makes a workflow failing, in the order of `FAILURE_FIELDS`."""
+    """The run that makes a workflow failing."""
 
     run_id: int
     restarts: int
@@ -34,12 +41,6 @@ class Failure(NamedTuple):
     error: str
 
 
-FAILURE_FIELDS = (
-    *("pk", "restarts", "workflow__version", "tenant__slug", "tenant__name", "workflow_name"),
-    *("error_step", "error_code", "error"),
-)
-
-
 @dataclass(frozen=True)
 class Cause:
     title: str
@@ -49,6 +50,10 @@ class Cause:
     def id(self) -> str:
         """Return a name that stays the same while runs join and leave the group."""
         return hashlib.sha256(self.title.encode()).hexdigest()[:12]
+
+    @property
+    def is_restartable(self) -> bool:
+        return self.title != DIFFERENCES_TITLE
 
     @cached_property
     def tenant_count(self) -> int:
@@ -84,20 +89,17 @@ class Cause:
 
 def group_failures(assessments: Iterable[Assessment]) -> list[Cause]:
     """Return the causes of the failing workflows, the most widespread first."""
-    ids = [one.run_id for one in assessments if one.run_id and one.health == Health.FAILING]
-    # With the status in the query, SQLite would read every failed run through that index.
-    rows = Run.objects.filter(pk__in=ids).order_by("-id").values_list("status", *FAILURE_FIELDS)
-    failures = [Failure._make(row) for status, *row in rows if status in ENDED_BADLY]
     groups = defaultdict(list)
-    for failure in _reveal_nested(failures):
+    for failure in _reveal_nested(_read_failures(assessments)):
         groups[describe_cause(failure)].append(failure)
     causes = [Cause(title, members) for title, members in groups.items()]
     return sorted(causes, key=lambda cause: (-cause.tenant_count, -len(cause.failures), cause.title))
 
 
 def list_causes() -> list[Cause]:
-    failed = Workflow.objects.filter(pk__in=Run.objects.unresolved().values("workflow"))
-    return group_failures(classify(failed, database_now()))
+    failed = Q(pk__in=Run.objects.unresolved().values("workflow"))
+    differing = Q(pk__in=Verification.objects.outstanding().values("workflow"))
+    return group_failures(classify(Workflow.objects.filter(failed | differing).order_by(), database_now()))
 
 
 def find_cause(cause_id: str) -> Cause | None:
@@ -107,6 +109,8 @@ def find_cause(cause_id: str) -> Cause | None:
 @lru_cache(maxsize=20_000)  # Fleet asks about the same failures every few seconds.
 def describe_cause(failure: Failure) -> str:
     """Return the words that all failures with this one's cause share, and that no other has."""
+    if failure.error_code == DIFFERENCES:
+        return DIFFERENCES_TITLE
     if title := _name_connection_cause(failure):
         return title
     tenant = failure.tenant_slug, failure.tenant_name
@@ -115,6 +119,27 @@ def describe_cause(failure: Failure) -> str:
         return title
     place = f"{failure.workflow_name}, step {failure.step}" if failure.step else failure.workflow_name
     return f"{error_text.mask_numbers(error_text.mask_tenant(place[:200], *tenant))}: {title}"
+
+
+def _read_failures(assessments: Iterable[Assessment]) -> list[Failure]:
+    """Return the runs that make workflows failing, newest first, but for those being restarted."""
+    failing = {one.run_id: one for one in assessments if one.run_id and one.health == Health.FAILING}
+    if not failing:
+        return []
+    tenants = {pk: (slug, name) for pk, slug, name in Tenant.objects.values_list("pk", "slug", "name")}
+    # With the status in the query, SQLite would read every failed run through that index.
+    runs = Run.objects.filter(among(list(failing))).order_by("-id")
+    fields = ("pk", "status", "restarts", "workflow__version", "error_step", "error_code", "error")
+    failures = []
+    for pk, status, restarts, version, step, code, error in runs.values_list(*fields):
+        one = failing[pk]
+        if one.error_code == DIFFERENCES:
+            code, error = DIFFERENCES, DIFFERENCES_TITLE
+        elif status not in ENDED_BADLY:
+            continue
+        if tenant := tenants.get(one.tenant_id):  # unless it has just been deleted
+            failures.append(Failure(pk, restarts, version, *tenant, one.workflow_name, step, code, error))
+    return failures
 
 
 def _name_connection_cause(failure: Failure) -> str:
@@ -134,6 +159,8 @@ def _reveal_nested(failures: list[Failure]) -> list[Failure]:
         for one in failures
         if one.error_code == NESTED_FAILED
     }
+    if not runs:
+        return failures
     reveal_errors(None, runs.values())
     return [
         one._replace(step=run.error_step, error_code=run.error_code, error=run.error)

@@ -5,6 +5,7 @@ What says *where* or *when* goes: the tenant, hosts, users, databases, schemas, 
 """
 
 import re
+from functools import lru_cache
 
 GAP = "…"
 MAX_LENGTH = 600  # This bounds the time that the patterns take. The cause comes first in a message.
@@ -98,7 +99,11 @@ def name_connection_cause(code: str, message: str, slug: str, name: str) -> str:
 
 def mask_message(message: str, slug: str, name: str) -> str:
     """Return the message without its advice, and with a gap for whatever differs between tenants."""
-    text = mask_tenant(strip_advice(message), slug, name)
+    return _mask_rest(mask_tenant(strip_advice(message), slug, name))
+
+
+@lru_cache(maxsize=5_000)  # Without their tenant, most messages of an outage are the same.
+def _mask_rest(text: str) -> str:
     if found := _FIRST_REJECT.search(text):
         rest = text[found.end() :].partition(". ")[0]
         return f"Too many rows were rejected: {mask_numbers(rest).rstrip('.')}."

@@ -29,6 +29,8 @@ class Batch:
 
 
 def make_confirmation(cause: Cause) -> str:
+    if not cause.is_restartable:
+        return ""
     return _join((one.run_id, one.restarts, one.newest_version or 0) for one in reversed(cause.failures))
 
 

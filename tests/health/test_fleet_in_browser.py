@@ -30,10 +30,11 @@ NEW_FILES = (
 )
 WHOLE_FILE = ORDERS % ("{connection: source, path: orders.csv}", "replace")
 QUERY = ORDERS % ("{connection: source, query: SELECT 1 AS id}", "replace")
+ASKS_BEFORE_LEAVING = "!dispatchEvent(new Event('beforeunload', {cancelable: true}))"
 
 
 def test_each_kind_of_trouble_is_two_clicks_from_fleet(
-    page, live_server, site_admin, postgres_url, tmp_path, monkeypatch
+    page, page_problems, live_server, site_admin, postgres_url, tmp_path, monkeypatch
 ):
     def load_three_days_ago(slug, source, url=f"file://{tmp_path}"):
         tenant = create_tenant(slug=slug, name=slug.capitalize())
@@ -89,8 +90,17 @@ def test_each_kind_of_trouble_is_two_clicks_from_fleet(
     monkeypatch.setattr("apps.health.restart_cause.BATCH_SECONDS", 0)
     page.get_by_role("link", name="2 tenants: source refused the user or password").click()
     page.get_by_role("link", name="Restart all 2 runs").click()
+    assert not page_problems
+    page.route("**/restart/", lambda r: r.abort() if "hx-request" in r.request.headers else r.continue_())
     page.get_by_role("button", name="Restart 2 runs").click()
+    expect(page.locator("#tp-stale")).to_be_visible()  # The second batch was lost on the way.
+    expect(page.get_by_text("1 restarted, 1 to go")).to_be_visible()
+    assert page.evaluate(ASKS_BEFORE_LEAVING)
+    page_problems.clear()
+    page.unroute_all()
+    page.get_by_role("button", name="Continue").click()
     expect(page.get_by_role("heading", name="Restarted 2 runs")).to_be_visible()
+    assert not page.evaluate(ASKS_BEFORE_LEAVING)
     work_off()
     alter_role("DROP ROLE fleet_reader")
     assert list(Run.objects.filter(restarts=1).values_list("status", flat=True)) == ["success", "success"]

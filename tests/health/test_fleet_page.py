@@ -1,4 +1,5 @@
 import re
+from datetime import timedelta
 from html import unescape
 
 import pytest
@@ -9,6 +10,7 @@ from django.utils import timezone
 from apps.execution.agents import Reporter
 from apps.execution.models import ProcessHeartbeat
 from apps.tenants.models import Tenant
+from apps.workflows.models import Freshness
 from tests.health.fleet import add_tenants, fail, make_stale
 from tests.support.pages import add_run, client_for
 
@@ -61,6 +63,14 @@ def test_the_worst_tenants_come_first_and_idle_ones_last(console):
     for text in "3 of 6 tenants need attention", "2 tenants: warehouse refused the connection":
         assert text in page.text
     assert re.search("No workflow yet.*Suspended since", page.text, re.S)
+
+
+def test_of_two_tenants_with_as_many_failures_the_one_with_older_data_comes_first(console):
+    recent, old = add_tenants(2)
+    fail(recent), fail(old)
+    Freshness.objects.filter(workflow__tenant=old).update(data_as_of=timezone.now() - timedelta(days=2))
+
+    assert list_tenants(console.get("/admin/")) == [old.slug, recent.slug]
 
 
 def test_totals_and_search_narrow_the_table_and_it_is_paged(console):

@@ -17,6 +17,7 @@ from apps.permissions.models import AuditEvent
 from apps.permissions.provision import create_tenant
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
+from apps.verification.models import Verification
 from tests.support.api import make_site_client
 from tests.support.cast import LOAD_PRICES, PRICES, Warehouse, apply, connect, reload
 from tests.support.pages import client_for
@@ -134,6 +135,28 @@ def test_a_run_is_left_if_it_is_risky_or_gone_or_its_tenant_is_suspended(runs):
     assert "work may be done twice" in risky
     assert "does not exist" in gone
     assert "suspended" in suspended
+
+
+def test_differences_are_one_cause_that_no_restart_is_offered_for(runs, site_admin):
+    restart(confirm()), work_off()
+    for run, missing in zip(runs, (1, 2), strict=False):
+        Verification.objects.create(
+            run=run,
+            node=run.nodes.first(),
+            workflow=run.workflow,
+            verified_at=timezone.now(),
+            missing=missing,
+        )
+    console, [cause] = client_for(site_admin), list_causes()
+    url = f"/admin/causes/{cause.id}/"
+
+    for page in console.get("/admin/"), console.get(url):
+        assert "2 tenants: Verify found rows that differ from the source." in page.text
+        assert f"{url}restart/" not in page.text
+    assert len(re.findall(r'id="jobs-row-\d+"', page.text)) == 2
+    assert "press Repair" in console.get(f"{url}restart/").text
+    assert "press Repair" in CliRunner().invoke(main, ["cause", "restart", cause.id, "--yes"]).stderr
+    assert make_confirmation(cause) == ""
 
 
 def test_the_site_api_lists_causes_and_restarts_one(runs, site_admin, one_at_a_time):

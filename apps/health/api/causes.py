@@ -28,7 +28,9 @@ class FailureCauseSerializer(serializers.Serializer[Any]):
     summary = serializers.CharField()
     tenants = serializers.IntegerField(help_text="How many tenants have it.")
     runs = FailedRunSerializer(many=True)
-    confirmation = serializers.CharField(help_text="Send it to restart these runs, as they are now.")
+    confirmation = serializers.CharField(
+        allow_blank=True, help_text="Send it to restart these runs as they are now. Empty for differences."
+    )
 
 
 class RestartCauseSerializer(InputSerializer):

@@ -9,7 +9,7 @@ from django.urls import reverse
 
 from apps.core.errors import Invalid
 from apps.execution.actions.restart.service import RESTART
-from apps.health.causes import Cause, find_cause
+from apps.health.causes import NO_RESTART, Cause, find_cause
 from apps.health.restart_cause import make_confirmation, restart_batch
 from apps.health.web.fleet import REFRESH_SECONDS, Fleet, list_outages
 from apps.runs.models import RunQuerySet
@@ -62,7 +62,8 @@ class CauseRuns(AllJobHistories):
         )
 
     def get_context(self) -> dict[str, Any]:
-        return {**super().get_context(), "cause": self.cause, "refresh_seconds": REFRESH_SECONDS}
+        own = {"cause": self.cause, "no_restart": NO_RESTART, "refresh_seconds": REFRESH_SECONDS}
+        return {**super().get_context(), **own}
 
 
 class CausePage(Page):
@@ -83,8 +84,9 @@ class RestartCause(Dialog):
     title = verb = RESTART.label
 
     def get_context(self) -> dict[str, Any]:
-        if (cause := find_cause(self.kwargs["cause_id"])) is None:
-            return {"refusal": GONE, "trail": _lead_to_fleet()}
+        cause = find_cause(self.kwargs["cause_id"])
+        if not (cause and cause.is_restartable):
+            return {"refusal": NO_RESTART if cause else GONE, "trail": _lead_to_fleet()}
         return {
             "cause": cause,
             "failures": sorted(cause.failures, key=lambda one: one.tenant_name.casefold())[:LISTED_RUNS],

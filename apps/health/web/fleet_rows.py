@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from html import escape
+from math import inf
 
 from django.utils.safestring import SafeString
 
@@ -64,12 +65,14 @@ def search_rows(rows: list[Row], search: str) -> list[Row]:
 
 
 def sort_rows(rows: list[Row]) -> list[Row]:
-    """Sort by the number of failing workflows, then of stale ones, and so on. Idle tenants come last."""
+    """Sort by the number of failing workflows, then of stale ones, then by the age of their data."""
 
     def rank(row: Row) -> tuple[object, ...]:
         failing, stale, paused, never_run, _ = row.count_health()
         idle = bool(row.suspended_at), not row.cells
-        return *idle, -failing, -stale, -paused, -never_run, row.name.casefold(), row.slug
+        dates = [one.data_as_of for one in row.cells if one.health in UNHEALTHY and one.data_as_of]
+        oldest = min(dates).timestamp() if dates else inf
+        return *idle, -failing, -stale, oldest, -paused, -never_run, row.name.casefold(), row.slug
 
     return sorted(rows, key=rank)
 

@@ -59,9 +59,12 @@ def restart(cause_id: str, newest: bool, yes: bool, as_json: bool) -> None:
     """Restart the runs that failed for one cause, on the workers. The exit code is 1 if any is refused."""
     found = _find(cause_id)
     from apps.core.formats import show_controls
+    from apps.health.causes import NO_RESTART
     from apps.health.restart_cause import make_confirmation, restart_batch
     from apps.permissions.members import command_line_member
 
+    if not found.is_restartable:
+        raise click.ClickException(NO_RESTART)
     if not yes:
         click.echo(show_controls(found), err=True)
         click.confirm(f"Restart {_count(len(found.failures))}?", abort=True, err=True)
