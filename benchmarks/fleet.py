@@ -1,4 +1,4 @@
-"""How quickly Fleet answers for 500 tenants of 20 workflows, few or all failing. The aim: p95 under 200 ms."""
+"""How quickly Fleet answers for 500 tenants of 20 workflows, few or all failing. The aim is p95 < 200 ms."""
 
 import random
 from datetime import timedelta

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from django.db import models
-from django.db.models import Case, Count, F, Max, OuterRef, Q, QuerySet, Subquery, Sum, Value, When
+from django.db.models import Case, Count, F, Max, Q, QuerySet, Sum, Value, When
 from django.db.models.functions import Left
 
 from apps.health import reasons
@@ -36,6 +36,7 @@ class Health(models.TextChoices):
 UNHEALTHY = (Health.FAILING, Health.STALE)
 DIFFERENCES, INVALID = "differences", "invalid_definition"
 SCHEDULER_DELAY = timedelta(seconds=30)  # past this, a slot that was not started is the cause
+CLOSED = {"suspended": reasons.SUSPENDED, "deleting": reasons.DELETING}
 MAX_NAMED_IDS = 2_000
 
 Cause = tuple[str, int | None, str]  # the reason, the run and the error code
@@ -67,47 +68,62 @@ def assess(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
 
 
 def classify(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
-    """Assess in one query, leaving to `explain` the reasons of troubles and the runs of stale workflows."""
-    failures = Run.objects.unresolved().filter(workflow=OuterRef("pk"), backfill=None).order_by("-id")
-    differences = _find_differences().filter(workflow=OuterRef("pk")).order_by("-run_id")
+    """Assess in two queries, leaving to `explain` the reasons of troubles and the runs of stale workflows."""
     is_planned = Q(freshness__time_zone=F("tenant__time_zone"))
     unfired = Q(freshness__due_slot__lt=now - GRACE, schedule__next_slot__lte=F("freshness__due_slot"))
     state = Case(
+        When(tenant__deleting_since__isnull=False, then=Value("deleting")),
+        When(tenant__suspended_at__isnull=False, then=Value("suspended")),
         When(freshness__invalid_version=F("version"), then=Value(Health.FAILING.value)),
         When(is_planned & (Q(freshness__stale_at__lte=now) | unfired), then=Value(Health.STALE.value)),
         When(schedule__is_enabled=False, then=Value(Health.PAUSED.value)),
         When(freshness__ended_well_at=None, then=Value(Health.NEVER_RUN.value)),
         default=Value(Health.OK.value),
     )
-    rows = workflows.filter(archived_at=None).values_list(
-        *("pk", "name", "tenant", "freshness__data_as_of", "freshness__last_outcome", state),
-        Case(When(tenant__suspended_at=None, then=0), When(tenant__deleting_since=None, then=1), default=2),
-        Case(When(is_planned | Q(freshness=None), then=0), default=1),
-        Subquery(failures.values("pk")[:1]),
-        Case(
-            When(pk__in=_find_differences().values("workflow"), then=Subquery(differences.values("run")[:1]))
-        ),
-    )
-    healths = {health.value: health for health in Health}
+    flag = Case(When(is_planned | Q(freshness=None), then=Value("")), default=Value("outdated"))
+    fields = ("pk", "name", "tenant", "freshness__data_as_of", "freshness__last_outcome", state, flag)
+    rows = list(workflows.filter(archived_at=None).values_list(*fields))
+    failing = _find_failing(_name([row[0] for row in rows]))
+    healths = {health.value: health for health in Health} | dict.fromkeys(CLOSED, Health.PAUSED)
     found: list[Assessment] = []
     outdated = {}
-    for pk, name, tenant, as_of, outcome, value, closure, is_outdated, failed, differing in rows:
+    for pk, name, tenant, as_of, outcome, value, is_outdated in rows:
         health, reason, run, code = healths[value], "", None, ""
-        if closure:
-            health, reason = Health.PAUSED, reasons.SUSPENDED if closure == 1 else reasons.DELETING
+        if value in CLOSED:
+            reason = CLOSED[value]
         elif health is Health.FAILING:
             reason, code = reasons.INVALID, INVALID
-        elif failed or differing:
-            health, run, code = Health.FAILING, failed or differing, "" if failed else DIFFERENCES
+        elif pk in failing:
+            health, (run, code) = Health.FAILING, failing[pk]
         elif health is Health.OK:
             reason = reasons.LAST_RUN[outcome]
         elif health is Health.NEVER_RUN:
             reason = reasons.NO_SUCCESS if outcome else reasons.NEVER_RUN
-        if is_outdated and not closure and health is not Health.FAILING:
+        if is_outdated and value not in CLOSED and health is not Health.FAILING:
             outdated[pk] = len(found)
         found.append(Assessment(pk, name, tenant, health, reason, as_of, run, code))
     for pk in outdated.keys() & explain_stale(_name(list(outdated)), now) if outdated else ():
         found[outdated[pk]] = found[outdated[pk]]._replace(health=Health.STALE, reason="")
+    return found
+
+
+def list_unresolved() -> QuerySet[Run]:
+    """Return the runs that make their workflows failing."""
+    return Run.objects.unresolved().filter(backfill=None).order_by()
+
+
+def _find_failing(scope: Q) -> dict[int, tuple[int, str]]:
+    """Return each workflow's newest unresolved failure, or else the run that found differences in it."""
+    # As subqueries for each workflow, these look so costly that PostgreSQL spends 60 ms compiling them.
+    failures = list_unresolved().filter(scope).values_list("workflow")
+    differences = _find_differences().filter(scope).values_list("workflow")
+    both = differences.annotate(last=Max("run"), code=Value(DIFFERENCES)).union(
+        failures.annotate(last=Max("pk"), code=Value("")), all=True
+    )
+    found = {}
+    for workflow, run, code in both:
+        if not code or workflow not in found:
+            found[workflow] = run, code
     return found
 
 

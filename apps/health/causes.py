@@ -5,18 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 
 from apps.core.db.locks import database_now
 from apps.health import error_text
-from apps.health.assess import DIFFERENCES, Assessment, Health, classify
+from apps.health.assess import DIFFERENCES, Assessment, Health, classify, list_unresolved
 from apps.nodes.nested_workflows import NESTED_FAILED, reveal_errors
 from apps.runs.models import Run
-from apps.runs.status import ENDED_BADLY
+from apps.runs.status import ENDED_BADLY, Status
 from apps.tenants.models import Tenant
-from apps.ui.pagination import among
 from apps.verification.models import Verification
 from apps.workflows.models import Workflow
 
@@ -97,7 +97,7 @@ def group_failures(assessments: Iterable[Assessment]) -> list[Cause]:
 
 
 def list_causes() -> list[Cause]:
-    failed = Q(pk__in=Run.objects.unresolved().values("workflow"))
+    failed = Q(pk__in=list_unresolved().values("workflow"))
     differing = Q(pk__in=Verification.objects.outstanding().values("workflow"))
     return group_failures(classify(Workflow.objects.filter(failed | differing).order_by(), database_now()))
 
@@ -123,22 +123,25 @@ def describe_cause(failure: Failure) -> str:
 
 def _read_failures(assessments: Iterable[Assessment]) -> list[Failure]:
     """Return the runs that make workflows failing, newest first, but for those being restarted."""
-    failing = {one.run_id: one for one in assessments if one.run_id and one.health == Health.FAILING}
-    if not failing:
+    bad = Health.FAILING
+    if not (failing := {one.run_id: one for one in assessments if one.health is bad}):
         return []
     tenants = {pk: (slug, name) for pk, slug, name in Tenant.objects.values_list("pk", "slug", "name")}
+    # PostgreSQL would take longer to plan a list of thousands of ids than to find them again.
+    newer = list_unresolved().filter(workflow=OuterRef("workflow"), pk__gt=OuterRef("pk"))
     # With the status in the query, SQLite would read every failed run through that index.
-    runs = Run.objects.filter(among(list(failing))).order_by("-id")
     fields = ("pk", "status", "restarts", "workflow__version", "error_step", "error_code", "error")
-    failures = []
-    for pk, status, restarts, version, step, code, error in runs.values_list(*fields):
-        one = failing[pk]
-        if one.error_code == DIFFERENCES:
-            code, error = DIFFERENCES, DIFFERENCES_TITLE
-        elif status not in ENDED_BADLY:
-            continue
-        if tenant := tenants.get(one.tenant_id):  # unless it has just been deleted
-            failures.append(Failure(pk, restarts, version, *tenant, one.workflow_name, step, code, error))
+    rows = list(list_unresolved().exclude(Exists(newer)).values_list(*fields))
+    rows += [
+        (pk, Status.FAILED, 0, 0, "", DIFFERENCES, DIFFERENCES_TITLE)
+        for pk, one in failing.items()
+        if one.error_code == DIFFERENCES
+    ]
+    ended_badly, failures = set(ENDED_BADLY), []
+    for pk, status, restarts, version, step, code, error in sorted(rows, key=itemgetter(0), reverse=True):
+        if status in ended_badly and (one := failing.get(pk)) and one.tenant_id in tenants:
+            slug, name = tenants[one.tenant_id]
+            failures.append(Failure(pk, restarts, version, slug, name, one.workflow_name, step, code, error))
     return failures
 
 

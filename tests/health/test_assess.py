@@ -302,10 +302,10 @@ def test_the_queries_do_not_grow_with_the_workflows(acme, warehouse, django_asse
             "failed" if number % 2 else "queued",
             is_unresolved=number % 2,
         )
-    with django_assert_num_queries(5):
+    with django_assert_num_queries(6):
         found = assess(Workflow.objects.all(), timezone.now() + timedelta(days=2))
     assert [one.health for one in found] == ["stale", "failing"] * 3
-    with django_assert_num_queries(1):
+    with django_assert_num_queries(2):
         found = classify(Workflow.objects.all(), timezone.now())
     Run.objects.all().delete()
     assert explain(found, timezone.now())[1].reason == "Its health changed a moment ago."

@@ -11,7 +11,7 @@ from django.urls import reverse
 from apps.core.db.locks import database_now
 from apps.execution.agents import check_health, is_scheduler_running
 from apps.health.assess import Health, classify, explain
-from apps.health.causes import group_failures
+from apps.health.causes import Cause, group_failures
 from apps.health.web.fleet_rows import Layout, choose_columns, list_rows, search_rows, sort_rows
 from apps.health.web.status import LOOKS
 from apps.ui.panels import Panel
@@ -41,6 +41,11 @@ def list_outages() -> list[str]:
     return outages
 
 
+def _outline(cause: Cause) -> dict[str, Any]:
+    restarts = len(cause.failures) if cause.is_restartable else 0
+    return {"id": cause.id, "text": str(cause), "summary": cause.summary, "restarts": restarts}
+
+
 class Fleet(Panel):
     id = "fleet"
     title = "Fleet"
@@ -58,17 +63,21 @@ class Fleet(Panel):
         totals = Counter(cell.health for row in rows for cell in row.cells)
         if chosen:
             rows = [row for row in (row.keep_health(chosen) for row in rows) if row.cells]
-        page = Paginator(sort_rows(rows), PAGE_TENANTS).get_page(self.get_parameter("page"))
-        columns = choose_columns(rows, list(page))
+        # A context lives until the next garbage collection, so it gets only the rows and causes shown.
+        page = Paginator(range(len(rows)), PAGE_TENANTS).get_page(self.get_parameter("page"))
+        listed = [_outline(cause) for cause in causes[:LISTED_CAUSES]]
+        ranked = sort_rows(rows)
+        shown = [ranked[index] for index in page]
+        columns = choose_columns(rows, shown)
         layout = Layout(columns, now, is_narrowed=len(rows) <= Layout.FEW_TENANTS, chosen=chosen)
-        explained = iter(explain([cell for row in page for cell in row.cells], now))
-        shown = [replace(row, cells=[next(explained) for _ in row.cells]) for row in page]
+        explained = iter(explain([cell for row in shown for cell in row.cells], now))
+        shown = [replace(row, cells=[next(explained) for _ in row.cells]) for row in shown]
         lines = [layout.draw(row, self.url_with(tenant=row.slug, page=None)) for row in shown]
         has_others = not columns or any(line.others for line in lines)
         return {
             "outages": list_outages(),
-            "causes": causes[:SHOWN_CAUSES],
-            "more_causes": causes[SHOWN_CAUSES:LISTED_CAUSES],
+            "causes": listed[:SHOWN_CAUSES],
+            "more_causes": listed[SHOWN_CAUSES:],
             "unlisted_causes": len(causes[LISTED_CAUSES:]),
             "totals": [self._make_total(health, totals[health], chosen) for health in Health],
             "tenant_count": len(everyone),

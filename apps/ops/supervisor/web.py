@@ -36,4 +36,5 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         handler = WSGIHandler()
         # Otherwise every few large pages would pause while the collector walks all that was imported.
         gc.freeze()
+        gc.set_threshold(100_000)  # By default it also walks a large page's rows several times.
         return handler
