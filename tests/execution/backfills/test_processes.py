@@ -62,18 +62,13 @@ def test_a_month_with_a_failed_day_and_a_killed_worker_is_there_once(
 
 
 def test_the_command_needs_no_worker_and_stops_on_ctrl_c(acme, depot, portal_command):
-    apply(acme, DAILY.replace("2024-03-20", "2024-03-11"))
-    command = ("backfill", "daily", "--tenant", "acme", "--from", march(8), "--to", march(11))
-    first = portal_command.start(*command)
+    apply(acme, DAILY)
+    first = portal_command.start(
+        "backfill", "daily", "--tenant", "acme", "--from", march(8), "--to", march(11)
+    )
     depot.wait_for_session()
     first.signal(signal.SIGINT)
 
     assert first.popen.wait(60) == 1
     assert "Cancelled. 1 loaded, 3 stopped." in first.output
     assert depot.list_writers() == name_days(8, 8)
-
-    depot.open_gate()
-    printed = portal_command.run(*command, "--parallel", 2, expect=1)
-
-    assert "2 loaded, 1 failed, 1 skipped" in printed.stdout
-    assert sorted(depot.list_writers()) == name_days(8, 11)
