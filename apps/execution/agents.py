@@ -9,6 +9,7 @@ from uuid import uuid4
 
 from django.db import transaction
 from django.db.models import Count, Max, Min, Q, QuerySet, Sum
+from django.db.models.functions import Now
 
 from apps.core.db.locks import database_now
 from apps.core.errors import Refused
@@ -46,7 +47,7 @@ class Reporter:
 
 
 def find_living(kind: str) -> QuerySet[ProcessHeartbeat]:
-    return ProcessHeartbeat.objects.filter(kind=kind, seen_at__gt=database_now() - LOST_AFTER)
+    return ProcessHeartbeat.objects.filter(kind=kind, seen_at__gt=Now() - LOST_AFTER)
 
 
 def list_processes() -> QuerySet[ProcessHeartbeat]:

@@ -1,11 +1,11 @@
 from apps.portal.web import views
-from apps.portal.web.layouts import list_pages
+from apps.portal.web.layouts import list_shown_pages
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, tenant_site
 
 
 def list_menu_entries(request: TenantRequest) -> list[MenuEntry]:
-    _, *pages = list_pages(request.member)
+    _, *pages = list_shown_pages(request)
     return [MenuEntry(page.title, "page", "dashboard", order=1, args=(page.slug,)) for page in pages]
 
 

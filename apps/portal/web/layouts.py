@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import count
+from weakref import WeakKeyDictionary
 
 from django.db import transaction
 from django.http import Http404
@@ -15,11 +16,14 @@ from apps.permissions.models import Member
 from apps.portal.models import HOME, Layout
 from apps.tenants.models import Tenant
 from apps.ui import webparts
+from apps.ui.requests import TenantRequest
 
 MAX_PAGES = 30
 CHANGES = ("add", "up", "down", "remove")
 
 autodiscover_modules("web.parts")  # fills webparts.registry
+
+_shown: WeakKeyDictionary[TenantRequest, list[Layout]] = WeakKeyDictionary()
 
 
 def list_pages(member: Member) -> list[Layout]:
@@ -30,8 +34,15 @@ def list_pages(member: Member) -> list[Layout]:
     return [home, *pages.values()]
 
 
-def find_page(member: Member, slug: str) -> Layout:
-    for page in list_pages(member):
+def list_shown_pages(request: TenantRequest) -> list[Layout]:
+    """Return the same, reading them once for both a page and its menu."""
+    if request not in _shown:
+        _shown[request] = list_pages(request.member)
+    return _shown[request]
+
+
+def find_page(member: Member, slug: str, pages: Sequence[Layout] = ()) -> Layout:
+    for page in pages or list_pages(member):
         if page.slug == slug:
             return page
     raise Http404

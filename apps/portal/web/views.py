@@ -47,7 +47,8 @@ class LayoutPage(Page):
 
     @cached_property
     def layout(self) -> Layout:
-        return layouts.find_page(self.request.member, self.kwargs.get("slug", HOME))
+        pages = layouts.list_shown_pages(self.request)
+        return layouts.find_page(self.request.member, self.kwargs.get("slug", HOME), pages)
 
     def get_panels(self) -> Sequence[Panel]:
         parts = map(webparts.registry.get, self.layout.parts)
