@@ -232,7 +232,7 @@ def test_the_home_page_lists_workflows_and_processed_jobs(page, visit, prices, v
     run = add_run(prices, "failed", loaded=1234, error="Disk full", trace="SELECT secret")
     visit(viewer, "/t/acme/")
     expect(page.locator("#transforms tbody")).to_contain_text("Disk full")
-    expect(page.locator("#transforms .tp-status")).to_have_attribute("href", f"/t/acme/runs/{run.pk}/")
+    expect(page.locator("#transforms .tp-status").last).to_have_attribute("href", f"/t/acme/runs/{run.pk}/")
     row = page.get_by_role("table", name="Processed Data Transforms").locator("tbody")
     expect(row.locator("td")).to_contain_text(["prices", "1,234", "2.0 s", "Failed", "Log Run Details"])
 
