@@ -1,4 +1,3 @@
-import socket
 import ssl
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.mail import get_connection, send_mail
 
 from config.site import read_mail
+from tests.support.programs import free_port
 from tests.support.web import make_certificate
 
 pytestmark = pytest.mark.filterwarnings("ignore:Session.login_data", "ignore:Requiring AUTH")
@@ -37,8 +37,7 @@ def serve(tmp_path, settings, monkeypatch):
         return AuthResult(success=True)
 
     def start(scheme, *, trusted):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         tls = {"tls_context": context} if scheme == "smtp+tls" else {"ssl_context": context}
         handler = SimpleNamespace(handle_DATA=take)
         server = Controller(handler, "127.0.0.1", port, authenticator=check, auth_require_tls=False, **tls)

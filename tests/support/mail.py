@@ -1,10 +1,11 @@
 """A real mail server for the site."""
 
-import socket
 from contextlib import contextmanager
 from email import message_from_bytes
 
 from aiosmtpd.controller import Controller
+
+from tests.support.programs import free_port
 
 
 class Mailbox:
@@ -26,8 +27,7 @@ class Mailbox:
 @contextmanager
 def serve_mail(settings, refusals=()):
     """`refusals` gives the server's reply to each address that it does not take."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     settings.EMAIL_BACKEND = "django.core.mail.backends.smtp.EmailBackend"
     settings.TOWPATH_MAIL, settings.EMAIL_HOST, settings.EMAIL_PORT = {"EMAIL_PORT": port}, "127.0.0.1", port
     server = Controller(Mailbox(dict(refusals)), hostname="127.0.0.1", port=port)

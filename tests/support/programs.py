@@ -1,10 +1,15 @@
 """Finds the programs that tests need, and a port to run them on."""
 
+import atexit
 import os
 import shutil
 import socket
+from contextlib import suppress
 
 import pytest
+
+# Below the ports that the system hands out by itself, to outgoing connections and to servers on port 0.
+PORTS = range(20_000, 32_768)
 
 
 def find_program(*names, also_in=()):
@@ -18,9 +23,17 @@ def find_program(*names, also_in=()):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return a port that stays free for the caller, however late its server starts or restarts.
+
+    Holding the UDP port of the same number keeps other test processes from choosing it.
+    """
+    for port in PORTS:
+        with suppress(OSError), socket.socket() as probe, socket.socket(type=socket.SOCK_DGRAM) as claim:
+            claim.bind(("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port))
+            atexit.register(claim.dup().close)
+            return port
+    raise OSError(f"No port in {PORTS} is free.")
 
 
 def is_listening(port):
