@@ -167,13 +167,16 @@ def test_every_name_of_a_table_shares_one_lock_in_order_of_arrival(acme, depot, 
 
 def test_a_worker_that_shuts_down_finishes_a_short_node_and_hands_back_a_long_one(depot, start_worker):
     worker = start_worker("--concurrency", 2, TOWPATH_SHUTDOWN_SECONDS=3)
-    depot.database.execute("CREATE TABLE notes (writer text)")
+    depot.database.execute("CREATE TABLE notes (writer text); SELECT pg_advisory_lock(8)")
     long = start(depot.add_writer("long"))
-    depot.wait_for_session()
-    short = start(depot.add_writer("short", table="notes", then="SELECT pg_sleep(1)"))
-    depot.wait_for_session("PgSleep")
+    session = depot.wait_for_session()
+    short = start(depot.add_writer("short", table="notes", then="SELECT pg_advisory_xact_lock(8)"))
+    depot.wait_for_session(other_than=[session])
 
-    assert worker.stop() == 0
+    worker.signal(signal.SIGINT)
+    wait_for(lambda: "Stopping." in worker.output)
+    depot.database.execute("SELECT pg_advisory_unlock(8)")
+    assert worker.popen.wait(timeout=60) == 0
 
     assert (reload(short).status, reload(long).status in ("queued", "running")) == ("success", True)
     assert long.nodes.get(is_current=True).status == "queued"

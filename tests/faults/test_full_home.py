@@ -39,9 +39,13 @@ def test_the_site_says_that_it_is_full_and_goes_on_once_there_is_room(disk, post
         with httpx.Client(
             base_url=f"{site.url}/api/v1/", headers=headers, trust_env=False, timeout=60
         ) as api:
+            idle = site.members()
             run = api.post("workflows/once/run/").json()["id"]
             wait_for(lambda: depot.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)
-            processes = site.members()
+            # What the worker has added since is a spare, which ends by itself when it has been idle.
+            lasting = {
+                pid for pid, line in site.members().items() if pid in idle or "work.default" not in line
+            }
 
             disk.fill()
             refusal = save_until_refused(api)
@@ -53,6 +57,6 @@ def test_the_site_says_that_it_is_full_and_goes_on_once_there_is_room(disk, post
             for pk in (run, api.post("workflows/once/run/").json()["id"]):
                 wait_for(lambda pk=pk: api.get(f"runs/{pk}/").json()["status"] == "success", timeout=60)
         assert depot.execute("SELECT FROM orders").rowcount == 2
-        assert site.members().keys() >= processes.keys()  # None died. The worker may have added a spare.
+        assert site.members().keys() >= lasting
         assert "disk is full" in site.output
         assert "Traceback" not in site.output

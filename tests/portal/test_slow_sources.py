@@ -33,7 +33,7 @@ from tests.support.waiting import wait_for
 def silent_server(acme):
     """Yield the URL of acme's connection `slow`, which leads to a socket that never answers."""
     with socket.create_server(("127.0.0.1", 0), backlog=64) as server:
-        url = f"postgresql://me:secret@127.0.0.1:{server.getsockname()[1]}/shop"
+        url = f"postgresql://me:secret@127.0.0.1:{server.getsockname()[1]}/shop?connect_timeout=60"
         connect(acme, "slow", url)
         yield url
 
