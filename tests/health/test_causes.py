@@ -1,7 +1,9 @@
 """Failures group by cause. The messages come from the real connectors."""
 
 import re
+import socket
 import time
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +16,6 @@ from apps.permissions.provision import create_tenant
 from apps.tenants.models import Tenant
 from tests.support.cast import apply, connect
 from tests.support.pages import add_node, add_run
-from tests.support.programs import free_port
 from tests.support.running import run_now
 
 SQL = "sql: {connection: %s, run: '%s'}"
@@ -26,7 +27,22 @@ def describe(error, code="sql_error", slug="acme", name="Acme", workflow="orders
     return describe_cause(Failure(1, 0, 1, slug, name, workflow, step, code, error))
 
 
-def test_real_failures_group_by_cause_and_by_nothing_else(transactional_db, postgres_url, tmp_path):
+@pytest.fixture
+def closed_port():
+    """Gives ports that refuse connections. They stay bound, so that no other test's server takes one."""
+    with ExitStack() as held:
+
+        def reserve():
+            holder = held.enter_context(socket.socket())
+            holder.bind(("127.0.0.1", 0))
+            return holder.getsockname()[1]
+
+        yield reserve
+
+
+def test_real_failures_group_by_cause_and_by_nothing_else(
+    transactional_db, postgres_url, tmp_path, closed_port
+):
     for number, (slug, word, host) in enumerate(
         [("acme", "red", "127.0.0.1"), ("big-co", "blue", "localhost")]
     ):
@@ -35,8 +51,8 @@ def test_real_failures_group_by_cause_and_by_nothing_else(transactional_db, post
         (folder / word / "bad.csv").write_text("id,n\n" + "1,2\n" * number + "1,x\n" * (1 + number))
         stranger = re.sub("//.*@.*:", f"//etl_{word}:expired@{host}:", postgres_url)
         for name, url in {
-            "warehouse": f"postgresql://{word}:secret@{host}:{free_port()}/{word}",
-            "crm": f"mysql://{word}:secret@{host}:{free_port()}/{word}",
+            "warehouse": f"postgresql://{word}:secret@{host}:{closed_port()}/{word}",
+            "crm": f"mysql://{word}:secret@{host}:{closed_port()}/{word}",
             "shop": stranger,
             "pg": postgres_url,
             "lite": f"sqlite:///{folder}/{word}.db",
@@ -141,10 +157,10 @@ def test_what_differs_between_tenants_never_changes_the_cause(slug, place, day, 
 
 @pytest.mark.parametrize("piece", ["a.", "a/", "1,", '"', "table a.", "acme ", "a", "user 'a"])
 def test_a_huge_message_costs_little(piece):
-    began = time.process_time()
+    began = time.thread_time()
 
     assert len(describe(piece * 100_000)) <= 600
-    assert time.process_time() - began < 0.5
+    assert time.thread_time() - began < 0.5
 
 
 def test_only_failures_that_stand_are_grouped(acme, globex, prices):

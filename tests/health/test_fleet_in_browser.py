@@ -12,6 +12,7 @@ from apps.runs.models import Run
 from apps.workflows.schedules import switch_schedule
 from tests.health.fleet import add_tenants
 from tests.support.cast import PRICES, apply, connect
+from tests.support.health import put_off_slots
 from tests.support.pages import sign_in
 from tests.support.running import run_now, work_off
 
@@ -59,6 +60,7 @@ def test_each_kind_of_trouble_is_two_clicks_from_fleet(
     off = load_three_days_ago("off", WHOLE_FILE)
     switch_schedule(member=command_line_member(off.tenant), workflow=off, enabled=False)
     add_tenants(45, names=("customers", "orders", "{}-own"), prefix="a")
+    put_off_slots()
 
     sign_in(page, live_server.url + "/", site_admin)
     expect(page.get_by_role("heading", name="5 of 50 tenants need attention")).to_be_visible()

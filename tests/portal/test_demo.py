@@ -7,6 +7,7 @@ from apps.portal import demo
 from apps.runs.models import Run
 from apps.workflows.models import Workflow
 from tests.support.cast import find_by_password
+from tests.support.health import put_off_slots
 
 
 def test_the_demo_has_a_real_history_and_installs_once(transactional_db, settings, tmp_path):
@@ -33,6 +34,7 @@ def test_the_demo_has_a_real_history_and_installs_once(transactional_db, setting
     assert changes == [("column_added", "bookings"), ("table_added", "reviews")]
     assert verified.nodes.get(label="customers").outputs["verification"]["different"] == 2
     assert str(list_causes()[0]) == "3 tenants: No file in connection inbox matches berths.csv."
+    put_off_slots()
     stale = [one.reason for one in assess(Workflow.objects.all(), timezone.now()) if one.health == "stale"]
     for cause in "found nothing new", "same file again", "switched off":
         assert sum(cause in reason for reason in stale) == 1, stale

@@ -320,7 +320,7 @@ def test_others_can_write_between_tenants_and_a_late_refusal_leaves_tenants_whol
 
 
 @on_postgresql
-def test_two_runs_at_once_make_everything_once(transactional_db):
+def test_two_runs_at_once_make_everything_once(transactional_db, unhurried):
     def run():
         return service.provision(text=ACME, inputs=RequestInputs({"SHOP_PASSWORD": SECRET}))
 

@@ -101,7 +101,7 @@ def test_a_tenant_that_does_not_exist_is_not_taken_for_all_or_none(client, acme,
         assert (response.status_code, "no tenant named" in response.json()["detail"]) == (400, True)
 
 
-def test_a_deleted_tenants_slots_can_be_found(client, acme):
+def test_a_deleted_tenants_slots_can_be_found(client, acme, unhurried):
     add_subscription(None, is_stray=True)
     assert client.post(f"{SITE}tenants/acme/delete/", {"slug": "acme"}).status_code == 204
 

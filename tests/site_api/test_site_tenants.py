@@ -61,8 +61,7 @@ def test_suspending_stops_runs_and_resuming_names_them(client, both, tenant_admi
     assert list_api_entries() == [("acme", "tenant.suspend"), ("acme", "tenant.resume")]
 
 
-def test_a_deletion_is_described_and_confirmed(transactional_db, client, both, tenant_admin, monkeypatch):
-    monkeypatch.setattr("apps.ops.tenants.deletion.time_budget", lambda seconds: iter(int, 1))
+def test_a_deletion_is_described_and_confirmed(transactional_db, client, both, tenant_admin, unhurried):
     url = f"{SITE}tenants/acme/delete/"
     add_run(both[0])
 
@@ -82,8 +81,7 @@ def test_a_deletion_is_described_and_confirmed(transactional_db, client, both, t
     assert AuditEvent.objects.get(channel="api").subject == "acme"
 
 
-def test_a_deletion_that_must_wait_says_why(client, both, site_admin, monkeypatch):
-    monkeypatch.setattr("apps.ops.tenants.deletion.time_budget", lambda seconds: iter(int, 1))
+def test_a_deletion_that_must_wait_says_why(client, both, site_admin, unhurried):
     add_run(both[0], "stopping")
 
     response = client.post(f"{SITE}tenants/acme/delete/", {"slug": "acme"})

@@ -2,6 +2,7 @@
 
 from contextlib import closing, suppress
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.utils import timezone
@@ -24,6 +25,12 @@ from tests.support.waiting import wait_for
 def answered(monkeypatch):
     """Answer requests to workers in this process, as soon as they are sent."""
     monkeypatch.setattr(queue, "wake_for_request", rpc.answer_next_request)
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    """No time budget runs out in this process, however slow the machine. One of 0 s still gives one pass."""
+    monkeypatch.setattr("apps.core.time_budget.time", SimpleNamespace(monotonic=lambda: 0))
 
 
 def start(workflow, **options):

@@ -136,14 +136,10 @@ def dump_tables():
             yield from ((table, repr(row)) for row in cursor.fetchall())
 
 
-def read_files():
+def list_files():
     """Return the files of the data folder. The portal's database is read through its tables."""
     paths = (path for path in Path(settings.TOWPATH_HOME).rglob("*") if path.is_file())
-    return {
-        path: gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        for path in paths
-        if not path.name.startswith("towpath.sqlite3")
-    }
+    return {path for path in paths if not path.name.startswith("towpath.sqlite3")}
 
 
 def list_stored(paths):
@@ -153,21 +149,19 @@ def list_stored(paths):
 
 
 def test_nothing_of_the_tenant_is_left_and_nothing_else_goes(transactional_db, tmp_path, site_admin, command):
-    earlier = read_files().keys()  # Tests share the data folder.
+    earlier = list_files()  # Tests share the data folder.
     site = Channel.objects.create(name="site", medium="email")
     site.rules.create()
     kept = populate("keeper", tmp_path, site_admin)
     both = join(kept, "both", "viewer").user
     save_agent(name="edge", tenants=[kept])
     site_client = make_site_client(site_admin)
-    tables, files = Counter(table for table, _ in dump_tables()), read_files()
+    tables, files = Counter(table for table, _ in dump_tables()), list_files()
     gone = populate("zebulon", tmp_path, site_admin)
     for user in both, site_admin:
         set_member(member=command_line_member(gone), user=user, role="admin")
     save_agent(name="edge", tenants=[kept, gone])
-    assert {"exports", "payloads", "rejects", "uploads"} <= set(
-        list_stored(read_files().keys() - files.keys())
-    )
+    assert {"exports", "payloads", "rejects", "uploads"} <= set(list_stored(list_files() - files))
     assert "zebulon" in repr(site.deliveries.get().events)
 
     output = command("tenant delete zebulon --yes")
@@ -186,11 +180,13 @@ def test_nothing_of_the_tenant_is_left_and_nothing_else_goes(transactional_db, t
         for table in "portal_callcount", "permissions_auditevent":
             del counts[table]
     assert (after - tables, tables - after) == ({}, {"exports_export": 1})
-    left = read_files()
+    left = list_files()
     assert not locate_site_database(gone.pk).parent.exists()
-    assert not any(b"zebulon" in content for content in left.values())
-    assert list_stored(left.keys() - files.keys()) == []
-    assert list_stored(files.keys() - earlier - left.keys()) == ["exports"]
+    for path in left:
+        is_packed = path.suffix == ".gz" and path not in earlier  # Another test's may be damaged on purpose.
+        assert b"zebulon" not in (gzip.decompress(path.read_bytes()) if is_packed else path.read_bytes())
+    assert list_stored(left - files) == []
+    assert list_stored(files - earlier - left) == ["exports"]
     assert "keeper" in site.deliveries.get().subject
     assert sorted(User.objects.values_list("username", flat=True)) == ["both", "keeper-admin", "site-admin"]
     assert Warehouse(tmp_path / "zebulon.db").query("SELECT * FROM zebulon_sales") == [(1, "zebulon")]
@@ -227,7 +223,7 @@ def test_the_command_asks_for_the_slug_and_refuses_without_a_terminal(acme, comm
 
 
 def test_the_console_says_what_goes_and_stays_and_needs_the_slug(
-    transactional_db, acme, globex, prices, warehouse, inbox, viewer, site_admin
+    transactional_db, acme, globex, prices, warehouse, inbox, viewer, site_admin, unhurried
 ):
     connect(globex, "warehouse", f"sqlite:///{warehouse.path}")
     for workflow in prices, apply(acme, SHARED), apply(globex, SHARED):

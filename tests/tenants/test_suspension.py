@@ -211,7 +211,7 @@ def test_resume_starts_nothing_and_records_the_days_that_a_dated_workflow_missed
     plain = apply(acme, SCHEDULED % ("plain", "1d", ""))
     dated = apply(acme, SCHEDULED % ("dated", "1d", ", :run_date"))
     suspend_tenant(tenant=acme)
-    first = min(rewind(workflow, 5) for workflow in (plain, dated))
+    _, first = rewind(plain, 5), rewind(dated, 5)
     rewind(apply(acme, SCHEDULED % ("stream", "1s", "")), 10**6)
 
     result = resume_tenant(tenant=acme)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 from django.utils import timezone
@@ -34,10 +35,11 @@ NIGHTLY = "schedule: {every: 1d, enabled: true}"
 
 
 def fire(daily):
-    today = timezone.localdate(timezone=daily.tenant.zone)
-    (daily.inbox / f"sales-{today}.csv").write_text("day\n99\n")
-    Schedule.objects.update(next_slot=timezone.now() - timedelta(microseconds=1))
-    fire_schedules()
+    now = timezone.now()
+    (daily.inbox / f"sales-{now.date()}.csv").write_text("day\n99\n")
+    Schedule.objects.update(next_slot=now)
+    with patch.object(schedule, "database_now", lambda: now):
+        fire_schedules()
     return Run.objects.get(trigger="schedule")
 
 
@@ -98,10 +100,11 @@ def test_no_other_run_begins_for_a_date_that_is_being_backfilled(daily):
     assert daily.loaded == [1]
 
 
-def test_today_is_left_to_a_schedule_that_has_yet_to_run(daily):
+def test_today_is_left_to_a_schedule_that_has_yet_to_run(daily, monkeypatch):
     daily.edit(add=NIGHTLY)
     now = timezone.now()
     Schedule.objects.update(next_slot=now)
+    monkeypatch.setattr("apps.execution.backfills.service.database_now", lambda: now)
     options = Options(now.date() - timedelta(1), now.date())
 
     assert plan_backfill(member=daily.member, workflow=daily.workflow, options=options).to_run == 1

@@ -106,7 +106,7 @@ def test_actions_queue_behind_a_poll_and_quiet_polls_leave_nothing(acme, stream,
     assert not Incident.objects.exists()
 
 
-def test_a_poll_starts_what_waits_for_the_tables_that_it_changed(acme, stream, shop, poll):
+def test_a_poll_starts_what_waits_for_the_tables_that_it_changed(acme, stream, shop, poll, unhurried):
     poll()
     waiting = [add(acme, f"on-{name}", on_table(name)) for name in ("orders", "customers")]
     waiting.append(add(acme, "on-mirror", "workflows: [mirror]"))

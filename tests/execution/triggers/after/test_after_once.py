@@ -29,6 +29,8 @@ from tests.support.openlineage import make_event, send
 from tests.support.races import on_postgresql, race
 from tests.support.running import Died
 
+pytestmark = pytest.mark.usefixtures("unhurried")
+
 
 @pytest.fixture
 def abc(acme, warehouse):

@@ -22,7 +22,7 @@ from tests.support.cast import PRICES, connect, reload
 from tests.support.running import read_log, run_now, start, wait_until_ended, work_off
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.usefixtures("transactional_db", "warehouse")
+pytestmark = pytest.mark.usefixtures("transactional_db", "warehouse", "unhurried")
 
 COPY = (
     "{id: load, copy: {from: {connection: inbox, path: prices.csv}, "
