@@ -81,7 +81,7 @@ def _record(by_entry: dict[int, Evaluation], now: datetime) -> None:
     for entry_id, evaluation in by_entry.items():
         run = evaluation.run
         if run.backfill_id:
-            evaluation = _keep_recoveries_of_its_day(evaluation)
+            evaluation = _narrow_to_its_day(evaluation)
         is_watched = run.is_regular and run.status != Status.SKIPPED
         # Another tool's late report is out of date. Towpath's own runs can merely commit out of order.
         if is_watched and not _advance_watch(watches, run, now) and run.is_external:
@@ -102,14 +102,16 @@ def _record(by_entry: dict[int, Evaluation], now: datetime) -> None:
     )
 
 
-def _keep_recoveries_of_its_day(evaluation: Evaluation) -> Evaluation:
-    """A back-fill's run opens no incident, and recovers only from what went wrong with its own date."""
+def _narrow_to_its_day(evaluation: Evaluation) -> Evaluation:
+    """A back-fill's run alerts only of rejected rows and checks, and recovers only its own date."""
     run, same = evaluation.run, find_same_work(evaluation.run)
     own = find_open(*WORK_KINDS).filter(Q(run__in=same) | Q(findings__run__in=same), workflow=run.workflow_id)
     kinds = set(own.values_list("kind", flat=True)) if run.status in SUCCEEDED else set()
-    return Evaluation(
-        run, recoveries={kind: text for kind, text in evaluation.recoveries.items() if kind in kinds}
-    )
+    more = f" It is a day of back-fill {run.backfill_id}, whose page lists every day with warnings."
+    found = evaluation.problems
+    problems = {kind: found[kind] + more for kind in found if kind in (Kind.REJECTED, Kind.CHECK_WARNING)}
+    recoveries = {kind: text for kind, text in evaluation.recoveries.items() if kind in kinds}
+    return Evaluation(run, problems, recoveries)
 
 
 def _recover(entry_id: int, run: Run, kind: str, recovery: str, now: datetime) -> None:

@@ -25,7 +25,8 @@ def open_incident(workflow: Workflow, kind: str, reason: str, now: datetime, run
         Incident.objects.create(
             tenant_id=workflow.tenant_id, workflow=workflow, kind=kind, opened_at=now, **cause
         )
-    else:
+    # One message stands for all of a back-fill's days.
+    elif not (run and run.backfill_id and existing.filter(findings__run__backfill=run.backfill_id).exists()):
         existing.filter(is_overtaken=True).update(
             is_overtaken=False, is_announced=False, has_news=True, opened_at=now
         )

@@ -63,6 +63,9 @@ class DayState(models.TextChoices):
     FAILED = "failed"
     STOPPED = "stopped"  # its run was stopped, or the back-fill ended before it began
     UNDONE = "undone"
+    # In place of LOADED, once the run that could tell has been deleted:
+    WARNING = "warning"
+    NO_ROWS = "no_rows"
 
 
 class BackfillDay(models.Model):
@@ -89,6 +92,7 @@ class DeletedRun(models.Model):
     for_date = models.DateField(null=True)  # none for a Truncate and Reset, which emptied every day
     work_key = models.CharField(max_length=64, blank=True)
     status = models.CharField(max_length=15, choices=Status)
+    has_no_rows = models.BooleanField(default=False)  # it succeeded, and its copies read nothing
     finished_at = models.DateTimeField()
 
     class Meta:

@@ -21,7 +21,14 @@ EARLIEST_DAY = date(1900, 1, 1)
 LATEST_DAY = date(2999, 12, 31)
 USUAL_DAYS = 31
 # Of a day that was run with several sets of parameters, the first of these is shown.
-WORST_FIRST = (DayStatus.RUNNING, DayStatus.FAILED, DayStatus.STOPPED, DayStatus.LOADED, DayStatus.NO_ROWS)
+WORST_FIRST = (
+    DayStatus.RUNNING,
+    DayStatus.FAILED,
+    DayStatus.STOPPED,
+    DayStatus.WARNING,
+    DayStatus.LOADED,
+    DayStatus.NO_ROWS,
+)
 
 
 def read_calendar(
@@ -112,8 +119,11 @@ def _describe_runs(day: date, attempts: list[Attempt]) -> Day:
             ),
         )
         note = "Its run has been deleted." if last.is_deleted else ""
-        is_empty = all(one.has_no_rows for one in attempts if one.work_key == key and one.status in SUCCEEDED)
-        status = DayStatus.NO_ROWS if last.has_no_rows and is_empty else _read_status(last.status)
+        status = _read_status(last.status)
+        if last.has_no_rows:
+            same = (one for one in attempts if one.work_key == key and one.status in SUCCEEDED)
+            load = max((one for one in same if not one.has_no_rows), key=lambda one: one.run_id, default=None)
+            status = _read_status(load.status) if load else DayStatus.NO_ROWS
         days.append(Day(day, status, None if last.is_deleted else last.run_id, note))
     return min(days, key=lambda one: (WORST_FIRST.index(one.status), -(one.run_id or 0)))
 
@@ -122,7 +132,7 @@ def _read_status(status: str) -> DayStatus:
     if status in ACTIVE:
         return DayStatus.RUNNING
     if status in SUCCEEDED:
-        return DayStatus.LOADED
+        return DayStatus.WARNING if status == Status.WARNING else DayStatus.LOADED
     if status in ENDED_BADLY:
         return DayStatus.FAILED
     return DayStatus.NO_ROWS if status == Status.NO_WORK else DayStatus.STOPPED

@@ -18,7 +18,7 @@ from apps.execution.orchestration.retry import UNFINISHED, find_below, pick_one_
 from apps.execution.orchestration.same_work import make_work_key, uses_date
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.permissions.models import Member
-from apps.runs.backfills import DeletedRun
+from apps.runs.backfills import BackfillDay, DayState, DeletedRun
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
 from apps.workflows.models import Workflow
@@ -52,10 +52,7 @@ def read_history(
     found = [
         *_summarise_runs(runs.filter(**dated), traits),
         *(_describe_call(call, traits) for call in _find_calls(nodes)),
-        *(
-            (one.for_date, Attempt(one.run_id, one.status, one.finished_at, one.work_key, is_deleted=True))
-            for one in DeletedRun.objects.filter(**dated)
-        ),
+        *((one.for_date, _describe_deleted(one)) for one in DeletedRun.objects.filter(**dated)),
     ]
     emptied_by, days = find_last_truncate(workflow), defaultdict(list)
     for day, attempt in found:
@@ -117,6 +114,9 @@ def remember_days(run_ids: Sequence[int]) -> None:
         elif run.status not in UNFINISHED or has_left_work(run):
             for day, attempt in _summarise_runs(runs.filter(pk=run.pk), traits):
                 _remember(run.workflow, day, attempt)
+                if attempt.has_no_rows or attempt.status == Status.WARNING:
+                    state = DayState.NO_ROWS if attempt.has_no_rows else DayState.WARNING
+                    BackfillDay.objects.filter(run=run, state=DayState.LOADED).update(state=state)
     for call in _find_calls(Node.objects.filter(run__in=run_ids, kind=Kind.WORKFLOW, callee__isnull=False)):
         traits = find_if_dated(call.callee.workflow) if call.callee else None
         if call.callee and traits and (call.status not in UNFINISHED or has_left_work(call.run, call)):
@@ -126,10 +126,22 @@ def remember_days(run_ids: Sequence[int]) -> None:
 def _remember(workflow: Workflow, day: date | None, attempt: Attempt) -> None:
     if attempt.finished_at is None:  # Only a run that has ended is deleted.
         return
-    like = {"workflow": workflow, "for_date": day, "work_key": attempt.work_key, "status": attempt.status}
+    like = {
+        "workflow": workflow,
+        "for_date": day,
+        "work_key": attempt.work_key,
+        "status": attempt.status,
+        "has_no_rows": attempt.has_no_rows,
+    }
     if not DeletedRun.objects.filter(**like, run_id__gt=attempt.run_id).exists():
         DeletedRun.objects.filter(**like).delete()
         DeletedRun.objects.create(**like, run_id=attempt.run_id, finished_at=attempt.finished_at)
+
+
+def _describe_deleted(run: DeletedRun) -> Attempt:
+    return Attempt(
+        run.run_id, run.status, run.finished_at, run.work_key, is_deleted=True, has_no_rows=run.has_no_rows
+    )
 
 
 def _empties_all(reset: Run) -> bool:

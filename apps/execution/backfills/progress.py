@@ -27,6 +27,7 @@ class DayStatus(models.TextChoices):
     """A day as it is shown, in a back-fill or in a workflow's calendar."""
 
     LOADED = "loaded"
+    WARNING = "warning", "With warnings"  # loaded, but it rejected rows or a step warned
     NO_ROWS = "no_rows", "No rows"
     FAILED = "failed"
     RUNNING = "running"
@@ -66,7 +67,7 @@ class Progress:
             return Status.FAILED
         if self.counts[DayStatus.STOPPED]:
             return Status.ERROR if self.backfill.error else Status.CANCELLED
-        return Status.SUCCESS
+        return Status.WARNING if self.counts[DayStatus.WARNING] else Status.SUCCESS
 
     @property
     def total(self) -> int:
@@ -108,6 +109,7 @@ def find_days(*backfills: Backfill) -> QuerySet[Any]:
         When(run__undone_at__isnull=False, then=Value(DayStatus.UNDONE.value)),
         When(run__status__in=ACTIVE, then=Value(DayStatus.RUNNING.value)),
         When(ended_well & match_no_rows("run__"), then=Value(DayStatus.NO_ROWS.value)),
+        When(run__status=Status.WARNING, then=Value(DayStatus.WARNING.value)),
         When(ended_well, then=Value(DayStatus.LOADED.value)),
         When(Q(run__status__in=ENDED_BADLY) | Q(state=DayState.FAILED), then=Value(DayStatus.FAILED.value)),
         default=Value(DayStatus.STOPPED.value),
@@ -165,7 +167,7 @@ def list_failed_days(backfill: Backfill) -> list[BackfillDay]:
 def _choose_note(status: str, own: str, problem: str | None) -> str:
     if status in (DayStatus.FAILED, DayStatus.SKIPPED):
         return own or problem or ""
-    return problem or "" if status == DayStatus.LOADED else ""
+    return problem or "" if status in (DayStatus.WARNING, DayStatus.NO_ROWS) else ""
 
 
 def explain_wait(member: Member, backfill: Backfill) -> str:

@@ -88,7 +88,7 @@ def backfill(member: "Member", name: str, *, queue: bool, as_json: bool, **given
     if not queue:
         _follow(member, chosen, interruption, stderr=as_json)
     status = _report(member, chosen, as_json=as_json)
-    sys.exit(0 if status == "success" or chosen.is_active else 1)
+    sys.exit(0 if status in ("success", "warning") or chosen.is_active else 1)
 
 
 @click.command()

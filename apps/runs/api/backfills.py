@@ -85,7 +85,7 @@ class BackfillSerializer(serializers.Serializer[Any]):
     id = serializers.IntegerField(source="backfill.pk")
     workflow = serializers.CharField(source="backfill.workflow.name")
     status = serializers.CharField(
-        help_text="waiting, running, stopping, success, failed, cancelled or error."
+        help_text="waiting, running, stopping, success, warning, failed, cancelled or error."
     )
     counts = serializers.DictField(child=serializers.IntegerField(), help_text="Days by their status.")
     left_out = serializers.IntegerField(help_text="How many days of the range are not on the schedule.")

@@ -163,6 +163,12 @@ def test_a_day_without_its_file_is_never_called_loaded(daily):
     assert read_calendar(daily.member, daily.workflow, march(1), march(1))[0].status == "no_rows"
     assert "found no rows" in daily.list_days(daily.fill(1, 1))[0].note
 
+    delete_run(member=daily.member, run=Run.objects.get(for_date=march(1)))
+    assert daily.list_statuses(Backfill.objects.last()) == ["no_rows"]
+    assert read_calendar(daily.member, daily.workflow, march(1), march(1))[0].status == "no_rows"
+    assert "found no rows" in daily.list_days(daily.fill(1, 1))[0].note
+    assert daily.warehouse.query("SELECT day FROM noted") == [(str(march(1)),)]
+
 
 def test_a_past_day_does_not_wait_for_its_file(daily):
     daily.edit('.csv"}', '.csv", wait_for: 6h}')
@@ -215,6 +221,10 @@ def test_an_edit_that_drops_the_date_ends_the_backfill(daily):
 
     assert (read_status(backfill), daily.list_statuses(backfill)) == ("error", ["loaded", *["stopped"] * 2])
     assert "No step of this workflow reads" in reload(backfill).error
+
+    daily.edit()
+    retry(daily, backfill)  # No day failed, and this is no Resume.
+    assert (read_status(backfill), daily.loaded) == ("success", [1, 2, 3])
 
 
 def test_rejected_rows_are_loaded_again_under_their_own_date(daily):

@@ -14,10 +14,12 @@ from apps.alerts.models import Channel, Delivery, Incident
 from apps.alerts.periodic import watch_for_alerts
 from apps.alerts.services import dismiss
 from apps.core.errors import Refused
+from apps.execution.actions.delete import delete_run
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.start import record_skipped_slot
 from apps.execution.backfills.advance import advance_all_backfills
-from apps.execution.backfills.progress import explain_wait
+from apps.execution.backfills.calendar import read_calendar
+from apps.execution.backfills.progress import explain_wait, read_progress
 from apps.execution.backfills.service import Options, plan_backfill, retry_backfill
 from apps.execution.triggers import schedule
 from apps.execution.triggers.after.start import notice_new_data
@@ -28,6 +30,7 @@ from apps.runs.models import Run
 from apps.workflows.models import Schedule
 from tests.support.backfills import finish, march
 from tests.support.cast import apply, reload
+from tests.support.pages import client_for
 from tests.support.races import race
 from tests.support.running import run_now, start, work_off
 
@@ -190,3 +193,48 @@ def test_failed_days_make_one_alert_that_closes_when_they_are_loaded_or_given_up
     assert check()
     dismiss(member=daily.member, incident=Incident.objects.first())
     assert check() == []
+
+
+@pytest.mark.parametrize(("kind", "bad"), [("rejected_rows", "x"), ("check_warning", "-1")])
+def test_days_with_warnings_stand_out_and_are_sent_once(daily, operator, monkeypatch, kind, bad):
+    daily.workflow = apply(
+        daily.tenant,
+        """
+        name: careful
+        steps:
+          - id: load
+            copy:
+              from: {connection: inbox, path: "sales-{{ run.date }}.csv"}
+              to: {connection: warehouse, table: sales, mode: replace, scope: {sold: "{{ run.date }}"}}
+              max_error_percent: 60
+          - id: positive
+            check:
+              connection: warehouse
+              query: SELECT * FROM sales WHERE day < 0 AND sold = :run_date
+              severity: warn
+        """,
+    )
+    daily.warehouse.query("ALTER TABLE sales ADD sold text")
+    for day in 1, 3:
+        (daily.inbox / f"sales-{march(day)}.csv").write_text(f"day\n{day}\n{bad}\n")
+    Channel.objects.create(tenant=daily.tenant, name="hook", medium="webhook").rules.create()
+    backfill = daily.start(1, 3)
+    with monkeypatch.context() as patch:  # The back-fill gets no further than its first day.
+        patch.setattr("apps.execution.backfills.advance._begin_days", lambda *_: None)
+        work_off()
+    watch_for_alerts()
+    run_now(daily.workflow, for_date=march(7))  # After a clean run, a regular run's problem is sent again.
+    finish()
+    watch_for_alerts()
+
+    [event] = [event for one in Delivery.objects.all() for event in one.events]
+    assert (event["kind"], f"back-fill {backfill.pk}" in event["reason"]) == (kind, True)
+    assert Incident.objects.get().findings.count() == 2
+    page = client_for(operator).get(f"/t/acme/runs/backfills/{backfill.pk}/").text
+    assert 'aria-label="2024-03-03: With warnings' in page
+
+    delete_run(member=daily.member, run=Run.objects.get(for_date=march(1)))
+    calendar = [day.status for day in read_calendar(daily.member, daily.workflow, march(1), march(3))]
+    assert calendar == daily.list_statuses(backfill) == ["warning", "loaded", "warning"]
+    [progress] = read_progress([reload(backfill)])
+    assert (progress.status, progress.summary) == ("warning", "1 loaded, 2 with warnings")

@@ -36,6 +36,7 @@ MAX_DAYS_REFRESHED_OFTEN = 400
 # Each status has an icon of its own, so that colour is never the only sign.
 LOOKS = {
     DayStatus.LOADED: ("good", "check"),
+    DayStatus.WARNING: ("warning", "warning"),
     DayStatus.NO_ROWS: ("muted", "do_not_disturb_on"),
     DayStatus.FAILED: ("bad", "close"),
     DayStatus.RUNNING: ("busy", "progress_activity"),
@@ -139,7 +140,11 @@ class BackfillProgress(Panel):
         [progress], days = read_progress([backfill]), list_days(member, backfill)
         problems = [day for day in days if day.status == DayStatus.FAILED]
         problems += [
-            day for day in days if day.note == RAN_EMPTY or (day.status == DayStatus.LOADED and day.note)
+            day
+            for day in days
+            if day.status == DayStatus.WARNING
+            or day.note == RAN_EMPTY
+            or (day.status == DayStatus.NO_ROWS and day.note)
         ]
         is_stopping = backfill.is_active and bool(backfill.stopped_at)
         buttons = [
