@@ -24,6 +24,8 @@ from apps.engine.load.scope import find_column, match_scope, read_scope
 from apps.engine.load.state_parts import StateParts
 from apps.engine.transform.layout import list_copied
 
+KEPT_FINGERPRINT = "fingerprint_before_reset"
+
 
 class Stream:
     def __init__(self, target: Connector, ledger: Ledger, spec: CopySpec, step: str) -> None:
@@ -37,6 +39,9 @@ class Stream:
         self.state: dict[str, Any] = (self.latest and self.latest.state) or {}
         if (choices := spec.choices) and choices.made and self.state.get("epoch", 0) < choices.made[-1].epoch:
             self.state = self._apply_choices(ledger, choices) | {"epoch": choices.made[-1].epoch}
+        # Of the last load's rows. Apart from it, a stream that was reset must have no state.
+        self.fingerprint: str = self.state.get("fingerprint") or self.state.get(KEPT_FINGERPRINT, "")
+        self.state = {key: value for key, value in self.state.items() if key != KEPT_FINGERPRINT}
         # The target's columns that the source has filled, so that losing one is noticed.
         self.fed: dict[str, str] | None = self.state.get("fed")
         self.parts = StateParts(ledger, self.name)

@@ -202,7 +202,7 @@ class _Copy:
         """Load the whole source, and note if its rows are those of the last load, as counts cannot show."""
         self.fingerprint = Fingerprint(self.spec, self.source)
         self._load(self._read_source(), compares=None)
-        counts, last = self.job.monitor.counts, self.stream.state.get("fingerprint", "")
+        counts, last = self.job.monitor.counts, self.stream.fingerprint
         # The target may take rows that it refused last time.
         found = self.fingerprint.value and f"{self.fingerprint.value} {counts.failed}"
         if not (counts.loaded or counts.deleted):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import or_
+from typing import Any
 
 from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
@@ -12,6 +13,7 @@ from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import SYSTEMS
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.incremental.stream import KEPT_FINGERPRINT
 from apps.engine.job import Job, Mark, Result, Table
 from apps.engine.load.history import TargetHistory, name_history
 from apps.engine.load.ownership import Owners, OwnershipGuard
@@ -64,7 +66,7 @@ def run(spec: ResetSpec, job: Job) -> Result:
             else:
                 for stream in entry.ledger.list_streams(spec.prefix):
                     if stream != spec.prefix:
-                        _forget(entry, stream, job.monitor)
+                        _forget(entry, spec, stream, job.monitor)
             if spec.epoch:
                 seq = entry.extend(spec.prefix, entry.ledger.read_latest(spec.prefix), {"epoch": spec.epoch})
                 entry.add_mark(Mark(spec.prefix, "", seq, "", None, None))
@@ -87,15 +89,20 @@ def _forget_table(entry: ledger.Entry, spec: ResetSpec, table: TableName, monito
     own = (stream for stream in entry.ledger.list_streams(spec.prefix) if stream.endswith(end))
     epochs = dict.fromkeys(own, 0) | {step + end: epoch for step, epoch in spec.kept.items()}
     for stream, epoch in epochs.items():
-        _forget(entry, stream, monitor, {"epoch": epoch} if epoch else None)
+        _forget(entry, spec, stream, monitor, epoch)
     for step in spec.kept:
         entry.add_mark(Mark(step, str(table), 0, "", None, None))
 
 
-def _forget(entry: ledger.Entry, stream: str, monitor: Monitor, left: dict[str, int] | None = None) -> None:
+def _forget(entry: ledger.Entry, spec: ResetSpec, stream: str, monitor: Monitor, epoch: int = 0) -> None:
     latest = entry.ledger.read_latest(stream)
-    seq = entry.extend(stream, latest, left)
-    if latest and (state := latest.state) and "watermark" in state:
+    state = (latest and latest.state) or {}
+    left: dict[str, Any] = {"epoch": epoch} if epoch else {}
+    # While the rows stay in the target, loading them again brings no new data.
+    if not spec.truncate and (fingerprint := state.get("fingerprint") or state.get(KEPT_FINGERPRINT)):
+        left[KEPT_FINGERPRINT] = fingerprint
+    seq = entry.extend(stream, latest, left or None)
+    if "watermark" in state:
         entry.add_mark(Mark(state["step"], state["target"], seq, state["column"], state["watermark"], None))
         monitor.log(f"Forgetting the watermark of {stream}.")
 

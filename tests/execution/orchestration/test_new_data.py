@@ -1,7 +1,9 @@
 import pytest
 
+from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.worker.recovery import recover_lost_nodes
+from apps.permissions.members import command_line_member
 from tests.support.cast import LOAD_PRICES, PRICES, apply, reload
 from tests.support.running import lose_worker, read_log, run_now, work_off
 
@@ -29,6 +31,20 @@ def test_an_unchanged_file_is_new_only_once_whatever_the_steps_after_it_write(ac
     assert (again.status, again.new_data_at, list_new(again)) == ("success", None, [])
     assert "same rows as in the last load" in read_log(again)
     assert changed.new_data_at > first.new_data_at
+
+
+def test_an_unchanged_file_is_new_after_a_reset_only_if_that_truncated(acme, prices):
+    def is_new_after(*resets):
+        for options in resets:
+            reset_workflow(member=command_line_member(acme), workflow=prices, **options)
+            work_off()
+        run = run_now(prices)
+        assert run.status == "success"
+        return bool(run.new_data_at)
+
+    run_now(prices)
+    assert not is_new_after({}, {"table": "prices"})
+    assert is_new_after({}, {"truncate": True})
 
 
 def test_new_rows_are_new_data_and_no_work_is_not(orders, shop):
