@@ -8,11 +8,11 @@ from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Exists, F, OuterRef, Q
 
 from apps.core.db.locks import database_now
 from apps.health import error_text
-from apps.health.assess import DIFFERENCES, Assessment, Health, classify, list_unresolved
+from apps.health.assess import DIFFERENCES, INVALID, Assessment, Health, classify, list_unresolved
 from apps.nodes.nested_workflows import NESTED_FAILED, reveal_errors
 from apps.runs.models import Run
 from apps.runs.status import ENDED_BADLY, Status
@@ -24,13 +24,17 @@ from apps.workflows.models import Workflow
 NAMELESS_CODES = ("program_failed", "http_status", "http_timeout", "http_failed", "timeout", NESTED_FAILED)
 NAMELESS_CHECK = "where there should be none"
 DIFFERENCES_TITLE = "Verify found rows that differ from the source."
-NO_RESTART = "A restart does not mend differences. Open each run, and press Repair."
+INVALID_TITLE = "The workflow's definition is no longer valid."
+NO_RESTART = {
+    DIFFERENCES_TITLE: "A restart does not mend differences. Open each run, and press Repair.",
+    INVALID_TITLE: "No run can start. Open each workflow, and correct its definition.",
+}
 
 
 class Failure(NamedTuple):
     """The run that makes a workflow failing."""
 
-    run_id: int
+    run_id: int  # 0 for an invalid definition
     restarts: int
     newest_version: int
     tenant_slug: str
@@ -53,7 +57,11 @@ class Cause:
 
     @property
     def is_restartable(self) -> bool:
-        return self.title != DIFFERENCES_TITLE
+        return not self.refusal
+
+    @property
+    def refusal(self) -> str:
+        return NO_RESTART.get(self.title, "")
 
     @cached_property
     def tenant_count(self) -> int:
@@ -73,7 +81,7 @@ class Cause:
         """Return what the API and the command line give as JSON."""
         runs = [
             {
-                "id": one.run_id,
+                "id": one.run_id or None,
                 "tenant": one.tenant_slug,
                 "workflow": one.workflow_name,
                 "error_code": one.error_code,
@@ -99,7 +107,8 @@ def group_failures(assessments: Iterable[Assessment]) -> list[Cause]:
 def list_causes() -> list[Cause]:
     failed = Q(pk__in=list_unresolved().values("workflow"))
     differing = Q(pk__in=Verification.objects.outstanding().values("workflow"))
-    return group_failures(classify(Workflow.objects.filter(failed | differing).order_by(), database_now()))
+    failing = Workflow.objects.filter(failed | differing | Q(freshness__invalid_version=F("version")))
+    return group_failures(classify(failing.order_by(), database_now()))
 
 
 def find_cause(cause_id: str) -> Cause | None:
@@ -111,6 +120,8 @@ def describe_cause(failure: Failure) -> str:
     """Return the words that all failures with this one's cause share, and that no other has."""
     if failure.error_code == DIFFERENCES:
         return DIFFERENCES_TITLE
+    if not failure.run_id:
+        return INVALID_TITLE
     if title := _name_connection_cause(failure):
         return title
     tenant = failure.tenant_slug, failure.tenant_name
@@ -124,8 +135,9 @@ def describe_cause(failure: Failure) -> str:
 def _read_failures(assessments: Iterable[Assessment]) -> list[Failure]:
     """Return the runs that make workflows failing, newest first, but for those being restarted."""
     bad = Health.FAILING
-    if not (failing := {one.run_id: one for one in assessments if one.health is bad}):
+    if not (found := [one for one in assessments if one.health is bad]):
         return []
+    failing = {one.run_id: one for one in found}
     tenants = {pk: (slug, name) for pk, slug, name in Tenant.objects.values_list("pk", "slug", "name")}
     # PostgreSQL would take longer to plan a list of thousands of ids than to find them again.
     newer = list_unresolved().filter(workflow=OuterRef("workflow"), pk__gt=OuterRef("pk"))
@@ -142,7 +154,11 @@ def _read_failures(assessments: Iterable[Assessment]) -> list[Failure]:
         if status in ended_badly and (one := failing.get(pk)) and one.tenant_id in tenants:
             slug, name = tenants[one.tenant_id]
             failures.append(Failure(pk, restarts, version, slug, name, one.workflow_name, step, code, error))
-    return failures
+    return failures + [
+        Failure(0, 0, 0, *tenants[one.tenant_id], one.workflow_name, "", INVALID, INVALID_TITLE)
+        for one in found
+        if one.error_code == INVALID and one.tenant_id in tenants
+    ]
 
 
 def _name_connection_cause(failure: Failure) -> str:

@@ -18,6 +18,7 @@ from apps.permissions.provision import create_tenant
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.verification.models import Verification
+from apps.workflows.models import Freshness
 from tests.support.api import make_site_client
 from tests.support.cast import LOAD_PRICES, PRICES, Warehouse, apply, connect, reload
 from tests.support.pages import client_for
@@ -157,6 +158,21 @@ def test_differences_are_one_cause_that_no_restart_is_offered_for(runs, site_adm
     assert "press Repair" in console.get(f"{url}restart/").text
     assert "press Repair" in CliRunner().invoke(main, ["cause", "restart", cause.id, "--yes"]).stderr
     assert make_confirmation(cause) == ""
+
+
+def test_invalid_definitions_are_one_cause_that_links_to_the_workflows(runs, site_admin):
+    restart(confirm()), work_off()
+    for run in runs[:2]:
+        Freshness.objects.filter(workflow=run.workflow).update(invalid_version=run.version_id)
+    console, [cause] = client_for(site_admin), list_causes()
+    url = f"/admin/causes/{cause.id}/"
+
+    for page in console.get("/admin/"), console.get(url):
+        assert "2 tenants: The workflow's definition is no longer valid." in unescape(page.text)
+        assert f"{url}restart/" not in page.text
+    assert f'href="/t/south/workflows/{runs[1].workflow.name}/"' in page.text
+    assert [one["id"] for one in cause.describe()["runs"]] == [None, None]
+    assert "correct its definition" in CliRunner().invoke(main, ["cause", "restart", cause.id]).stderr
 
 
 def test_the_site_api_lists_causes_and_restarts_one(runs, site_admin, one_at_a_time):

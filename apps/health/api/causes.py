@@ -16,7 +16,7 @@ from apps.ui.api.base import InputSerializer, read
 
 
 class FailedRunSerializer(serializers.Serializer[Any]):
-    id = serializers.IntegerField()
+    id = serializers.IntegerField(allow_null=True, help_text="Null for an invalid definition.")
     tenant = serializers.CharField()
     workflow = serializers.CharField()
     error_code = serializers.CharField(allow_blank=True)
@@ -29,7 +29,8 @@ class FailureCauseSerializer(serializers.Serializer[Any]):
     tenants = serializers.IntegerField(help_text="How many tenants have it.")
     runs = FailedRunSerializer(many=True)
     confirmation = serializers.CharField(
-        allow_blank=True, help_text="Send it to restart these runs as they are now. Empty for differences."
+        allow_blank=True,
+        help_text="Send it to restart these runs as they are now. Empty if no restart helps.",
     )
 
 

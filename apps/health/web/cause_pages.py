@@ -9,7 +9,7 @@ from django.urls import reverse
 
 from apps.core.errors import Invalid
 from apps.execution.actions.restart.service import RESTART
-from apps.health.causes import NO_RESTART, Cause, find_cause
+from apps.health.causes import Cause, find_cause
 from apps.health.restart_cause import make_confirmation, restart_batch
 from apps.health.web.fleet import REFRESH_SECONDS, Fleet, list_outages
 from apps.runs.models import RunQuerySet
@@ -62,7 +62,7 @@ class CauseRuns(AllJobHistories):
         )
 
     def get_context(self) -> dict[str, Any]:
-        own = {"cause": self.cause, "no_restart": NO_RESTART, "refresh_seconds": REFRESH_SECONDS}
+        own = {"cause": self.cause, "refresh_seconds": REFRESH_SECONDS}
         return {**super().get_context(), **own}
 
 
@@ -86,7 +86,7 @@ class RestartCause(Dialog):
     def get_context(self) -> dict[str, Any]:
         cause = find_cause(self.kwargs["cause_id"])
         if not (cause and cause.is_restartable):
-            return {"refusal": NO_RESTART if cause else GONE, "trail": _lead_to_fleet()}
+            return {"refusal": cause.refusal if cause else GONE, "trail": _lead_to_fleet()}
         return {
             "cause": cause,
             "failures": sorted(cause.failures, key=lambda one: one.tenant_name.casefold())[:LISTED_RUNS],

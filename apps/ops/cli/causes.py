@@ -44,7 +44,7 @@ def show(cause_id: str) -> None:
     from apps.core.formats import show_controls
 
     rows = [
-        (one.tenant_slug, one.workflow_name, one.run_id, show_controls(one.error.partition("\n")[0]))
+        (one.tenant_slug, one.workflow_name, one.run_id or "", show_controls(one.error.partition("\n")[0]))
         for one in found.failures
     ]
     print_table(("Tenant", "Workflow", "Run", "Error"), rows)
@@ -59,12 +59,11 @@ def restart(cause_id: str, newest: bool, yes: bool, as_json: bool) -> None:
     """Restart the runs that failed for one cause, on the workers. The exit code is 1 if any is refused."""
     found = _find(cause_id)
     from apps.core.formats import show_controls
-    from apps.health.causes import NO_RESTART
     from apps.health.restart_cause import make_confirmation, restart_batch
     from apps.permissions.members import command_line_member
 
     if not found.is_restartable:
-        raise click.ClickException(NO_RESTART)
+        raise click.ClickException(found.refusal)
     if not yes:
         click.echo(show_controls(found), err=True)
         click.confirm(f"Restart {_count(len(found.failures))}?", abort=True, err=True)
