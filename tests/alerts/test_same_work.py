@@ -285,7 +285,7 @@ def test_rejected_rows_from_before_an_upgrade_wait_for_their_day(daily, inbox, w
     monday = run_now(daily, for_date=MONDAY)
     tick()
     call_command("migrate", "alerts", "0002", verbosity=0)
-    call_command("migrate", "alerts", verbosity=0)
+    call_command("migrate", verbosity=0)
 
     run_now(daily, for_date=TUESDAY)
 
