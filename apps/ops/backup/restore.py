@@ -25,7 +25,7 @@ from apps.execution.restores.ids import set_last_id
 from apps.execution.restores.reconcile import accept_move, reconcile
 from apps.ops.backup import archive, rows
 from apps.ops.backup.archive import Manifest
-from apps.ops.database import apply_migrations
+from apps.ops.database import apply_migrations, is_embedded
 from apps.ops.key_rotation import list_stale_secrets, reencrypt_secrets
 from apps.permissions import append_only, audit
 from apps.tenants.models import Tenant
@@ -103,7 +103,18 @@ def _load_tables(backup: ZipFile, manifest: Manifest) -> None:
         connection.check_constraints()
     except (DataError, IntegrityError) as error:
         raise Refused(f"The database refused a row of the backup, so nothing was restored: {error}") from None
-    apply_migrations()
+    _migrate_uncommitted()
+
+
+def _migrate_uncommitted() -> None:
+    """PostgreSQL alters no table whose changed rows await a deferred check, and no migration commits here."""
+    if is_embedded():
+        apply_migrations()
+        return
+    with connection.cursor() as cursor:
+        cursor.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        apply_migrations()
+        cursor.execute("SET CONSTRAINTS ALL DEFERRED")
 
 
 def _list_tables() -> list[str]:
