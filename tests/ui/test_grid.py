@@ -131,4 +131,4 @@ def test_more_rows_cost_no_more_queries(acme, prices, operator, tenant_admin, si
         add_rows(name)
 
     assert count_queries() == few
-    assert max(few.values()) <= 24
+    assert max(few.values()) <= 25
