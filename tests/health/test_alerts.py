@@ -65,7 +65,7 @@ def test_the_scheduler_opens_it_and_a_suspension_closes_it(acme, prices):
     apply_with(acme, DAILY)
     Freshness.objects.update(stale_at=timezone.now() - timedelta(minutes=1))
     watch_for_alerts()
-    assert Incident.objects.get().reason.endswith("and it has none. It has never run.")
+    assert Incident.objects.get().reason.count("and it has none. No run has ended yet") == 1
     Tenant.objects.update(suspended_at=timezone.now())
     assert (sweep(), Incident.objects.get().recovery) == ([], "The tenant was suspended.")
 
