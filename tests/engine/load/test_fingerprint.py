@@ -2,6 +2,7 @@
 
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pyarrow as pa
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.engine.columns import Batch, Column
+from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import CopySpec
 from apps.engine.load.fingerprint import Fingerprint
 from apps.engine.steps import copy
@@ -95,9 +97,9 @@ def test_a_repair_that_finds_nothing_keeps_the_fingerprint(steps, sqlite):
     assert steps.result.is_repeat
 
 
-def take_fingerprint(rows, size):
+def take_fingerprint(rows, size, source=None):
     fingerprint = Fingerprint(
-        CopySpec.model_validate(ROUTE | {"to": ROUTE["to"] | {"mode": "replace"}}), None
+        CopySpec.model_validate(ROUTE | {"to": ROUTE["to"] | {"mode": "replace"}}), source
     )
     job = SimpleNamespace(varying_constants=())
     reader = SimpleNamespace(selected=[Column("a"), Column("b")], copied={}, formulas={}, job=job)
@@ -105,6 +107,14 @@ def take_fingerprint(rows, size):
     parts = [data.slice(start, size) for start in range(0, len(rows), size)]
     list(fingerprint.watch(reader, (Batch(part, pa.array(range(len(part)))) for part in parts)))
     return fingerprint.value
+
+
+@given(ROWS, ROWS, st.integers(1, 4))
+def test_files_fingerprints_are_equal_only_for_equal_rows_in_any_batches(rows, others, size):
+    store = Mock(FileStore)
+
+    assert take_fingerprint(rows, size, store) == take_fingerprint(rows, 4, store)
+    assert (take_fingerprint(rows, size, store) == take_fingerprint(others, size, store)) == (rows == others)
 
 
 @given(ROWS, ROWS, st.integers(1, 4))
