@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 
-from django.db import transaction
+from django.db import connection, transaction
 
 from apps.core.broker import send
 from apps.workflows.models import DEFAULT_AGENT
@@ -38,17 +38,24 @@ def wake_workers(agent: str, count: int = 1) -> None:
         _returning_agent.set(None)
         count -= 1
     if count and agent != FOREGROUND:
-        transaction.on_commit(partial(send, "look_for_work", f"work.{agent}", agent, min(count, MAX_WAKEUPS)))
+        _send_after_commit("look_for_work", f"work.{agent}", agent, min(count, MAX_WAKEUPS))
 
 
 def wake_for_recovery(agent: str) -> None:
     agent = DEFAULT_AGENT if agent == FOREGROUND else agent
-    transaction.on_commit(partial(send, "settle_claims", f"settle.{agent}", agent, 1))
+    _send_after_commit("settle_claims", f"settle.{agent}", agent, 1)
 
 
 def wake_for_exports() -> None:
-    transaction.on_commit(partial(send, "write_exports", EXPORT_QUEUE, DEFAULT_AGENT, 1))
+    _send_after_commit("write_exports", EXPORT_QUEUE, DEFAULT_AGENT, 1)
 
 
 def wake_for_request(agent: str) -> None:
     send("answer_request", f"settle.{agent}", agent, 1)
+
+
+def _send_after_commit(task: str, queue: str, agent: str, count: int) -> None:
+    if connection.in_atomic_block:
+        transaction.on_commit(partial(send, task, queue, agent, count))
+    else:  # Django would connect to find that out, and the database may be down.
+        send(task, queue, agent, count)
