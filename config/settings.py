@@ -122,6 +122,7 @@ INSTALLED_APPS = [
     "apps.health",
     "apps.monitoring",
     "apps.interop",
+    "apps.agents",
     "apps.execution",
     "apps.exports",
     "apps.cdc",

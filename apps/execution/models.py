@@ -42,6 +42,7 @@ class ProcessHeartbeat(models.Model):
     host = models.CharField(max_length=255)
     pid = models.PositiveIntegerField()
     concurrency = models.PositiveIntegerField(null=True)
+    version = models.CharField(max_length=40, blank=True)  # only of a remote agent's process
     started_at = models.DateTimeField()
     seen_at = models.DateTimeField()
 

@@ -258,7 +258,7 @@ class AgentQuerySet(models.QuerySet["Agent"]):
 
 
 class Agent(models.Model):
-    """A named group of workers. It belongs to the site, which grants it to tenants."""
+    """A named group of workers, local or remote. It belongs to the site, which grants it to tenants."""
 
     name = models.CharField(
         max_length=100,
@@ -268,12 +268,20 @@ class Agent(models.Model):
                 r"^[A-Za-z0-9_][A-Za-z0-9_-]*\Z", "Use letters, digits, - and _ in an agent's name."
             )
         ],
-        help_text="Workers join it with: towpath worker --agent NAME",
+        help_text="A workflow is pinned to it with: agent: NAME",
     )
     description = models.CharField(max_length=300, blank=True, help_text="Its tenants see this.")
     tenants = models.ManyToManyField(
         Tenant, blank=True, related_name="+", help_text="Those that may pin workflows to it."
     )
+    is_remote = models.BooleanField(
+        "remote",
+        default=False,
+        help_text="It calls the portal with a token, and needs no database or keys.",
+    )
+    # Of a remote agent's latest poll. They outlast its process's heartbeat.
+    version = models.CharField(max_length=40, blank=True, editable=False)
+    seen_at = models.DateTimeField(null=True, editable=False)
 
     objects = AgentQuerySet.as_manager()
 
