@@ -46,6 +46,7 @@ TOWPATH_SEALED_FIELDS = [
     ("cdc.Subscription", "sealed_secrets"),
     ("connections.Connection", "sealed_secrets"),
     ("connections.MaskKey", "sealed_key"),
+    ("connections.OAuthGrant", "sealed_tokens"),
     ("mfa.Authenticator", "data__secret"),
     ("mfa.Authenticator", "data__seed"),
 ]

@@ -165,4 +165,21 @@ class MaskKey(models.Model):
         return f"mask key of {self.tenant}"
 
 
+class OAuthGrant(models.Model):
+    """The tokens that stem from one set of OAuth credentials, and who is renewing them."""
+
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="+")
+    digest = models.CharField(max_length=64)  # of the credentials, as they were entered
+    version = models.PositiveIntegerField(default=0)
+    sealed_tokens = models.TextField(blank=True, editable=False)
+    holder = models.CharField(max_length=32, blank=True)
+    held_until = models.DateTimeField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["tenant", "digest"], name="oauth_grant_unique")]
+
+    def __str__(self) -> str:
+        return f"OAuth tokens of {self.tenant}"
+
+
 discard_on_delete(Upload, "stored_as")
