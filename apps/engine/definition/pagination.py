@@ -1,10 +1,11 @@
 """The keys that say how to ask a web service for all of its pages."""
 
-from typing import Self
+from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from apps.engine.definition.base import Names, Spec, Text
+from apps.engine.definition.http import HeaderName
 
 WAYS = ("next", "cursor", "page_parameter", "offset_parameter", "one_page")
 
@@ -12,8 +13,18 @@ WAYS = ("next", "cursor", "page_parameter", "offset_parameter", "one_page")
 class PagingSpec(Spec):
     """How to ask for pages of JSON. Unless a key here says how pages follow, Link headers lead on."""
 
+    model_config = ConfigDict(serialize_by_alias=True, populate_by_name=True)
+
     query: dict[str, str | list[str]] = Field({}, max_length=100)
     """Added to the URL, escaped."""
+    headers: dict[HeaderName, str] = Field({}, max_length=100)
+    """Sent with each request. A secret one belongs on the connection."""
+    method: Literal["GET", "POST"] | None = None
+    """POST if there is `json` or `form`, and otherwise GET."""
+    json_: JsonValue = Field(None, alias="json")
+    """Sent as a JSON body. A paging parameter named like `body.variables.after` is set in it."""
+    form: dict[str, str | list[str]] | None = Field(None, max_length=100)
+    """Sent as a form's body. A paging parameter named like `body.offset` is set in it."""
     next: Text | None = None
     """The key or header that holds the next page's URL, such as `links.next`."""
     cursor: Text | None = None
@@ -26,6 +37,10 @@ class PagingSpec(Spec):
     """The number of the first page."""
     offset_parameter: Text | None = None
     """The query parameter that takes the number of records to skip. The first empty page is the end."""
+    limit: int | None = Field(None, ge=1, le=1_000_000)
+    """How many records to ask for in a page. The service may return fewer."""
+    limit_parameter: Text = "limit"
+    """The parameter that takes that number."""
     one_page: bool = False
     """Read the first answer only, even if it says that there is more."""
     key: Names = ()

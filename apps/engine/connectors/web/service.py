@@ -1,27 +1,19 @@
 """Reads a web service's records. They are fetched to a temporary file, and read as JSON Lines."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from itertools import chain, compress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import IO, Any
+from typing import Any
 
-from apps.engine.columns import fold_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.reader import Reader
-from apps.engine.connectors.web.consistency import count_complete_reads, find_inconsistency
-from apps.engine.connectors.web.pagination import Pager
-from apps.engine.connectors.web.record_hashes import mark_newest
+from apps.engine.connectors.web.fetch import fetch_pages
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.formats.read import SourceFile, open_files
-from apps.engine.formats.read.records import JsonObject, dump
 from apps.engine.monitor import Monitor
 from apps.engine.webclient import Call, WebClient
-
-MAX_TOTAL_BYTES = 5_000_000_000
 
 
 class WebService(Connector):
@@ -71,68 +63,14 @@ class WebService(Connector):
     def _fetch_whole(
         self, source: SourceSpec, since: str | None, known: Sequence[str], sample_rows: int
     ) -> list[SourceFile]:
-        reads: list[Pager] = []
-        files: list[IO[bytes]] = []
-        needed = 1
-        while True:
-            reads.append(pager := Pager(self.client, source, since))
-            files.append(file := self._make_file())
-            reached_end = _spool(pager, file, known, sample_rows)
-            if sample_rows:
-                if reached_end and (error := find_inconsistency(pager)):
-                    raise error
-                break
-            if needed := count_complete_reads(reads):
-                break
-            self.monitor.log(f"Reading {pager.name} again, to see that no record moved between its pages.")
-            if not pager.spec.key:
-                file.close()
-        count = pager.stats.count
-        if needed > 1:
-            self.monitor.log(f"Records keep leaving {pager.name}, so those of all {needed} reads are loaded.")
-        elif repeats := pager.stats.received - count:
-            self.monitor.log(f"Left out {repeats:,} record(s) whose key came again.")
-        if needed > 1 or pager.stats.received > count:
-            wanted = mark_newest([read.stats for read in reads[-needed:]])
-            file, count = self._keep_lines(files[-needed:], wanted), sum(wanted)
-        for unused in set(files) - {file}:
-            unused.close()
-        self.monitor.log(f"Fetched {count:,} record(s) of {pager.name} in {pager.count:,} page(s).")
-        file.flush()
+        fetched = fetch_pages(
+            self.client, source, since=since, known=known, sample_rows=sample_rows, log=self.monitor.log
+        )
+        file, name = self._closing.enter_context(fetched.file), source.path or ""
         # The reader would decompress a file whose name ends with .gz.
-        name = f"{pager.name}/" if pager.name.lower().endswith(".gz") else pager.name
+        name = f"{name}/" if name.lower().endswith(".gz") else name
         spooled = SourceFile(name, file.tell(), lambda: Path(file.name).open("rb"), check=self.monitor.check)  # noqa: SIM115
-        return [spooled] if count else []
-
-    def _make_file(self) -> IO[bytes]:
-        return self._closing.enter_context(NamedTemporaryFile(prefix="towpath-pages-"))
-
-    def _keep_lines(self, files: Sequence[IO[bytes]], wanted: Iterable[bool]) -> IO[bytes]:
-        for file in files:
-            file.seek(0)
-        kept = self._make_file()
-        kept.writelines(compress(chain(*files), wanted))
-        return kept
+        return [spooled] if fetched.count else []
 
     def close(self) -> None:
         self._closing.close()
-
-
-def _spool(pager: Pager, file: IO[bytes], known: Sequence[str], sample_rows: int) -> bool:
-    """Write each record to the file as a line. Return False if it stopped early, past `sample_rows`."""
-    for records, lines in pager.read():
-        if records and known:
-            # Pad a page's last record, since the very last record is never dropped as a repeat.
-            there = {fold_name(key) for key, _ in records[-1]}
-            padded = JsonObject(
-                [*records[-1], *((name, None) for name in known if fold_name(name) not in there)]
-            )
-            lines = [*lines[:-1], dump(padded)]
-        # A lone surrogate is escaped again, so that the reader rejects only its record.
-        file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
-        if file.tell() > MAX_TOTAL_BYTES:
-            message = f"{pager.name} returns over {MAX_TOTAL_BYTES:,} bytes. Ask for less with `query`."
-            raise StepError("response_too_large", message)
-        if sample_rows and pager.stats.received > sample_rows:
-            return False
-    return True

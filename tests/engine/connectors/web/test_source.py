@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from apps.engine import preview
-from apps.engine.connectors.web import service as web
 from apps.engine.errors import StepError, Stopped
 from apps.engine.job import Window
 from apps.engine.monitor import Monitor
@@ -108,7 +107,7 @@ def test_pages_and_bytes_are_limited(api, load, monkeypatch):
     api.answer = by_link
     with pytest.raises(StepError, match="over 2 pages"):
         load(http={"max_pages": 2})
-    monkeypatch.setattr(web, "MAX_TOTAL_BYTES", 10)
+    monkeypatch.setattr("apps.engine.connectors.web.fetch.MAX_TOTAL_BYTES", 10)
     with pytest.raises(StepError, match="over 10 bytes"):
         load()
 
