@@ -11,8 +11,6 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from django.core.exceptions import ImproperlyConfigured
-
 if TYPE_CHECKING:
     from apps.execution.worker.heartbeat import Heartbeat
 
@@ -36,10 +34,10 @@ def is_json() -> bool:
 def configure_logging() -> dict[str, Any]:
     """Return the LOGGING setting. Django's default sends errors only to email once DEBUG is off."""
     if not is_json() and os.environ.get("TOWPATH_LOG_FORMAT", "").strip().lower() not in ("", "plain"):
-        raise ImproperlyConfigured("TOWPATH_LOG_FORMAT must be plain or json.")
+        raise _refuse("TOWPATH_LOG_FORMAT must be plain or json.")
     level = os.environ.get("TOWPATH_LOG_LEVEL", "").strip().upper() or "WARNING"
     if level not in logging.getLevelNamesMapping():
-        raise ImproperlyConfigured("TOWPATH_LOG_LEVEL must be DEBUG, INFO, WARNING or ERROR.")
+        raise _refuse("TOWPATH_LOG_LEVEL must be DEBUG, INFO, WARNING or ERROR.")
     if is_json():
         _capture_stray_output()
     return {
@@ -57,6 +55,12 @@ def configure_logging() -> dict[str, Any]:
             "httpx": {"level": "WARNING"},
         },
     }
+
+
+def _refuse(message: str) -> Exception:
+    from django.core.exceptions import ImproperlyConfigured  # late, since a remote agent logs without Django
+
+    return ImproperlyConfigured(message)
 
 
 def write_json(message: str, level: int = logging.INFO) -> None:

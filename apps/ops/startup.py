@@ -1,13 +1,12 @@
 import gc
 import os
 
-import django
-
 from apps.core.temp_folders import claim_scratch_folder
 
 
 def set_up_django() -> None:
     """Load the settings and the apps, unless that has been done."""
+    import django
     from django.apps import apps
 
     if apps.ready:

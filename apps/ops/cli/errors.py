@@ -4,7 +4,6 @@ import logging
 from typing import Any
 
 import click
-from django.core.exceptions import ImproperlyConfigured, PermissionDenied, ValidationError
 
 from apps.ops.cli.output import SERVICES
 from config import logs
@@ -32,6 +31,7 @@ class PlainErrors(click.Group):
 
 
 def _explain(error: Exception) -> str | None:
+    from django.core.exceptions import ImproperlyConfigured, PermissionDenied, ValidationError
     from django.db import OperationalError
 
     from apps.core.errors import Refused
