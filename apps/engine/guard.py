@@ -13,6 +13,7 @@ from pathlib import Path
 from stat import S_ISREG
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from apps.engine import allowlist
 from apps.engine.catalogue import get_kind
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
@@ -51,6 +52,7 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
         if not endpoint.access.trusted:
             raise _refuse(endpoint, "is a socket on the server. Only a site admin can add such a connection")
         _check_not_portal(endpoint, [ipaddress.IPv4Address("127.0.0.1")])
+        _check_listed(endpoint, [])
         return []
     try:
         addresses = _look_up(endpoint.host)
@@ -64,6 +66,7 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
     for address in addresses:
         _check_address(endpoint, _unwrap(address))
     _check_not_portal(endpoint, addresses)
+    _check_listed(endpoint, addresses)
     return [str(address) for address in addresses]
 
 
@@ -106,23 +109,28 @@ def _follow(path: Path) -> Path:
 
 
 def _check_not_private(endpoint: Endpoint, path: Path) -> None:
-    own = [*map(_follow, endpoint.access.private_paths)]
+    listed = allowlist.current
+    own = [*map(_follow, (*endpoint.access.private_paths, *(listed.private_paths if listed else ())))]
     journals = {f"{private}-{suffix}" for private in own for suffix in ("wal", "shm", "journal")}
     is_inside = any(path.is_relative_to(private) for private in (*own, *_find_server_paths()))
     if is_inside or str(path) in journals or _is_scratch(endpoint, path) or _is_hard_link(path, own):
         raise _refuse(endpoint, "leads to Towpath's own files. Keep your data in another folder")
+    # What is left in a scratch folder here was given to the step.
+    if listed and not (listed.allows_path(path) or is_in_scratch(path)):
+        cause = "is outside the folders that this agent may use"
+        raise _refuse(endpoint, f"{cause}. Whoever runs the agent can add it with --allow-folder")
     if home := endpoint.access.home:
         homes = _follow(home.parent)
         if path.is_relative_to(homes) and not path.is_relative_to(homes / home.name):
             raise _refuse(endpoint, "leads to what the site keeps for other tenants. Use another folder")
 
 
+def is_in_scratch(path: Path) -> bool:
+    return any(part.startswith(SCRATCH_PREFIX) for part in path.parts)
+
+
 def _is_scratch(endpoint: Endpoint, path: Path) -> bool:
     """Return whether a path is in a scratch folder, other than one given to the step, such as a webhook's."""
-
-    def is_in_scratch(some: Path) -> bool:
-        return any(part.startswith(SCRATCH_PREFIX) for part in some.parts)
-
     if not is_in_scratch(path):
         return False
     given = [Path(endpoint.path)] if endpoint.access.trusted else endpoint.access.folders
@@ -200,6 +208,16 @@ def _check_address(endpoint: Endpoint, address: Address) -> None:
     networks = (ipaddress.ip_network(network, strict=False) for network in endpoint.access.networks)
     if not (public or endpoint.access.trusted or any(address in network for network in networks)):
         raise _refuse(endpoint, "leads to a private address. Ask a site admin to allow its network")
+
+
+def _check_listed(endpoint: Endpoint, addresses: list[Address]) -> None:
+    if not (listed := allowlist.current):
+        return
+    kind = get_kind(endpoint.scheme)
+    port = endpoint.port or (kind.port if kind else None)
+    if not listed.allows_server(endpoint.host, port, [*map(_unwrap, addresses)]):
+        cause = f"leads to port {port} of an address that this agent may not use"
+        raise _refuse(endpoint, f"{cause}. Whoever runs the agent can add it with --allow-address")
 
 
 def _look_up_if_known(host: str) -> list[Address]:
