@@ -16,6 +16,7 @@ from apps.engine.errors import Stopped
 if TYPE_CHECKING:
     from apps.engine.connection_pool import ConnectionPool
     from apps.engine.job import Table
+    from apps.engine.programs.catalog import Programs
     from apps.engine.secret_store import SecretStore
 
 POLL_SECONDS = 0.1
@@ -92,6 +93,7 @@ class Monitor:
         self.has_time_limit = False
         self.pool: ConnectionPool | None = None  # set if the worker's next step may use the same connections
         self.secret_store: SecretStore | None = None  # without one, no refresh token is used
+        self.programs: Programs | None = None  # what the tenant is offered; without them, no tap runs
         self._cancellers: list[Callable[[], object]] = []
         self._guard = threading.Lock()
 

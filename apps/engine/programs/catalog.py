@@ -1,4 +1,4 @@
-"""The tasks, commands and dbt projects that the site installed, and what tenants may give them."""
+"""The tasks, commands, dbt projects and taps that the site installed, and what tenants may give them."""
 
 import re
 import tomllib
@@ -84,6 +84,32 @@ class DbtProject(Program):
         return self
 
 
+class Setting(Spec):
+    """A key of a tap's config that tenants may give."""
+
+    type: Literal["any", "host", "url", "path"] = "any"
+    """An address or a path is checked as a connection's own would be."""
+    required: bool = False
+    secret: bool = True
+    """Whether its value is masked in logs."""
+    choices: tuple[str, ...] = ()
+    pattern: re.Pattern[str] | None = None
+
+
+class Tap(Program):
+    """A Singer tap."""
+
+    run: tuple[Text, ...] = Field(min_length=1)
+    settings: dict[str, Setting] = {}
+    """What tenants may put in its config. The name * stands for every other key."""
+    config: dict[str, JsonValue] = Field({}, repr=False)
+    """What the site puts in its config. Tenants cannot change it."""
+    catalog_option: Literal["--catalog", "--properties", ""] = "--catalog"
+    """Empty for a tap that has no discovery."""
+    rewrites_config: bool = False
+    """Whether it saves new tokens in its config file, which must then be kept for its next run."""
+
+
 P = TypeVar("P", bound=Program)
 WAIT = Task(function="apps.engine.programs.builtin:wait", arguments={"seconds": Argument(required=True)})
 
@@ -92,6 +118,7 @@ class Programs(Spec):
     tasks: dict[Name, Task] = {"wait": WAIT}
     commands: dict[Name, Command] = {}
     dbt: dict[Name, DbtProject] = {}
+    taps: dict[Name, Tap] = {}
 
     def offer_to(self, tenant: str) -> "Programs":
         def allows(program: Program) -> bool:
@@ -101,6 +128,7 @@ class Programs(Spec):
             tasks={name: task for name, task in self.tasks.items() if allows(task)},
             commands={name: command for name, command in self.commands.items() if allows(command)},
             dbt={name: project for name, project in self.dbt.items() if allows(project)},
+            taps={name: tap for name, tap in self.taps.items() if allows(tap)},
         )
 
     def find(self, spec: ProgramSpec) -> Task | Command:
@@ -110,6 +138,9 @@ class Programs(Spec):
 
     def find_project(self, name: str) -> DbtProject:
         return _find("dbt project", name, self.dbt)
+
+    def find_tap(self, name: str) -> Tap:
+        return _find("tap", name, self.taps)
 
 
 def _find(kind: str, name: str, known: Mapping[str, P]) -> P:
@@ -134,7 +165,7 @@ def load_programs(path: Path) -> Programs:
         point.name: Task(function=f"{point.module}:{point.attr}")
         for point in entry_points(group=ENTRY_POINTS)
     }
-    return Programs(tasks=Programs().tasks | packaged | site.tasks, commands=site.commands, dbt=site.dbt)
+    return site.model_copy(update={"tasks": Programs().tasks | packaged | site.tasks})
 
 
 def check_program(spec: ProgramSpec, programs: Programs, *, filled: bool = False) -> None:
