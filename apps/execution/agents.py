@@ -2,17 +2,22 @@
 
 import os
 import socket
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import uuid4
 
+from django.conf import settings
 from django.db import transaction
-from django.db.models import Count, Max, Min, Q, QuerySet, Sum
+from django.db.models import Count, Min, Q, QuerySet
 from django.db.models.functions import Now
+from django.utils import timezone
 
 from apps.core.db.locks import database_now
 from apps.core.errors import Refused
+from apps.core.formats import format_duration
+from apps.engine.worker import wire
 from apps.execution.models import ProcessHeartbeat
 from apps.nodes.models import Node
 from apps.permissions import audit
@@ -71,33 +76,75 @@ class Health:
     seen_at: datetime | None
     queued: int
     running: int
+    has_wrong_version: bool  # A remote process is answering, but may not work.
 
     @property
     def status(self) -> str:
-        return "online" if self.workers else "lost" if self.seen_at else "offline"
+        if self.workers:
+            return "online"
+        return "wrong_version" if self.has_wrong_version else "lost" if self.seen_at else "offline"
 
 
 def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, Health]:
     """Return each agent's health by name, counting the nodes that the member may see (all, with none)."""
-    now, names = database_now(), [agent.name for agent in agents]
+    now, names = database_now(), {agent.name: agent for agent in agents}
     nodes = (
         (Node.objects.restrict(member, "view") if member else Node.objects).filter(agent__in=names).order_by()
     )
     queued: dict[str, int] = dict(nodes.filter(ready_at__lte=now).values_list("agent").annotate(Count("pk")))
     leased = nodes.filter(lease_until__isnull=False)
     running: dict[str, int] = dict(leased.values_list("agent").annotate(Count("pk")))
-    heartbeats = ProcessHeartbeat.objects.filter(agent__in=names).values_list("agent")
-    living = Q(seen_at__gt=now - LOST_AFTER)
-    totals = heartbeats.annotate(
-        count=Count("pk", filter=living),
-        slots=Sum("concurrency", filter=living, default=0),
-        seen=Max("seen_at"),
-    )
-    workers = {name: (count, concurrency, seen_at) for name, count, concurrency, seen_at in totals}
-    return {
-        name: Health(*workers.get(name, (0, 0, None)), queued.get(name, 0), running.get(name, 0))
-        for name in names
-    }
+    heartbeats = defaultdict(list)
+    for one in ProcessHeartbeat.objects.filter(agent__in=names):
+        heartbeats[one.agent].append(one)
+    health = {}
+    for name, agent in names.items():
+        living = [one for one in heartbeats[name] if one.seen_at > now - LOST_AFTER]
+        workers = [one for one in living if not one.has_wrong_version]
+        health[name] = Health(
+            workers=len(workers),
+            concurrency=sum(one.concurrency or 0 for one in workers),
+            seen_at=agent.seen_at or max((one.seen_at for one in heartbeats[name]), default=None),
+            queued=queued.get(name, 0),
+            running=running.get(name, 0),
+            has_wrong_version=len(living) > len(workers),
+        )
+    return health
+
+
+def explain_absence(agent: Agent, health: Health) -> str:
+    """Return why an agent takes no work, or "" if it does."""
+    if health.workers:
+        return ""
+    if not agent.is_remote:
+        return f"The agent {agent} has no worker."
+    if health.has_wrong_version:
+        return f"The agent {agent} gets no work. {explain_wrong_version(agent.version)}"
+    if health.seen_at is None:
+        return f"The agent {agent} has never contacted the portal."
+    silence = format_duration(timezone.now() - health.seen_at)
+    return f"The agent {agent} has not contacted the portal for {silence}."
+
+
+def explain_wrong_version(version: str) -> str:
+    ours = wire.get_version()
+    return f"It runs Towpath {version}, and the portal runs {ours}. Install {ours} on it and restart it."
+
+
+def explain_wait(nodes: QuerySet[Node]) -> list[str]:
+    """Return a sentence for each remote agent that some of the nodes are queued for, and that is absent."""
+    queued = nodes.filter(ready_at__isnull=False).order_by().values("agent")
+    if not (agents := list(Agent.objects.filter(is_remote=True, name__in=queued))):
+        return []
+    health = check_health(agents, None)
+    return [reason for one in agents if (reason := explain_absence(one, health[one.name]))]
+
+
+def write_start_command(agent: Agent, site_url: str = "") -> str:
+    """Return the command that starts one of the agent's processes. `site_url` stands in for TOWPATH_URL."""
+    if agent.is_remote:
+        return f"towpath agent run --url {settings.TOWPATH_URL or site_url or 'https://PORTAL'}"
+    return "towpath worker" if agent.name == DEFAULT_AGENT else f"towpath worker --agent {agent}"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@ from uuid import uuid4
 from django.db import models
 
 from apps.connections.models import Connection
+from apps.engine.worker import wire
 from apps.nodes.models import Node
 
 
@@ -51,6 +52,10 @@ class ProcessHeartbeat(models.Model):
 
     def __str__(self) -> str:
         return f"{self.host}:{self.pid}"
+
+    @property
+    def has_wrong_version(self) -> bool:
+        return bool(self.version) and not wire.is_compatible(self.version)
 
 
 class Consumer(models.TextChoices):

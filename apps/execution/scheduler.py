@@ -12,6 +12,7 @@ from django.db import close_old_connections, connection
 from apps.core import broker, periodic
 from apps.core.db import outages
 from apps.core.db.locks import database_now
+from apps.execution.actions.stop import stop_withdrawn_runs
 from apps.execution.agents import HEARTBEAT_SECONDS, Reporter, delete_old_heartbeats
 from apps.execution.backfills.advance import advance_all_backfills
 from apps.execution.models import ProcessHeartbeat
@@ -27,6 +28,7 @@ from apps.execution.worker.recovery import sweep_leases
 from apps.execution.worker.rpc import delete_stale_requests
 from apps.exports.worker import has_export_work
 from apps.nodes.models import Node
+from apps.workflows.agents import is_remote
 
 # Nodes that a tenant's cap holds back stay ready, and each wake-up for them costs a worker a query.
 MAX_RESENT_WAKEUPS = 8
@@ -43,7 +45,9 @@ def resend_wakeups() -> None:
     """Wake workers for ready nodes, unless wake-ups are still queued: then they are busy or down."""
     ready = Node.objects.filter(ready_at__lte=database_now()).exclude(agent=queue.FOREGROUND).order_by()
     for agent in ready.values_list("agent", flat=True).distinct():
-        if broker.count_messages(f"work.{agent}") == 0:
+        if is_remote(agent):
+            stop_withdrawn_runs(agent)
+        elif broker.count_messages(f"work.{agent}") == 0:
             queue.wake_workers(agent, ready.filter(agent=agent)[:MAX_RESENT_WAKEUPS].count())
 
 

@@ -74,11 +74,16 @@ def _issue(token: Token, maker: Member | SiteAdmin | None) -> str:
         if token.expires_at and token.expires_at > maker.expires_at:
             raise Invalid(f"A token cannot outlive the one that makes it: {maker.expires_at.isoformat()}.")
         token.expires_at = token.expires_at or maker.expires_at
-    text = f"tp_{secrets.token_urlsafe(32)}"
-    token.prefix, token.digest = text[:9], digest(text)
+    text, token.prefix, token.digest = generate("tp_")
     token.checks = list(maker.checks) if maker and maker.channel != Channel.COMMAND else [Channel.COMMAND]
     validate_and_save(token)
     return text
+
+
+def generate(kind: str) -> tuple[str, str, str]:
+    """Return a new token's text, the start of it that may be shown later, and its digest."""
+    text = kind + secrets.token_urlsafe(32)
+    return text, text[: len(kind) + 6], digest(text)
 
 
 def list_site_tokens() -> QuerySet[Token]:

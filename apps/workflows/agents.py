@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 
 from django.db import transaction
+from django.db.models import QuerySet
 
+from apps.core.db.prepared import prepared
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.engine.definition.base import suggest
@@ -19,6 +21,15 @@ def find_agents() -> AgentQuerySet:
     """Return every agent, including the default one even before any worker has joined it."""
     Agent.objects.get_or_create(name=DEFAULT_AGENT, defaults={"description": "Runs whatever names no agent."})
     return Agent.objects.all()
+
+
+def is_remote(name: str) -> bool:
+    return name != DEFAULT_AGENT and bool(_find_remote(name))
+
+
+@prepared
+def _find_remote(name: str) -> QuerySet[Agent, int]:
+    return Agent.objects.filter(name=name, is_remote=True).values_list("pk", flat=True)
 
 
 def explain_no_agent(tenant_id: int, name: str | None) -> str:

@@ -291,6 +291,10 @@ class Agent(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def kind(self) -> str:
+        return "remote" if self.is_remote else "workers"
+
 
 class Watermark(models.Model):
     """How far a step has read, as its last write reported."""

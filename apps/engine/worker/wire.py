@@ -108,9 +108,11 @@ class Poll(BaseModel):
     pid: Annotated[int, Field(ge=0, lt=2**31)]
     concurrency: Annotated[int, Field(ge=1, le=MAX_SLOTS)]
     free_slots: Annotated[int, Field(ge=0, le=MAX_SLOTS)] = 0  # for nodes
+    # Only for nodes of tenants that have none running on the agent.
+    free_spare_slots: Annotated[int, Field(ge=0, le=MAX_SLOTS)] = 0
     free_request_slots: Annotated[int, Field(ge=0, le=MAX_SLOTS)] = 0  # for requests and recoveries
-    # Set after a poll that got no reply: the claims in hand. The process's other claims are then sent again.
-    holding: Annotated[list[UUID], Field(max_length=MAX_SLOTS)] | None = None
+    # Set after a poll that got no reply: the claims in hand. The process's other claims are then given back.
+    holding: Annotated[list[UUID], Field(max_length=2 * MAX_SLOTS)] | None = None
 
 
 @dataclass(frozen=True)

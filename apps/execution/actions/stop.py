@@ -1,20 +1,25 @@
 """Stop: cancel an active run."""
 
 import logging
+from contextlib import suppress
 from datetime import datetime
 
-from apps.core.db.locks import lock_run
+from apps.core.db.locks import BRIEF_SECONDS, Busy, lock_run
+from apps.core.db.prepared import store
 from apps.execution.actions.registry import RunAction
 from apps.execution.orchestration.abort import lock_active_nodes
 from apps.execution.orchestration.advance import advance, error_boundary
-from apps.execution.orchestration.finish import Outcome, end_node
+from apps.execution.orchestration.finish import AGENT_WITHDRAWN, Outcome, end_node
 from apps.nodes.logs import log
+from apps.nodes.models import Node
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import Status
-from apps.workflows.models import RUNS_ELSEWHERE
+from apps.workflows.models import RUNS_ELSEWHERE, Agent
+
+STOPPED_AT_ONCE = 10
 
 
 def explain_no_stop(member: Member, run: Run) -> str:
@@ -65,3 +70,15 @@ def request_stop(run: Run, now: datetime, reason: str) -> None:
         end_node(node, Outcome(Status.CANCELLED), now)
     with error_boundary(run.pk, now):
         advance(run, now, [None, *run.nodes.filter(status=Status.STOPPING, lease_until=None)])
+
+
+def stop_withdrawn_runs(agent: str) -> None:
+    """Fail the runs that wait for a remote agent which their tenant has lost, since it gets no more."""
+    granted = Agent.tenants.through.objects.filter(agent__name=agent).values("tenant")
+    stranded = Node.objects.filter(agent=agent, ready_at__isnull=False).exclude(tenant__in=granted).order_by()
+    for tenant_id, run_id in list(stranded.values_list("tenant", "run").distinct()[:STOPPED_AT_ONCE]):
+        with suppress(Busy), lock_run(tenant_id, run_id, wait=BRIEF_SECONDS) as now:
+            if run := Run.objects.active().exclude(status=Status.STOPPING).filter(pk=run_id).first():
+                error = f"The agent {agent} was withdrawn from this tenant. A site admin can grant it again."
+                store(run, error_code=AGENT_WITHDRAWN, error=error)
+                request_stop(run, now, error)

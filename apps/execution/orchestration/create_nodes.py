@@ -21,7 +21,7 @@ from apps.nodes.models import Kind, Node
 from apps.nodes.nested_workflows import add_type, find_cause
 from apps.runs.models import COMPARING_SCOPES, Run, Scope
 from apps.runs.status import ENDED_BADLY, OUTCOME_UNKNOWN, Status
-from apps.workflows.agents import explain_no_agent
+from apps.workflows.agents import explain_no_agent, is_remote
 from apps.workflows.models import Version, Workflow
 
 MAX_DEPTH = 100  # of the tree, with loops and nested workflows
@@ -49,11 +49,15 @@ def make_node(run: Run, parent: Node | None, step: str, kind: str, now: datetime
 
 
 def choose_agent(run: Run, parent: Node | None) -> str:
-    if run.attended_until:
-        return queue.FOREGROUND
+    """Return who runs a node. A foreground command stands in for workers, but not for a remote agent."""
     if parent and parent.callee and parent.callee.definition.agent:
-        return parent.callee.definition.agent
-    return parent.agent if parent and parent.agent != queue.FOREGROUND else run.agent
+        agent = parent.callee.definition.agent
+    else:
+        inherits = parent and (run.attended_until or parent.agent != queue.FOREGROUND)
+        agent = parent.agent if parent and inherits else run.agent
+    if run.attended_until and (agent == queue.FOREGROUND or not is_remote(agent)):
+        return queue.FOREGROUND
+    return agent
 
 
 def make_iteration(loop: Node, index: int, item: Any, now: datetime) -> Node:

@@ -25,6 +25,7 @@ from apps.verification.records import store_outputs, withdraw_proofs
 from apps.workflows.watermarks import store_watermarks
 
 ABANDONED = "command_lost"
+AGENT_WITHDRAWN = "agent_withdrawn"
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _mark_undone(node: Node, now: datetime) -> None:
 
 def end_run(run: Run, outcome: Outcome, now: datetime) -> None:
     status = outcome.status
-    if status == Status.CANCELLED and run.error_code == ABANDONED:
+    if status == Status.CANCELLED and run.error_code in (ABANDONED, AGENT_WITHDRAWN):
         status = Status.ERROR  # Towpath stopped it, and has said why
     else:
         run.error_step, run.error_code = outcome.error_step, outcome.error_code

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 from uuid import uuid4
@@ -21,22 +22,36 @@ from apps.nodes.models import Node, NodeQuerySet
 from apps.runs.models import Run
 from apps.runs.status import Status
 from apps.tenants.models import Tenant
+from apps.workflows.models import Agent
 
 # While the only tenants with work are locked, look again after each of these pauses. Then the scheduler will.
 PAUSES_SECONDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, *[0.05] * 20)
+REMOTE_PAUSES_SECONDS = PAUSES_SECONDS[:3]  # A poll holds a web thread, and the next one comes soon.
 QUEUE_SECONDS = 0.02
 
 
-def claim_node(agent: str, *, run: Run | None = None, idle_tenants_only: bool = False) -> Node | None:
+@dataclass(frozen=True)
+class Remote:
+    """A remote agent's process. It gets only the nodes of tenants that the agent is still open to."""
+
+    agent_id: int
+    worker: str
+
+
+def claim_node(
+    agent: str, *, run: Run | None = None, idle_tenants_only: bool = False, remote: Remote | None = None
+) -> Node | None:
     """Take the oldest ready node of the tenant that has the fewest running, or of one run.
 
     With `idle_tenants_only`, only a tenant that has nothing running on this agent is served.
     A loop that had paused comes back without a claim, to be planned further.
     """
     run_id = run.pk if run else None
-    for attempt, pause in enumerate(PAUSES_SECONDS):
+    granted = remote.agent_id if remote else None
+    worker = remote.worker if remote else f"{socket.gethostname()}:{os.getpid()}"
+    for attempt, pause in enumerate(REMOTE_PAUSES_SECONDS if remote else PAUSES_SECONDS):
         was_busy = False
-        tenants = _list_waiting_tenants(agent, run_id, _read_local_time())
+        tenants = _list_waiting_tenants(agent, run_id, _read_local_time(), granted)
         # With no other tenant to turn to, it is cheaper to queue behind another claim than to look again.
         wait = QUEUE_SECONDS if len(tenants) == 1 and attempt == 0 else 0
         if tenants and attempt == 0:
@@ -44,7 +59,7 @@ def claim_node(agent: str, *, run: Run | None = None, idle_tenants_only: bool = 
         for tenant_id in tenants:
             try:
                 with lock_dispatch(tenant_id, wait=wait) as now:
-                    node = _claim_oldest(agent, run_id, now, tenant_id, idle_tenants_only)
+                    node = _claim_oldest(agent, run_id, now, tenant_id, idle_tenants_only, worker)
             except Busy:
                 was_busy = True
                 continue
@@ -62,7 +77,7 @@ def claim_node(agent: str, *, run: Run | None = None, idle_tenants_only: bool = 
 
 
 def _claim_oldest(
-    agent: str, run_id: int | None, now: datetime, tenant_id: int, if_idle: bool
+    agent: str, run_id: int | None, now: datetime, tenant_id: int, if_idle: bool, worker: str
 ) -> Node | None:
     if if_idle and _find_running().filter(tenant=tenant_id, agent=agent).exists():
         return None
@@ -86,7 +101,7 @@ def _claim_oldest(
                 ready_at=None,
                 claim=uuid4(),
                 lease_until=lease_from(now),
-                worker=f"{socket.gethostname()}:{os.getpid()}",
+                worker=worker,
             )
         return node
     return None
@@ -111,10 +126,14 @@ def _count_running(tenant: Any) -> Coalesce:
 
 
 @prepared
-def _list_waiting_tenants(agent: str, run_id: int | None, now: datetime | None) -> QuerySet[Tenant, int]:
+def _list_waiting_tenants(
+    agent: str, run_id: int | None, now: datetime | None, granted: int | None
+) -> QuerySet[Tenant, int]:
     """Return the ids of the tenants that have a ready node and room to run it, in the order to serve them."""
     ready = _find_ready(agent, run_id, Now() if now is None else now).filter(tenant=OuterRef("pk"))
     waiting = _find_active().filter(Exists(ready)).alias(running=_count_running(OuterRef("pk")))
+    if granted is not None:
+        waiting = waiting.filter(pk__in=Agent.tenants.through.objects.filter(agent=granted).values("tenant"))
     # Among the equally busy the one served longest ago wins, so that even one process takes turns.
     order = ("running", F("dispatch__served_at").asc(nulls_first=True), "pk")
     return waiting.filter(running__lt=F("max_running_nodes")).order_by(*order).values_list("pk", flat=True)

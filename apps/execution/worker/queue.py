@@ -8,6 +8,8 @@ from functools import partial
 from django.db import connection, transaction
 
 from apps.core.broker import send
+from apps.core.db import outages
+from apps.workflows.agents import is_remote
 from apps.workflows.models import DEFAULT_AGENT
 
 # The agent of nodes that `towpath run` runs in its own process. No real agent can have this name.
@@ -51,11 +53,21 @@ def wake_for_exports() -> None:
 
 
 def wake_for_request(agent: str) -> None:
-    send("answer_request", f"settle.{agent}", agent, 1)
+    _send("answer_request", f"settle.{agent}", agent, 1)
 
 
 def _send_after_commit(task: str, queue: str, agent: str, count: int) -> None:
     if connection.in_atomic_block:
-        transaction.on_commit(partial(send, task, queue, agent, count))
+        transaction.on_commit(partial(_send, task, queue, agent, count))
     else:  # Django would connect to find that out, and the database may be down.
-        send(task, queue, agent, count)
+        _send(task, queue, agent, count)
+
+
+def _send(task: str, queue: str, agent: str, count: int) -> None:
+    """A remote agent polls, so nobody would read its queues."""
+    try:
+        if is_remote(agent):
+            return
+    except outages.ERRORS as error:
+        outages.note(error)
+    send(task, queue, agent, count)

@@ -6,6 +6,7 @@ Commands import Django and the apps when they run: models need Django set up fir
 import click
 
 from apps.ops.cli import (
+    agents,
     apply,
     backfills,
     backups,
@@ -51,7 +52,7 @@ for command in (
     apply.schema,
     labkey.import_labkey,
     triggers.schedule,
-    triggers.agent,
+    agents.agent,
     runs.run,
     runs.list_runs,
     status.status,

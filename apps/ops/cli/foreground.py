@@ -46,13 +46,19 @@ def execute(
     """Execute a foreground run, show its progress, and return it once it has ended."""
     from apps.core.errors import Refused
     from apps.execution.actions.stop import stop_run
+    from apps.execution.agents import explain_wait
     from apps.execution.worker.foreground import run_in_foreground
     from apps.ops.cli.progress import Progress
     from apps.runs.status import Status
 
     with Progress(stderr=stderr, since=since) as progress:
+        is_absence_told = False
 
         def show(current: "Run") -> None:
+            nonlocal is_absence_told
+            if not is_absence_told and (reasons := explain_wait(current.nodes.all())):
+                progress.say(f"{' '.join(reasons)} The run waits for it.")
+                is_absence_told = True
             if interruption.happened and current.is_active and current.status != Status.STOPPING:
                 progress.say("Stopping and rolling back. Press Ctrl-C again to leave at once.")
                 with suppress(Refused):  # It has just ended by itself.

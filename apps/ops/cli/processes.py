@@ -83,6 +83,11 @@ def worker(agent: str, concurrency: int, spares: int) -> None:
 
     if agent == "default":
         _check_shared_keys_and_storage()
+    if find_agents().filter(name=agent, is_remote=True).exists():
+        raise click.ClickException(
+            f"The agent {agent} is remote, so no worker may join it. Start it with `towpath agent run`, "
+            f"or turn it into a group of workers with `towpath agent set {agent} --no-remote`."
+        )
     if not find_agents().filter(name=agent).exists():
         save_agent(name=agent)
         announce(

@@ -1,0 +1,91 @@
+"""Remote agents' tokens. An agent may have several, so that one can be replaced while it works."""
+
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from apps.agents.models import AgentToken
+from apps.core.errors import Refused
+from apps.engine.worker.wire import TOKEN_PREFIX
+from apps.execution.agents import find_living
+from apps.execution.models import ProcessHeartbeat
+from apps.permissions import audit
+from apps.permissions.actors import Actor
+from apps.permissions.models import AuditEvent
+from apps.permissions.tokens import generate
+from apps.workflows.agents import save_agent
+from apps.workflows.models import DEFAULT_AGENT, Agent
+
+MAX_TOKENS = 20  # for each agent
+
+
+@transaction.atomic
+def create_token(
+    *, agent: Agent, by: Actor = None, confirmation: str | None = None
+) -> tuple[AgentToken, str]:
+    """Create a token, which makes the agent remote. Return it with its text.
+
+    `confirmation` is what `fingerprint_tokens` returned when a form was shown, so it can be sent only once.
+    """
+    set_remote(agent=agent, is_remote=True, by=by)
+    if confirmation not in (None, fingerprint_tokens(agent)):
+        raise Refused(
+            "A token was made since this form was shown, and it cannot be shown again. "
+            "If you have lost it, revoke it and make another."
+        )
+    if agent.tokens.count() >= MAX_TOKENS:
+        raise Refused(f"The agent {agent} has {MAX_TOKENS} tokens. Revoke those that it does not use.")
+    text, prefix, digest = generate(TOKEN_PREFIX)
+    token = agent.tokens.create(prefix=prefix, digest=digest)
+    audit.record_on_site(by, "agent_token.add", agent, token=str(token))
+    return token, text
+
+
+def fingerprint_tokens(agent: Agent) -> str:
+    """Return what changes with each token that is made, and does not change back when one is revoked."""
+    return str(AuditEvent.objects.filter(tenant=None, action="agent_token.add", subject=agent.name).count())
+
+
+@transaction.atomic
+def revoke_tokens(*, tokens: QuerySet[AgentToken], by: Actor = None) -> int:
+    """Refuse the tokens from their next call on. Return how many there were."""
+    found = list(tokens.select_related("agent").select_for_update(of=["self"]))
+    for token in found:
+        audit.record_on_site(by, "agent_token.revoke", token.agent, token=str(token))
+        token.delete()
+    return len(found)
+
+
+@transaction.atomic
+def configure_agent(*, is_remote: bool | None = None, by: Actor = None, **fields: Any) -> Agent:
+    """Add or change an agent as `save_agent` does, and choose its kind unless `is_remote` is None."""
+    agent = save_agent(by=by, **fields)
+    if is_remote is not None:
+        set_remote(agent=agent, is_remote=is_remote, by=by)
+    return agent
+
+
+@transaction.atomic
+def set_remote(*, agent: Agent, is_remote: bool, by: Actor = None) -> None:
+    """Choose whether remote processes or trusted workers serve an agent. It never has both."""
+    locked = Agent.objects.select_for_update().filter(pk=agent.pk)
+    if (current := locked.first()) is None:
+        raise Refused(f"The agent {agent} has been removed.")
+    if current.is_remote != is_remote:
+        if agent.name == DEFAULT_AGENT:
+            raise Refused(
+                "The default agent serves every tenant, so it cannot be remote. "
+                "Add another with `towpath agent set NAME --tenant SLUG`."
+            )
+        if find_living(ProcessHeartbeat.Kind.WORKER).filter(agent=agent.name).exists():
+            running = "workers" if is_remote else "remote processes"
+            raise Refused(
+                f"The agent {agent} has {running}, and an agent is either remote or a group of workers. "
+                "Stop them first, or add another agent."
+            )
+        revoke_tokens(tokens=agent.tokens.all(), by=by)
+        ProcessHeartbeat.objects.filter(agent=agent.name).delete()
+        locked.update(is_remote=is_remote, version="", seen_at=None)
+        audit.record_on_site(by, "agent.change", agent, is_remote=is_remote)
+    agent.refresh_from_db()
