@@ -71,7 +71,7 @@ class Site:
         return Measurement(seconds, self.read_peak_mb(), run["rows"])
 
     def list_workers(self) -> list[int]:
-        return [pid for pid, command in self.server.members().items() if "work.default" in command]
+        return [pid for pid, command in self.server.members().items() if "towpath-worker" in command]
 
     def read_peak_mb(self) -> float:
         return max(map(read_peak_mb, self.list_workers()))

@@ -66,7 +66,7 @@ def measure_exports(server: Any) -> list[list[str]]:
     started = time.monotonic()
     with api.stream("GET", "runs/export.csv") as response:
         lines = sum(chunk.count(b"\n") for chunk in response.raise_for_status().iter_bytes())
-    results = [describe("CSV", lines - 1, started, " serve ")]
+    results = [describe("CSV", lines - 1, started, "towpath-web")]
 
     started = time.monotonic()
     export = api.get("runs/export.xlsx").raise_for_status().json()
@@ -76,7 +76,7 @@ def measure_exports(server: Any) -> list[list[str]]:
         time.sleep(0.25)
         export = api.get(export["url"]).json()
     api.get(export["file"]).raise_for_status()
-    return [*results, describe("Excel", export["written"], started, "export.default")]
+    return [*results, describe("Excel", export["written"], started, "towpath-export")]
 
 
 def main() -> None:

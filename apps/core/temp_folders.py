@@ -17,16 +17,19 @@ from apps.engine.guard import SCRATCH_PREFIX
 
 def claim_scratch_folder(**signal: object) -> None:
     """Send this process's temporary files to a new folder, and delete the folders of dead processes."""
-    root = _find_root()
-    for folder in root.glob(f"{SCRATCH_PREFIX}*"):
-        if (lock := _lock(folder)) is not None:
-            shutil.rmtree(folder, ignore_errors=True)
-            os.close(lock)
+    delete_abandoned_folders()
     # Another process that is cleaning up may take a new folder before it is locked.
-    while _lock(folder := Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=root))) is None:
+    while _lock(folder := Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=_find_root()))) is None:
         pass
     tempfile.tempdir = str(folder)
     atexit.register(_remove, folder, os.getpid())
+
+
+def delete_abandoned_folders() -> None:
+    for folder in _find_root().glob(f"{SCRATCH_PREFIX}*"):
+        if (lock := _lock(folder)) is not None:
+            shutil.rmtree(folder, ignore_errors=True)
+            os.close(lock)
 
 
 def _remove(folder: Path, owner: int) -> None:

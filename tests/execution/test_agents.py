@@ -2,6 +2,7 @@ import os
 import re
 import signal
 import socket
+import sys
 from datetime import timedelta
 
 import pytest
@@ -79,7 +80,7 @@ def test_up_replaces_a_dead_pool_process_worker_or_scheduler(acme, portal_comman
     os.kill(int(run.nodes.get().worker.rpartition(":")[2]), signal.SIGKILL)
     assert wait_until_ended(start(workflow)).status == "success"
 
-    doomed = list_children(site, "work.default") | list_children(site, " tick")
+    doomed = list_children(site, "towpath-worker") | list_children(site, "towpath-beat")
     for pid in sorted(doomed, reverse=True):
         os.kill(pid, signal.SIGKILL)
     assert wait_until_ended(start(workflow)).status == "success"
@@ -89,12 +90,12 @@ def test_up_replaces_a_dead_pool_process_worker_or_scheduler(acme, portal_comman
 
 
 def test_up_ends_if_a_child_never_becomes_ready(portal_command):
-    site = portal_command.start("up", "--port", 0)
+    broken = "from apps.ops import cli; cli.processes.roles.tick = lambda ready: exit(3); cli.main()"
+    portal_command.program = sys.executable
 
-    os.kill(wait_for(lambda: list_children(site, " tick")).pop(), signal.SIGKILL)
+    result = portal_command.run("-c", broken, "up", "--port", 0, expect=1)
 
-    assert site.popen.wait(timeout=60) == 1
-    assert "The scheduler was killed by signal 9, so Towpath has stopped" in site.output
+    assert "The scheduler ended with exit code 3, so Towpath has stopped" in result.stderr
 
 
 def test_wakeups_are_repeated_only_when_none_is_waiting(transactional_db, acme):

@@ -44,7 +44,7 @@ def test_the_site_says_that_it_is_full_and_goes_on_once_there_is_room(disk, post
             wait_for(lambda: depot.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)
             # What the worker has added since is a spare, which ends by itself when it has been idle.
             lasting = {
-                pid for pid, line in site.members().items() if pid in idle or "work.default" not in line
+                pid for pid, line in site.members().items() if pid in idle or "towpath-worker" not in line
             }
 
             disk.fill()

@@ -63,7 +63,7 @@ def test_children_die_with_a_killed_parent(portal_command):
 
 @embedded_only
 def test_a_dead_child_is_reported_and_the_others_stop(worker):
-    children = [pid for pid, command in worker.members().items() if "settle.default" in command]
+    children = [pid for pid, command in worker.members().items() if "towpath-recover" in command]
 
     for pid in sorted(children, reverse=True):
         os.kill(pid, signal.SIGKILL)

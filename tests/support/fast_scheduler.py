@@ -9,7 +9,7 @@ from apps.ops.startup import set_up_django
 def main(start, end):
     set_up_django()
     from apps.execution.triggers import schedule
-    from apps.ops.supervisor import child
+    from apps.ops.supervisor import roles
     from apps.runs.models import Run
     from apps.runs.status import ACTIVE
 
@@ -24,7 +24,7 @@ def main(start, end):
         return now
 
     schedule.database_now = database_now
-    child.tick(lambda: None)
+    roles.tick(lambda: None)
 
 
 if __name__ == "__main__":

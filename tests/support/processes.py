@@ -46,8 +46,10 @@ class Process:
         return self
 
     def members(self):
-        """The command line of each living process in the group, by process id."""
-        listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "pgid=,pid=,stat=,args="], text=True)
+        """The name and command line of each living process in the group, by process id."""
+        listing = subprocess.check_output(
+            ["ps", "-A", "-ww", "-o", "pgid=,pid=,stat=,comm=,args="], text=True
+        )
         rows = (line.split(maxsplit=3) for line in listing.splitlines())
         return {int(row[1]): row[3] for row in rows if int(row[0]) == self.popen.pid and row[2][0] != "Z"}
 

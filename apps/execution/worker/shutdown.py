@@ -1,4 +1,4 @@
-"""The shutdown deadline that a worker shares with its processes. Import this before they are forked."""
+"""The shutdown deadline that a worker shares with its processes."""
 
 import mmap
 import struct
@@ -8,6 +8,12 @@ from django.conf import settings
 
 # The monotonic time at which running nodes must stop, or 0 before a shutdown.
 _deadline = mmap.mmap(-1, 8)
+
+
+def share() -> None:
+    """Give this worker a deadline of its own. Call it before the worker forks its processes."""
+    global _deadline
+    _deadline = mmap.mmap(-1, 8)
 
 
 def announce() -> None:

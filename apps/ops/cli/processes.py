@@ -4,14 +4,15 @@ import errno
 import os
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import click
 
 from apps.ops.cli.database import open_portal
 from apps.ops.cli.output import announce, print_table
 from apps.ops.startup import set_up_django
-from apps.ops.supervisor import supervisor
+from apps.ops.supervisor import roles, supervisor
+from apps.ops.supervisor.child import run_apart
 
 EVERY_ADDRESS = ("0.0.0.0", "::")
 
@@ -37,24 +38,15 @@ spares_option = click.option(
 def up(demo: bool, host: str, port: int, concurrency: int, spares: int) -> None:
     """Start the web site, a worker and the scheduler. Ctrl-C stops them all."""
     listener = _listen(host, port)
-    set_up_django()
-    from apps.ops import database
-
-    database.migrate()
-    open_portal()
-    # Shown at once, because a generated password would be lost if a process then failed to start.
-    if demo:
-        _install_demo()
-    else:
-        _create_first_admin()
-    roles = [
-        *supervisor.web(listener, processes=2),
-        *supervisor.workers(agent="default", concurrency=concurrency, spares=spares),
-        *supervisor.scheduler(),
+    # Passwords are shown at once, because they would be lost if a process then failed to start.
+    _prepare(_migrate, open_portal, _install_demo if demo else _create_first_admin)
+    every = [
+        *roles.web(listener, processes=2),
+        *roles.workers(agent="default", concurrency=concurrency, spares=spares),
+        *roles.scheduler(),
     ]
-    _supervise(
-        roles, ready=f"Towpath is ready at {_format_url(host, listener)} (Ctrl-C stops it)", restart=True
-    )
+    ready = f"Towpath is ready at {_format_url(host, listener)} (Ctrl-C stops it)"
+    _supervise(every, ready=ready, restart=True)
 
 
 @click.command()
@@ -64,10 +56,9 @@ def up(demo: bool, host: str, port: int, concurrency: int, spares: int) -> None:
 def web(host: str, port: int, processes: int) -> None:
     """Serve the pages and the API."""
     listener = _listen(host, port)
-    open_portal()
-    _check_shared_keys_and_storage()
-    roles = supervisor.web(listener, processes=processes)
-    _supervise(roles, ready=f"The web site is ready at {_format_url(host, listener)}")
+    _prepare(open_portal, _check_shared_keys_and_storage)
+    ready = f"The web site is ready at {_format_url(host, listener)}"
+    _supervise(roles.web(listener, processes=processes), ready=ready)
 
 
 @click.command()
@@ -78,7 +69,12 @@ def worker(agent: str, concurrency: int, spares: int) -> None:
     """Run the steps of workflows."""
     if not re.fullmatch(r"\w[\w-]{0,99}", agent, flags=re.ASCII):
         raise click.BadParameter("use up to 100 letters, digits, - and _.", param_hint="--agent")
-    open_portal()
+    _prepare(open_portal, lambda: _join_agent(agent))
+    ready = f"The worker is ready (agent {agent}, concurrency {concurrency})"
+    _supervise(roles.workers(agent=agent, concurrency=concurrency, spares=spares), ready=ready)
+
+
+def _join_agent(agent: str) -> None:
     from apps.workflows.agents import find_agents, save_agent
 
     if agent == "default":
@@ -93,15 +89,13 @@ def worker(agent: str, concurrency: int, spares: int) -> None:
         announce(
             f"Added the agent {agent}. Open it to a tenant with `towpath agent set {agent} --tenant SLUG`."
         )
-    roles = supervisor.workers(agent=agent, concurrency=concurrency, spares=spares)
-    _supervise(roles, ready=f"The worker is ready (agent {agent}, concurrency {concurrency})")
 
 
 @click.command()
 def beat() -> None:
     """Run the scheduler, which fires schedules, wakes workers and detects lost workers."""
-    open_portal()
-    _supervise(supervisor.scheduler(), ready="The scheduler is ready")
+    _prepare(open_portal)
+    _supervise(roles.scheduler(), ready="The scheduler is ready")
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -139,19 +133,31 @@ def _format_url(host: str, listener: socket.socket) -> str:
     return f"http://{'localhost' if host in EVERY_ADDRESS else _bracket(host)}:{listener.getsockname()[1]}/"
 
 
-def _supervise(roles: Sequence[supervisor.Role], *, ready: str, restart: bool = False) -> None:
+def _prepare(*steps: Callable[[], object]) -> None:
+    set_up_django()
+    run_apart(lambda: [step() for step in steps])
+
+
+def _migrate() -> None:
+    from apps.ops import database
+
+    database.migrate()
+
+
+def _supervise(every: Sequence[roles.Role], *, ready: str, restart: bool = False) -> None:
     from django.conf import settings
-    from django.db import connections
 
     from apps.ops.supervisor.heartbeat import WorkerHeartbeat
 
-    connections.close_all()
+    # Celery's checks would import every page, which workers and schedulers never show.
+    os.environ["CELERY_SKIP_CHECKS"] = "1"
     grace = settings.TOWPATH_SHUTDOWN_SECONDS
     with WorkerHeartbeat() as heartbeat:
         supervisor.supervise(
-            roles,
+            every,
             grace_seconds=grace,
             restart=restart,
+            fork_lock=heartbeat.reporting,
             on_ready=lambda: announce(ready, bold=True),
             on_poll=heartbeat.update,
             on_stop=lambda: announce(f"\nStopping. Work in progress has {grace:g} seconds to finish."),

@@ -1,104 +1,101 @@
-"""What a supervised process runs. Each role imports only what it needs, so that it starts quickly."""
+"""Forks a supervisor's children, which share what it has imported instead of each importing it again."""
 
-import gc
+import multiprocessing
 import os
+import select
 import signal
 import socket
 import sys
 import threading
-import warnings
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakSet
 
-from apps.ops.startup import set_up_django
+from apps.core.temp_folders import claim_scratch_folder
+from apps.ops.supervisor.roles import Role
 
-Ready = Callable[[], object]
-TASKS = {"work": "look_for_work", "settle": "settle_claims", "export": "write_exports"}
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-
-def serve(ready: Ready, listener: str, processes: str) -> None:
-    from apps.ops.supervisor.web import WebServer
-
-    WebServer(listener=int(listener), processes=int(processes), on_ready=ready).run()
+# A child closes these, or its siblings would not notice the supervisor's death.
+_parent_sockets: WeakSet[socket.socket] = WeakSet()
 
 
-def work(ready: Ready, queue: str, concurrency: str, spares: str = "0") -> None:
-    from celery import signals
-    from celery.exceptions import SecurityWarning
+class Child:
+    def __init__(self, role: Role) -> None:
+        self.role = role
+        self._was_ready = False
+        # The child writes here once it is ready, and learns from the end of the stream that we have died.
+        self._parent_socket, child_socket = socket.socketpair()
+        _parent_sockets.add(self._parent_socket)
+        self.process = multiprocessing.get_context("fork").Process(target=_run, args=(role, child_socket))
+        # Until the child has handlers of its own, ours would swallow a signal that is meant for it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self.process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            child_socket.close()
 
-    from apps.core import broker
-    from apps.execution.worker import shutdown, slots
-    from apps.ops.supervisor.pool import Pool
-    from apps.ops.supervisor.spares import Spares
-    from config.celery import app
+    def is_ready(self) -> bool:
+        """Return whether the child has reported that it is ready, even if it has ended since."""
+        if not self._was_ready and select.select([self._parent_socket], [], [], 0)[0]:
+            self._was_ready = bool(self._parent_socket.recv(1))
+        return self._was_ready
 
-    kind, _, agent = queue.partition(".")
+    def is_alive(self) -> bool:
+        return self.process.is_alive()
 
-    def on_start(**kwargs: object) -> None:
-        # Wake-ups sent before this worker existed may have been lost.
-        broker.send(TASKS[kind], queue, agent, int(concurrency) if kind == "work" else 1)
-        ready()
+    def describe_end(self) -> str:
+        code = self.process.exitcode or 0
+        how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
+        return f"The {self.role.title} {how}"
 
-    slots.configure(concurrency=int(concurrency), spares=int(spares))
-    _preload(with_steps=not queue.startswith("export."))
-    # This warning about running as root recommends an option that `towpath` does not have.
-    warnings.simplefilter("ignore", SecurityWarning)
-    signals.worker_ready.connect(on_start, weak=False)
-    signals.worker_shutting_down.connect(lambda **kwargs: shutdown.announce(), weak=False)
-    if int(spares):
-        Pool.start_spare = Spares(agent, limit=int(spares)).start_if_needed
-    worker = app.Worker(
-        hostname=f"{queue}.{os.getpid()}@{socket.gethostname()}",
-        # The guard has a queue of its own, since alerts are sent only when the recovery queue is empty.
-        queues=[queue, f"guard.{agent}"] if kind == "settle" else [queue],
-        pool=Pool,
-        concurrency=int(concurrency),
-        quiet=True,
-        without_gossip=True,
-        without_mingle=True,
-        without_heartbeat=True,
-    )
-    worker.start()
-    sys.exit(worker.exitcode)
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self._parent_socket.close()
 
 
-def _preload(*, with_steps: bool) -> None:
-    """Import before the pool forks, so that its processes share the memory and start a node at once."""
-    from apps.engine.definition.kinds import load_step_kinds
-
-    import_module("apps.execution.tasks")
-    import_module("apps.alerts.tasks")
-    import_module("apps.cdc.tasks")
-    import_module("apps.ops.tasks")
-    if with_steps:
-        for kind in load_step_kinds().values():
-            import_module(kind.module)
-        import_module("apps.engine.connectors.sql.sql_lineage").load_parser()
-    # The garbage collector would otherwise write to every shared page, and so copy it.
-    gc.freeze()
+def name_process(name: str) -> None:
+    """Set the name that `top` shows, on Linux. It keeps 15 characters."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
 
 
-def tick(ready: Ready) -> None:
-    from celery import signals
+def run_apart(prepare: Callable[[], object]) -> None:
+    """Call a function in a forked process, so that no child inherits its connections, threads or garbage.
 
-    from config.celery import app
+    If it raises, that process reports the error as the command would, and this one exits with its code.
+    """
+    from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
 
-    schedulers = []
-
-    def on_start(sender: Any, **kwargs: object) -> None:
-        schedulers.append(sender.scheduler)
-        ready()
-
-    signals.beat_init.connect(on_start, weak=False)
-    app.Beat(quiet=True).run()
-    # After Ctrl-C the supervisor sends a signal of its own.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    for scheduler in schedulers:
-        scheduler.sign_off()
+    if not (pid := os.fork()):
+        set_pdeathsig("SIGKILL")
+        prepare()
+        sys.exit()
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both.
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    signal.signal(signal.SIGINT, handler)
+    if code:
+        sys.exit(code if code > 0 else 128 - code)
 
 
-ROLES: dict[str, Callable[..., None]] = {"serve": serve, "work": work, "tick": tick}
+def _run(role: Role, supervisor: socket.socket) -> None:
+    name_process(role.process_name)
+    for number in STOP_SIGNALS:
+        # Ctrl-C reaches us as well as the supervisor, and should not print a traceback while we start.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    for inherited in _parent_sockets:
+        inherited.close()
+    threading.Thread(target=_die_with_parent, args=(supervisor,), daemon=True).start()
+    with Path(os.devnull).open("r+") as nothing:
+        for descriptor in (0, 1):  # Logs go to stderr; stdout would only carry Celery's banners.
+            os.dup2(nothing.fileno(), descriptor)
+    claim_scratch_folder()
+    role.run(lambda: supervisor.send(b"."))
 
 
 def _die_with_parent(supervisor: socket.socket) -> None:
@@ -106,19 +103,3 @@ def _die_with_parent(supervisor: socket.socket) -> None:
         supervisor.recv(1)
     finally:
         os.kill(os.getpid(), signal.SIGKILL)
-
-
-def main(descriptor: str, role: str, *arguments: str) -> None:
-    # Ctrl-C reaches us as well as the supervisor, and should not print a traceback while we start.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    supervisor = socket.socket(fileno=int(descriptor))
-    supervisor.set_inheritable(False)
-    threading.Thread(target=_die_with_parent, args=(supervisor,), daemon=True).start()
-    # Celery's checks would import every page, which workers and schedulers never show.
-    os.environ["CELERY_SKIP_CHECKS"] = "1"
-    set_up_django()
-    ROLES[role](lambda: supervisor.send(b"."), *arguments)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -11,7 +11,7 @@ from django.db import Error, connections
 from apps.core.db import outages
 from apps.execution.agents import HEARTBEAT_SECONDS, Reporter
 from apps.execution.models import ProcessHeartbeat
-from apps.ops.supervisor.supervisor import Role
+from apps.ops.supervisor.roles import Role
 
 SIGN_OFF_SECONDS = 2
 
@@ -20,6 +20,7 @@ class WorkerHeartbeat:
     """Reports from a thread, so that a slow database never blocks the supervisor."""
 
     def __init__(self) -> None:
+        self.reporting = threading.Lock()  # held while the thread is connected
         self._worker: Role | None = None
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
@@ -35,17 +36,16 @@ class WorkerHeartbeat:
             self._thread.join(SIGN_OFF_SECONDS)
 
     def update(self, roles: list[Role]) -> None:
-        self._worker = next((role for role in roles if role.title == "worker"), None)
+        self._worker = next((role for role in roles if role.agent), None)
         if self._worker and not self._thread:
-            self._thread = threading.Thread(target=self._report, args=self._worker.arguments[:2], daemon=True)
+            self._thread = threading.Thread(target=self._report, args=[self._worker], daemon=True)
             self._thread.start()
 
-    def _report(self, queue: str, concurrency: str) -> None:
-        reporter = Reporter(
-            ProcessHeartbeat.Kind.WORKER, agent=queue.partition(".")[2], concurrency=int(concurrency)
-        )
+    def _report(self, worker: Role) -> None:
+        reporter = Reporter(ProcessHeartbeat.Kind.WORKER, agent=worker.agent, concurrency=worker.concurrency)
         while True:
             has_ended = self._ended.is_set()
+            self.reporting.acquire()
             try:
                 if has_ended and self._is_clean_exit:
                     reporter.sign_off()
@@ -55,6 +55,7 @@ class WorkerHeartbeat:
                 outages.note(error)
             finally:
                 connections.close_all()
+                self.reporting.release()
             if has_ended:
                 return
             self._ended.wait(HEARTBEAT_SECONDS)

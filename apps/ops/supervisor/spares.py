@@ -7,17 +7,15 @@ where they would use up the wake-ups that another worker with free slots could a
 import multiprocessing
 import signal
 import time
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
 from django.db import close_old_connections
 
 from apps.core.db import outages
 from apps.execution.worker import queue, shutdown, slots
+from apps.ops.supervisor.child import name_process
 
-PROCESS_NAME = "towpath-spare"  # as `top` shows it
 POLL_SECONDS = 0.25
 IDLE_SECONDS = 30  # a spare process ends after this long without a node
 
@@ -35,8 +33,7 @@ class Spares:
 
     def _run(self) -> None:
         set_pdeathsig("SIGKILL")
-        with suppress(OSError):
-            Path("/proc/self/comm").write_text(PROCESS_NAME)
+        name_process("towpath-spare")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         # A terminal sends these to every process, but only the worker decides when to stop.
         for number in (signal.SIGINT, signal.SIGHUP):

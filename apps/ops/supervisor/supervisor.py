@@ -1,24 +1,21 @@
 """Runs child processes as one: they are ready together, stop together, and none outlives its parent."""
 
+import gc
 import logging
-import select
 import signal
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from threading import Lock
 
+from apps.core.temp_folders import delete_abandoned_folders
+from apps.ops.supervisor.child import STOP_SIGNALS, Child
 from apps.ops.supervisor.orphans import Orphans
+from apps.ops.supervisor.roles import Role
 
 POLL_SECONDS = 0.1
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The wait before a restart doubles up to this, and is reset once a child has run this long.
 MAX_BACKOFF_SECONDS = 30.0
-# After its grace period, a worker needs this long to roll back and hand back what is still running.
-HAND_BACK_SECONDS = 4.0
 
 logger = logging.getLogger(__name__)
 
@@ -27,78 +24,11 @@ class ChildEnded(Exception):
     """A child ended although nobody asked it to."""
 
 
-@dataclass(frozen=True)
-class Role:
-    """What one child does: a function of apps.ops.supervisor.child, and its arguments."""
-
-    title: str
-    function: str
-    arguments: tuple[str, ...] = ()
-    sockets: tuple[int, ...] = ()
-    extra_grace_seconds: float = 0
-
-
-def web(listener: socket.socket, *, processes: int) -> list[Role]:
-    return [Role("web server", "serve", (str(listener.fileno()), str(processes)), (listener.fileno(),))]
-
-
-def workers(*, agent: str, concurrency: int, spares: int) -> list[Role]:
-    arguments = (f"work.{agent}", str(concurrency), str(spares))
-    # Recovery has processes of its own, so that Stop works while all the others are busy loading.
-    roles = [
-        Role("worker", "work", arguments, extra_grace_seconds=HAND_BACK_SECONDS),
-        Role("recovery worker", "work", (f"settle.{agent}", "2")),
-    ]
-    # Exports wait for no load, and delay no recovery. Other agents may lack the portal's storage.
-    return [*roles, Role("export worker", "work", ("export.default", "1"))] if agent == "default" else roles
-
-
-def scheduler() -> list[Role]:
-    return [Role("scheduler", "tick")]
-
-
-class Child:
-    def __init__(self, role: Role) -> None:
-        self.role = role
-        self.started_at = time.monotonic()
-        self._was_ready = False
-        # The child writes here once it is ready, and learns from the end of the stream that we have died.
-        self._parent_socket, child_socket = socket.socketpair()
-        # Without -P, a config/ folder in the current directory would be imported in place of ours.
-        python = [sys.executable, "-P", "-m", "apps.ops.supervisor.child"]
-        with child_socket:
-            self.process = subprocess.Popen(
-                [*python, str(child_socket.fileno()), role.function, *role.arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,  # Logs go to stderr; this would only carry Celery's banners.
-                pass_fds=(child_socket.fileno(), *role.sockets),
-            )
-
-    def is_ready(self) -> bool:
-        """Return whether the child has reported that it is ready, even if it has ended since."""
-        if not self._was_ready and select.select([self._parent_socket], [], [], 0)[0]:
-            self._was_ready = bool(self._parent_socket.recv(1))
-        return self._was_ready
-
-    def is_alive(self) -> bool:
-        return self.process.poll() is None
-
-    def describe_end(self) -> str:
-        code = self.process.returncode
-        how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
-        return f"The {self.role.title} {how}"
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self._parent_socket.close()
-
-
 class Service:
     """Runs the child for one role, and restarts it if `restart` is set."""
 
     def __init__(self, role: Role, *, restart: bool) -> None:
-        self.child = Child(role)
+        self.child, self._started_at = Child(role), time.monotonic()
         self._restart = restart
         self._has_been_ready = False
         self._backoff_seconds = 0.5
@@ -107,11 +37,12 @@ class Service:
     def is_working(self) -> bool:
         return self._restart_at is None and self.child.is_ready() and self.child.is_alive()
 
-    def check(self) -> None:
+    def check(self, fork_lock: Lock) -> None:
         now = time.monotonic()
         if self._restart_at is not None:
-            if now >= self._restart_at:
-                self.child, self._restart_at = Child(self.child.role), None
+            if now >= self._restart_at and fork_lock.acquire(blocking=False):
+                self.child, self._started_at, self._restart_at = Child(self.child.role), now, None
+                fork_lock.release()
             return
         if self.child.is_alive():
             return
@@ -119,7 +50,7 @@ class Service:
         self._has_been_ready |= self.child.is_ready()
         if not (self._restart and self._has_been_ready):
             raise ChildEnded(f"{self.child.describe_end()}, so Towpath has stopped.")
-        has_lasted = now - self.child.started_at > MAX_BACKOFF_SECONDS
+        has_lasted = now - self._started_at > MAX_BACKOFF_SECONDS
         self._backoff_seconds = 1 if has_lasted else min(self._backoff_seconds * 2, MAX_BACKOFF_SECONDS)
         self._restart_at = now + self._backoff_seconds
         self.child.kill()
@@ -131,13 +62,14 @@ def supervise(
     *,
     grace_seconds: float,
     restart: bool,
+    fork_lock: Lock,
     on_ready: Callable[[], None],
     on_poll: Callable[[list[Role]], None],
     on_stop: Callable[[], None],
 ) -> None:
     """Run until a signal says to stop, or raise ChildEnded. A second signal cuts the grace period short.
 
-    `on_poll` is told which roles are working.
+    `on_poll` is told which roles are working. No child is forked while another thread holds `fork_lock`.
     """
     received: list[int] = []
     for number in STOP_SIGNALS:
@@ -147,6 +79,7 @@ def supervise(
 
     services: list[Service] = []
     orphans = Orphans()
+    gc.freeze()  # The garbage collector would otherwise write to every shared page, and so copy it.
     try:
         services.extend(Service(role, restart=restart) for role in roles)
         announced = False
@@ -154,8 +87,8 @@ def supervise(
             for service in services:
                 # Ctrl-C ends the children too, which is not an error.
                 if service.child.is_alive() or not received:
-                    service.check()
-            orphans.reap(except_for={service.child.process.pid for service in services})
+                    service.check(fork_lock)
+            orphans.reap(except_for={service.child.process.pid or 0 for service in services})
             working = [service.child.role for service in services if service.is_working()]
             on_poll(working)
             if not announced and len(working) == len(services):
@@ -171,6 +104,7 @@ def supervise(
             is_urgent=lambda: len(received) > 1,
         )
         orphans.end_all()
+        delete_abandoned_folders()
 
 
 def _stop(children: Sequence[Child], *, grace_seconds: float, is_urgent: Callable[[], bool]) -> None:
