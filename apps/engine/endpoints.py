@@ -46,6 +46,7 @@ class Endpoint:
     options: Mapping[str, str] = field(default_factory=dict)
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     access: Access = field(default_factory=Access)
+    agent: str = ""  # the remote agent that opens it, whose own `localhost` and paths it then means
 
     @property
     def kind(self) -> Kind:

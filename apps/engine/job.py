@@ -5,20 +5,26 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 from uuid import UUID, uuid4
 
-from apps.engine.columns import Reject
+from pydantic import AwareDatetime, Field
+
 from apps.engine.endpoints import Access, Endpoint
-from apps.engine.monitor import Monitor
+from apps.engine.limits import Code, Count, Label, Line
+from apps.engine.monitor import Counts, Monitor
 from apps.engine.programs.catalog import Programs
 
 if TYPE_CHECKING:
     from apps.engine.cdc.log import LogOptions
+    from apps.engine.columns import Reject
     from apps.engine.definition.copy import CopySpec
 
 C = TypeVar("C", bound=AbstractContextManager[Any])
 ReportStatus = Literal["success", "warning", "failed", "skipped", "cancelled"]
+# Of a claim. done: committed. fenced: did not commit, and now never can. open: partly committed.
+Outcome = Literal["done", "fenced", "open"]
+Warnings = Annotated[list[Line], Field(max_length=100_000)]
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Reload:
     """The rows that an earlier attempt rejected, to load in place of the source."""
 
     claim: UUID  # of that attempt
-    read: Callable[[], Iterable[Reject]]
+    read: Callable[[], Iterable["Reject"]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,16 @@ class UndoRetention:
 
     prefix: str  # what the names of the workflow's streams start with
     runs: int  # how many of the workflow's runs stay undoable
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """An upload, which the portal stores."""
+
+    name: str
+    key: str  # of this version of it
+    size: int
+    uploaded_at: datetime
 
 
 class TargetSession(ExitStack):
@@ -69,7 +85,7 @@ class Job:
     run_id: int = 0
     # Plain values that SQL may name as :bound parameters.
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    keep_rejects: Callable[[Sequence[Reject]], None] = lambda rejects: None
+    keep_rejects: Callable[[Sequence["Reject"]], None] = lambda rejects: None
     # Takes what the step's program says it did, in order, to show under the step however that ends.
     keep_reports: Callable[[Sequence["Report"]], None] = lambda reports: None
     # Called just before the commit, so that the rejected rows are safe before a watermark passes them.
@@ -131,12 +147,12 @@ class Job:
 class Mark:
     """A stream's watermark before and after a write, for display. The ledger holds the full state."""
 
-    stream: str  # as in `Job.stream`
-    target: str  # the table or file
-    seq: int
-    column: str
-    before: str | None
-    after: str | None
+    stream: Label  # as in `Job.stream`
+    target: Label  # the table or file
+    seq: Count
+    column: Label
+    before: Line | None
+    after: Line | None
 
 
 @dataclass(frozen=True)
@@ -144,18 +160,28 @@ class Result:
     """A step's outputs and watermarks, all JSON-serialisable. Its counts and warnings are on its monitor."""
 
     outputs: dict[str, Any] = field(default_factory=dict)
-    marks: tuple[Mark, ...] = ()
+    marks: Annotated[tuple[Mark, ...], Field(max_length=200_000)] = ()
     is_repeat: bool = False  # a copy wrote the same rows as it did last time
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """What a target's ledger says of a claim."""
+
+    outcome: Outcome
+    counts: Counts = field(default_factory=Counts)
+    warnings: Warnings = field(default_factory=list)
+    result: Result = field(default_factory=Result)
 
 
 @dataclass(frozen=True)
 class Table:
     """A table or file that a step writes, and so must lock."""
 
-    key: str  # the same for every connection and spelling that leads to the same table
-    label: str  # how the step's author knows it, such as warehouse: public.orders
-    identity: str = ""  # like `key`, but it tells tables apart even where they share one lock
-    name: str = ""  # like `label`, but of the table alone; a file has none
+    key: Label  # the same for every connection and spelling that leads to the same table
+    label: Label  # how the step's author knows it, such as warehouse: public.orders
+    identity: Label = ""  # like `key`, but it tells tables apart even where they share one lock
+    name: Label = ""  # like `label`, but of the table alone; a file has none
 
     @property
     def lock_key(self) -> str:
@@ -166,14 +192,14 @@ class Table:
 class Report:
     """One thing that a step's program did, such as a dbt model or test."""
 
-    name: str
-    kind: str  # what users call it
+    name: Line
+    kind: Line  # what users call it
     status: ReportStatus
-    message: str
-    error_code: str = ""
-    detail: str = ""  # the program's whole error, which may quote SQL
-    started_at: datetime | None = None
-    finished_at: datetime | None = None
-    rows: int | None = None
-    needs: tuple[str, ...] = ()  # the names of what it depends on
+    message: Line
+    error_code: Code = ""
+    detail: Line = ""  # the program's whole error, which may quote SQL
+    started_at: AwareDatetime | None = None
+    finished_at: AwareDatetime | None = None
+    rows: Count | None = None
+    needs: tuple[Line, ...] = ()  # the names of what it depends on
     table: Table | None = None  # that it writes

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from uuid import UUID
 
 from apps.engine.connectors import connect
 from apps.engine.connectors.database import Transactional
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
-from apps.engine.job import Job, Mark, Result
+from apps.engine.job import Job, Mark, Outcome, Result, Settlement
 from apps.engine.monitor import Counts
 
 if TYPE_CHECKING:
@@ -22,9 +22,6 @@ SETTLE_SECONDS = 15  # all tenants share the few processes that settle
 STATES_KEPT = 5
 IDLE = "is_idle"  # a note on a load that changed nothing, and so can be repeated if its record is gone
 REPEATABLE = "is_repeatable"  # on one that can be repeated all the same, as applying a source's log can
-
-# done: committed. fenced: did not commit, and now never can. open: partly committed.
-Outcome = Literal["done", "fenced", "open"]
 
 
 @dataclass(frozen=True)
@@ -63,14 +60,6 @@ class Ledger(Protocol):
 
     def settle(self, claim: UUID) -> tuple[Outcome, dict[str, Any] | None]:
         """Fence the claim unless it has committed. Return its outcome, and its summary if it is done."""
-
-
-@dataclass(frozen=True)
-class Settlement:
-    outcome: Outcome
-    counts: Counts = field(default_factory=Counts)
-    warnings: list[str] = field(default_factory=list)
-    result: Result = field(default_factory=Result)
 
 
 @dataclass

@@ -9,9 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Annotated, Protocol, TypeVar
+
+from pydantic import AwareDatetime, Field
 
 from apps.engine.errors import Stopped
+from apps.engine.limits import Code, Count, Label, Line
 
 if TYPE_CHECKING:
     from apps.engine.connection_pool import ConnectionPool
@@ -42,33 +45,35 @@ class Activity(StrEnum):
 class Counts:
     """In a finished copy, received = loaded + skipped + failed, and loaded = inserted + updated."""
 
-    received: int = 0
-    loaded: int = 0
-    inserted: int = 0
-    updated: int = 0
-    skipped: int = 0
-    failed: int = 0
-    deleted: int = 0
-    files: int = 0
-    bytes: int = 0
+    received: Count = 0
+    loaded: Count = 0
+    inserted: Count = 0
+    updated: Count = 0
+    skipped: Count = 0
+    failed: Count = 0
+    deleted: Count = 0
+    files: Count = 0
+    bytes: Count = 0
 
 
 @dataclass(frozen=True)
 class Message:
-    level: int
-    text: str
-    at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    level: Annotated[int, Field(ge=0, le=logging.CRITICAL)]
+    text: Line
+    at: AwareDatetime = field(default_factory=lambda: datetime.now(UTC))
 
 
 @dataclass(frozen=True)
 class FileEvent:
-    operation: str  # read, written, copied, moved, renamed, deleted or skipped
-    connection: str
-    path: str  # relative to the connection's folder
-    bytes: int = 0
-    rows: int | None = None
-    destination: str = ""
-    at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    operation: Annotated[
+        Code, Field(max_length=15)
+    ]  # read, written, copied, moved, renamed, deleted or skipped
+    connection: Annotated[Label, Field(max_length=100)]
+    path: Line  # relative to the connection's folder
+    bytes: Count = 0
+    rows: Count | None = None
+    destination: Line = ""
+    at: AwareDatetime = field(default_factory=lambda: datetime.now(UTC))
 
 
 def drain(queue: deque[T]) -> list[T]:

@@ -4,19 +4,13 @@ import logging
 from collections.abc import Sequence
 
 from apps.core.db.prepared import MAX_PREPARED_ROWS, execute, insert_all, store
+from apps.engine.limits import make_storable as make_storable
 from apps.engine.monitor import Message
 from apps.nodes.models import LogLine, Node
 from apps.runs.models import Run
 from apps.workflows.validity import get_valid_definition
 
 MAX_LINES = 200_000  # for one run
-MAX_LINE_LENGTH = 20_000
-
-
-def make_storable(text: str, limit: int = MAX_LINE_LENGTH) -> str:
-    """Clip and escape text for the database: PostgreSQL refuses NUL, and drivers refuse lone surrogates."""
-    clipped = text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more characters)"
-    return clipped.replace("\0", "\\0").encode(errors="backslashreplace").decode()
 
 
 def write_log(run_id: int, node: Node | None, messages: Sequence[Message]) -> None:

@@ -40,7 +40,7 @@ from apps.workflows.models import DEFAULT_AGENT
 from apps.workflows.validity import get_valid_definition
 
 if TYPE_CHECKING:
-    from apps.engine.ledger import Settlement
+    from apps.engine.job import Settlement
 
 MAX_LOSSES = 3  # a step that kills its worker must not go on doing so
 TIMEOUT_IN_LEASES = 3  # how long recovery may fail before the outcome is declared unknown

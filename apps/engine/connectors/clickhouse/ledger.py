@@ -20,7 +20,8 @@ from apps.engine.connectors.clickhouse import staging
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.clickhouse.staging import Stage, quote_table
 from apps.engine.errors import CommitInDoubt, StepError
-from apps.engine.ledger import NAME, Ledger, Outcome, Record, refuse_fenced, refuse_overtaken
+from apps.engine.job import Outcome
+from apps.engine.ledger import NAME, Ledger, Record, refuse_fenced, refuse_overtaken
 from apps.engine.monitor import Monitor
 
 if TYPE_CHECKING:

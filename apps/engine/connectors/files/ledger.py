@@ -19,7 +19,8 @@ from uuid import UUID
 from apps.engine.connectors.files.ledger_cleanup import clean_up
 from apps.engine.connectors.store import OWN_FOLDER, FileInfo, FileStore
 from apps.engine.errors import CommitInDoubt, StepError
-from apps.engine.ledger import Outcome, Record, refuse_fenced, refuse_overtaken
+from apps.engine.job import Outcome
+from apps.engine.ledger import Record, refuse_fenced, refuse_overtaken
 from apps.engine.monitor import FileEvent
 
 TURN_ATTEMPTS = 3

@@ -13,7 +13,8 @@ from apps.engine.connectors.mysql.session import Session
 from apps.engine.connectors.sql.ledger import LedgerTable, tag
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError, Stopped
-from apps.engine.ledger import Outcome, Record
+from apps.engine.job import Outcome
+from apps.engine.ledger import Record
 from apps.engine.monitor import Monitor
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ from uuid import UUID
 
 from apps.engine.connectors.database import RowRefused, Transactional
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
-from apps.engine.ledger import IDLE, NAME, REPEATABLE, Ledger, Outcome, Record, refuse_overtaken
+from apps.engine.job import Outcome
+from apps.engine.ledger import IDLE, NAME, REPEATABLE, Ledger, Record, refuse_overtaken
 
 COLUMNS = (
     "claim TEXT PRIMARY KEY, outcome TEXT NOT NULL, stream TEXT, seq BIGINT, state TEXT, counts TEXT, "
