@@ -32,6 +32,7 @@ class Kind(models.TextChoices):
     RETAINED_WAL = "retained_wal", "Retained WAL"
     SLOT_DROPPED = "slot_dropped", "Replication slot dropped"
     SLOT_LEFT = "slot_left", "Leftover replication slot"
+    AGENT_SILENT = "agent_silent", "Silent agent"
 
 
 VOLUME_KINDS = (Kind.NO_ROWS, Kind.FEWER_ROWS, Kind.MORE_ROWS)

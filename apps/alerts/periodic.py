@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 
+from apps.alerts.agents import check_agents
 from apps.alerts.backfills import check_backfills
 from apps.alerts.delivery import find_due
 from apps.alerts.ended_runs import evaluate_ended_runs, revisit_quiet_streams
@@ -33,6 +34,7 @@ def watch_for_alerts() -> None:
         check_stale(now)
         check_slots(now)
         check_backfills(now)
+        check_agents(now)
         if _claim_if_due("tidy", CLEANUP_INTERVAL, now):
             delete_expired(now)
     if has_evaluated or has_checked:

@@ -4,6 +4,7 @@ from django.contrib import admin
 from django.http import HttpRequest
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
+from apps.agents.tokens import configure_agent
 from apps.execution.agents import remove_agent
 from apps.execution.web import views
 from apps.execution.web.parts import Agents, SiteAgentRuns, SiteAgents
@@ -11,7 +12,6 @@ from apps.tenants.admin import ServiceAdmin
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
-from apps.workflows.agents import save_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
 
@@ -21,7 +21,11 @@ class AgentAdmin(ServiceAdmin):
     delete_warning = "Workflows that are pinned to it will not start until their definitions name another."
 
     def get_fields(self, request: HttpRequest, obj: Agent | None = None) -> tuple[str, ...]:
-        return ("name", "description", *(() if obj and obj.name == DEFAULT_AGENT else ("tenants",)))
+        return (
+            "name",
+            "description",
+            *(() if obj and obj.name == DEFAULT_AGENT else ("is_remote", "tenants")),
+        )
 
     def get_readonly_fields(self, request: HttpRequest, obj: Agent | None = None) -> tuple[str, ...]:
         return ("name",) if obj else ()  # Definitions and workers depend on it.
@@ -32,11 +36,17 @@ class AgentAdmin(ServiceAdmin):
     def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
         if db_field.name == "tenants":
             return db_field.formfield(widget=UnfoldAdminCheckboxSelectMultipleWidget)
+        if db_field.name == "is_remote":
+            kwargs["show_hidden_initial"] = True
         return super().formfield_for_dbfield(db_field, request, **kwargs)
 
     def save_model(self, request: SignedInRequest, obj: Agent, form: Any, change: bool) -> None:
+        # A form that was opened before the agent got its first token must not revoke it.
+        is_remote = obj.is_remote if "is_remote" in form.changed_data else None
         tenants = form.cleaned_data.get("tenants")
-        obj.pk = save_agent(name=obj.name, description=obj.description, tenants=tenants, by=request.user).pk
+        obj.pk = configure_agent(
+            name=obj.name, description=obj.description, tenants=tenants, is_remote=is_remote, by=request.user
+        ).pk
 
     def delete_model(self, request: SignedInRequest, obj: Agent) -> None:
         remove_agent(agent=obj, by=request.user)

@@ -143,7 +143,7 @@ def explain_wait(nodes: QuerySet[Node]) -> list[str]:
 def write_start_command(agent: Agent, site_url: str = "") -> str:
     """Return the command that starts one of the agent's processes. `site_url` stands in for TOWPATH_URL."""
     if agent.is_remote:
-        return f"towpath agent run --url {settings.TOWPATH_URL or site_url or 'https://PORTAL'}"
+        return f"towpath agent run --url {settings.TOWPATH_URL or site_url.rstrip('/') or 'https://PORTAL'}"
     return "towpath worker" if agent.name == DEFAULT_AGENT else f"towpath worker --agent {agent}"
 
 

@@ -51,10 +51,15 @@ class SiteCollector(Collector):
 
 
 def _measure_agents(now: datetime) -> Iterator[GaugeMetricFamily]:
-    health = check_health([Agent(name=DEFAULT_AGENT), *Agent.objects.exclude(name=DEFAULT_AGENT)], None)
+    agents = [Agent(name=DEFAULT_AGENT), *Agent.objects.exclude(name=DEFAULT_AGENT)]
+    health = check_health(agents, None)
     for name, (attribute, description) in AGENT_GAUGES.items():
         values = {(agent,): getattr(one, attribute) for agent, one in health.items()}
         yield make_gauge(name, description, ["agent"], values)
+    silences = {(one.name,): (now - one.seen_at).total_seconds() for one in agents if one.seen_at}
+    yield make_gauge("agent_silent_seconds", "How long ago a remote agent last called.", ["agent"], silences)
+    wrong = {(one.name,): int(health[one.name].has_wrong_version) for one in agents if one.is_remote}
+    yield make_gauge("agent_wrong_version", "1 if a remote agent's version bars it.", ["agent"], wrong)
     ready = Node.objects.filter(ready_at__lte=now).order_by().values_list("agent")
     oldest: dict[str, datetime] = dict(ready.annotate(Min("ready_at")))
     waits = {(agent,): (now - oldest.get(agent, now)).total_seconds() for agent in health}

@@ -10,6 +10,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from apps.agents.tokens import configure_agent
 from apps.core.errors import Invalid
 from apps.execution.agents import check_health, check_site, list_processes, remove_agent
 from apps.execution.models import ProcessHeartbeat
@@ -20,7 +21,7 @@ from apps.runs.status import Status
 from apps.runs.web.filters import SiteRunFilterSet
 from apps.ui.api.base import InputSerializer, read
 from apps.ui.api.schema import describe_filters
-from apps.workflows.agents import find_agents, save_agent
+from apps.workflows.agents import find_agents
 from apps.workflows.api.serializers import AgentSerializer, describe_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
@@ -35,6 +36,7 @@ class SiteAgentSerializer(AgentSerializer):
 
 class ChangeAgentSerializer(InputSerializer):
     description = serializers.CharField(max_length=300, allow_blank=True, required=False)
+    is_remote = serializers.BooleanField(required=False, help_text="Turning it off revokes the tokens.")
     tenants = serializers.ListField(
         child=serializers.CharField(max_length=50),
         required=False,
@@ -58,7 +60,7 @@ class SiteAgentViewSet(SiteViewSet):
         health = check_health(agents, None)
         return [
             {
-                **describe_agent(agent, health[agent.name]),
+                **describe_agent(agent, health[agent.name], self.request.build_absolute_uri("/")),
                 "tenants": None
                 if agent.name == DEFAULT_AGENT
                 else sorted(tenant.slug for tenant in agent.tenants.all()),
@@ -69,7 +71,7 @@ class SiteAgentViewSet(SiteViewSet):
     def _save(self, values: dict[str, Any], status: int) -> Response:
         if "tenants" in values:
             values["tenants"] = require_tenants(values["tenants"])
-        return Response(self._describe([save_agent(by=self.admin, **values)])[0], status)
+        return Response(self._describe([configure_agent(by=self.admin, **values)])[0], status)
 
     @extend_schema(summary="List agents, with their tenants")
     def list(self, request: Request) -> Response:
@@ -119,6 +121,7 @@ class ProcessSerializer(serializers.ModelSerializer[ProcessHeartbeat]):
             "agent",
             "host",
             "pid",
+            "version",
             "concurrency",
             "is_answering",
             "started_at",

@@ -4,7 +4,13 @@ from typing import Any
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from apps.execution.agents import check_health, is_scheduler_running, list_processes
+from apps.execution.agents import (
+    check_health,
+    explain_absence,
+    is_scheduler_running,
+    list_processes,
+    write_start_command,
+)
 from apps.execution.models import ProcessHeartbeat
 from apps.execution.web.tables import AgentTable, ProcessTable, SiteAgentTable, health_badge
 from apps.runs.models import RunQuerySet
@@ -20,6 +26,7 @@ from apps.workflows.models import Agent
 class AgentGrid(Grid):
     id = "agents"
     title = "Agents"
+    template_name = "execution/agent_grid.html"
     default_sort = "name"
     shared_page_size = 25
 
@@ -33,6 +40,8 @@ class AgentGrid(Grid):
         health = check_health(records, getattr(self.request, "member", None))
         for agent in records:
             agent.health = health[agent.name]
+            agent.problem = explain_absence(agent, agent.health) if agent.seen_at else ""
+            agent.command = write_start_command(agent, self.request.build_absolute_uri("/"))
 
     def is_busy(self, record: Any) -> bool:
         return bool(record.health.running)

@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
 
 from apps.core.db.locks import database_now
-from apps.execution.agents import check_health, is_scheduler_running
+from apps.execution.agents import check_health, explain_absence, is_scheduler_running
 from apps.health.assess import Health, classify, explain
 from apps.health.causes import Cause, group_failures
 from apps.health.web.fleet_rows import Layout, choose_columns, list_rows, search_rows, sort_rows
@@ -23,6 +23,7 @@ PAGE_TENANTS = 25
 REFRESH_SECONDS = 15
 SHOWN_CAUSES, LISTED_CAUSES = 4, 50
 MAX_SEARCH_LENGTH = 200
+MAX_AGENTS_NAMED = 3
 
 
 def list_outages() -> list[str]:
@@ -33,11 +34,18 @@ def list_outages() -> list[str]:
             "The scheduler is not running, so no schedule fires and no alert is sent. "
             "Start it with `towpath beat`."
         )
-    agents = check_health(find_agents(), None)
-    if not any(agent.workers for agent in agents.values()):
+    agents = list(find_agents())
+    health = check_health(agents, None)
+    groups = {agent.name: health[agent.name] for agent in agents if not agent.is_remote}
+    if not any(one.workers for one in health.values()):
         outages.append("No worker is running, so every run waits. Start one with `towpath worker`.")
-    elif unserved := [name for name, agent in agents.items() if agent.queued and not agent.workers]:
+    elif unserved := [name for name, one in groups.items() if one.queued and not one.workers]:
         outages.append(f"Runs are waiting for agents that have no worker: {', '.join(unserved)}.")
+    # One that has never called is still being set up, unless runs wait for it.
+    started = [agent for agent in agents if agent.is_remote and (agent.seen_at or health[agent.name].queued)]
+    if absent := [reason for agent in started if (reason := explain_absence(agent, health[agent.name]))]:
+        more = f" Other agents like this: {len(absent) - MAX_AGENTS_NAMED:,}."
+        outages.append(" ".join(absent[:MAX_AGENTS_NAMED]) + more * (len(absent) > MAX_AGENTS_NAMED))
     return outages
 
 

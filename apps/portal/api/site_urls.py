@@ -3,6 +3,7 @@
 from django.urls import path
 from rest_framework.routers import SimpleRouter
 
+from apps.agents.api.site import AgentTokenViewSet
 from apps.alerts.api import site as alerts
 from apps.cdc.api import LagViewSet, LeftoverViewSet
 from apps.connections.api.site import SiteAllowanceViewSet, SiteConnectionViewSet
@@ -43,6 +44,7 @@ router.register("locks", SiteLockViewSet, basename="api-site-lock")
 router.register("lags", LagViewSet, basename="api-site-lag")
 router.register("slots", LeftoverViewSet, basename="api-site-slot")
 router.register("agents", SiteAgentViewSet, basename="api-site-agent")
+router.register("agents/(?P<name>[A-Za-z0-9_-]+)/tokens", AgentTokenViewSet, basename="api-site-agent-token")
 router.register("processes", ProcessViewSet, basename="api-site-process")
 router.register("alerts", alerts.SiteIncidentViewSet, basename="api-site-alert")
 router.register("alert-channels", alerts.SiteChannelViewSet, basename="api-site-channel")

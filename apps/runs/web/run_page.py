@@ -15,6 +15,7 @@ from rest_framework.exceptions import ValidationError
 
 from apps.core.errors import Invalid
 from apps.execution.actions.restart.service import RESTART
+from apps.execution.agents import explain_wait
 from apps.execution.triggers.after.links import list_causes
 from apps.locks.waits import describe_waits
 from apps.nodes.metrics.replicated_tables import find_steps
@@ -89,6 +90,7 @@ class RunSummary(NodePanel):
             "targets": targets and targets[:TARGETS_SHOWN],
             "more_targets": max(len(targets or ()) - TARGETS_SHOWN, 0),
             "waits": describe_waits(member, run)[:WAITS_SHOWN] if run.is_active else [],
+            "absent_agents": explain_wait(nodes) if run.is_active else [],
         }
 
     def _find_sequel(self) -> Run | None:

@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -6,7 +5,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from apps.cdc.models import Subscription
-from apps.execution.agents import Health
+from apps.execution.agents import Health, explain_absence, write_start_command
 from apps.execution.triggers.after.links import Links
 from apps.permissions.actions import Action
 from apps.runs.api.serializers import RunSerializer
@@ -231,7 +230,11 @@ class ResetPreviewSerializer(serializers.Serializer[Any]):
 class AgentSerializer(serializers.Serializer[Any]):
     name = serializers.CharField()
     description = serializers.CharField()
-    status = serializers.ChoiceField(["online", "lost", "offline"])
+    is_remote = serializers.BooleanField()
+    version = serializers.CharField(help_text="Of a remote agent, at its last contact.")
+    command = serializers.CharField(help_text="It starts one of the agent's processes.")
+    status = serializers.ChoiceField(["online", "lost", "offline", "wrong_version"])
+    problem = serializers.CharField(help_text="Why it takes no work. Empty if it does.")
     workers = serializers.IntegerField()
     concurrency = serializers.IntegerField()
     seen_at = serializers.DateTimeField(allow_null=True)
@@ -239,5 +242,13 @@ class AgentSerializer(serializers.Serializer[Any]):
     running = serializers.IntegerField()
 
 
-def describe_agent(agent: Agent, health: Health) -> dict[str, Any]:
-    return {"name": agent.name, "description": agent.description, "status": health.status, **asdict(health)}
+def describe_agent(agent: Agent, health: Health, site_url: str) -> dict[str, Any]:
+    return {
+        **{name: getattr(agent, name) for name in ("name", "description", "is_remote", "version")},
+        "command": write_start_command(agent, site_url),
+        "status": health.status,
+        "problem": explain_absence(agent, health),
+        **{
+            name: getattr(health, name) for name in ("workers", "concurrency", "seen_at", "queued", "running")
+        },
+    }

@@ -259,7 +259,8 @@ class AgentViewSet(viewsets.GenericViewSet[Agent]):
         member = get_member(request)
         agents = self.paginate_queryset(find_agents().open_to(member.tenant_id)) or []
         health = check_health(agents, member)
-        return self.get_paginated_response([describe_agent(agent, health[agent.name]) for agent in agents])
+        url = request.build_absolute_uri("/")
+        return self.get_paginated_response([describe_agent(one, health[one.name], url) for one in agents])
 
 
 class CheckDefinition(APIView):
