@@ -16,6 +16,7 @@ urlpatterns: list[URLPattern | URLResolver] = [
     path("healthz", report_health, name="health"),
     path("metrics", serve_metrics, name="metrics"),
     path("admin/", console.urls),
+    path("agent/", include("apps.agents.api.urls")),
     path("api/", show_reference, name="api-reference"),
     path("api/openapi.json", send_description, name="api-description"),
     path("api/v1/", include("apps.portal.api.urls")),

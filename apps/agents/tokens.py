@@ -4,8 +4,10 @@ from typing import Any
 
 from django.db import transaction
 from django.db.models import QuerySet
+from django.utils import timezone
 
 from apps.agents.models import AgentToken
+from apps.core.db.prepared import prepared
 from apps.core.errors import Refused
 from apps.engine.worker.wire import TOKEN_PREFIX
 from apps.execution.agents import find_living
@@ -13,7 +15,7 @@ from apps.execution.models import ProcessHeartbeat
 from apps.permissions import audit
 from apps.permissions.actors import Actor
 from apps.permissions.models import AuditEvent
-from apps.permissions.tokens import generate
+from apps.permissions.tokens import USED_AT_INTERVAL, digest, generate
 from apps.workflows.agents import save_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
@@ -36,8 +38,9 @@ def create_token(
         )
     if agent.tokens.count() >= MAX_TOKENS:
         raise Refused(f"The agent {agent} has {MAX_TOKENS} tokens. Revoke those that it does not use.")
-    text, prefix, digest = generate(TOKEN_PREFIX)
-    token = agent.tokens.create(prefix=prefix, digest=digest)
+    token = AgentToken(agent=agent)
+    text, token.prefix, token.digest = generate(TOKEN_PREFIX)
+    token.save()
     audit.record_on_site(by, "agent_token.add", agent, token=str(token))
     return token, text
 
@@ -55,6 +58,21 @@ def revoke_tokens(*, tokens: QuerySet[AgentToken], by: Actor = None) -> int:
         audit.record_on_site(by, "agent_token.revoke", token.agent, token=str(token))
         token.delete()
     return len(found)
+
+
+def authenticate(text: str) -> Agent | None:
+    """Return the agent that a token belongs to, or None."""
+    for token in _read_token(digest(text)):
+        now = timezone.now()
+        if token.used_at is None or now - token.used_at > USED_AT_INTERVAL:
+            AgentToken.objects.filter(pk=token.pk).update(used_at=now)
+        return token.agent
+    return None
+
+
+@prepared
+def _read_token(digest: str) -> QuerySet[AgentToken]:
+    return AgentToken.objects.select_related("agent").filter(digest=digest).order_by()
 
 
 @transaction.atomic

@@ -15,6 +15,7 @@ from django.urls import URLResolver, get_resolver
 from django.utils import timezone
 from rest_framework.test import APIClient
 
+from apps.agents import tokens as agent_tokens
 from apps.alerts.incidents import open_incident
 from apps.alerts.models import Channel, Incident
 from apps.connections.models import Allowance, Connection
@@ -120,6 +121,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin, site_admin):
         "page": add_page(member=tenant_admin, title="All parts", parts=list(webparts.registry)).slug,
         "allowance": Allowance.objects.create(tenant=acme, kind="folder", value=str(inbox)).pk,
         "agent": save_agent(name="far").pk,
+        "agent_token": agent_tokens.create_token(agent=save_agent(name="far"))[0].pk,
         "export": add_export(operator).pk,
         "subscription": add_subscription(None, is_stray=True).pk,
     }

@@ -35,6 +35,8 @@ CALLS = {
     "audit_export": "GET site/audit/export.*",
     "agents": "GET site/agents/, GET site/processes/",
     "agent": "GET site/agents/*/, GET site/agents/*/runs/",
+    "agent_tokens": "GET site/agents/*/tokens/, POST site/agents/*/tokens/",
+    "revoke_agent_token": "DELETE site/agents/*/tokens/*/",
     "workflows_agent_changelist": "GET site/agents/",
     "workflows_agent_add": "POST site/agents/",
     "workflows_agent_change": "PATCH site/agents/*/",

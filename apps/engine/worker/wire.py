@@ -27,7 +27,7 @@ CALLS = "calls/"  # under `Claim.path`, followed by the name of a method of `Por
 TOKEN_PREFIX = "tpa_"
 MAX_SLOTS = 256
 MAX_POLL_BYTES = 64 * 1024
-MAX_BODY_BYTES = 16 * 1024 * 1024
+MAX_BODY_BYTES = 32 * 1024 * 1024
 
 # Bytes need not be text, and a float need not be finite.
 _JSON = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
