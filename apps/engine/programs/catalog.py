@@ -106,8 +106,8 @@ class Tap(Program):
     """What the site puts in its config. Tenants cannot change it."""
     catalog_option: Literal["--catalog", "--properties", ""] = "--catalog"
     """Empty for a tap that has no discovery."""
-    rewrites_config: bool = False
-    """Whether it saves new tokens in its config file, which must then be kept for its next run."""
+    renews: tuple[str, ...] = ()
+    """The keys under which it saves new tokens in its config file. They are kept for its next run."""
 
 
 P = TypeVar("P", bound=Program)

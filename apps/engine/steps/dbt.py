@@ -18,6 +18,7 @@ from apps.engine.errors import StepError, Stopped, cite
 from apps.engine.job import Job, Report, Result, Table
 from apps.engine.monitor import Monitor
 from apps.engine.programs.catalog import DbtProject
+from apps.engine.programs.process import make_scratch
 from apps.engine.steps import program
 
 END_SESSIONS_SECONDS = 3
@@ -39,7 +40,7 @@ def find_tables(spec: DbtSpec, job: Job) -> list[Table]:
 def run(spec: DbtSpec, job: Job) -> Result:
     project = _check(spec, job)
     target, identify = (None, None) if project.profiles else _inspect(spec, job)
-    with program.make_scratch() as folder:
+    with make_scratch() as folder:
         scratch = Path(folder)
         environment = program.make_environment(project, spec.connection, folder, job)
         environment = prepare_environment(environment, project, target, scratch)

@@ -51,7 +51,7 @@ def _read(file: SourceFile, options: FileOptions) -> Generator[Record, None, Non
             for line in io.StringIO(block, newline=""):
                 number += 1
                 if line := line.strip(" \t\r\n\ufeff\x1a\x1e"):
-                    yield number, len(line), _parse(line, file.path, number)
+                    yield number, len(line), parse_line(line, file.path, number)
 
 
 def _is_too_deep(line: str) -> bool:
@@ -61,7 +61,7 @@ def _is_too_deep(line: str) -> bool:
     return any(depth > MAX_NESTING for depth in accumulate(1 if b[0] in "[{" else -1 for b in brackets))
 
 
-def _parse(line: str, path: str, number: int) -> JsonObject | Reject:
+def parse_line(line: str, path: str, number: int) -> JsonObject | Reject:
     if _is_too_deep(line):
         reason = f"The record is nested deeper than the limit of {MAX_NESTING} levels."
         return Reject("too_deep", reason, "", line, path, number)
