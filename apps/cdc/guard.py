@@ -6,35 +6,36 @@ moment costs a comparison, and never a change.
 
 import logging
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import Any
 
 from django import db
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from apps.cdc.models import Subscription
 from apps.cdc.review import review
-from apps.connections.endpoints import find_access, unseal
+from apps.connections.calls import Call, carry_out
+from apps.connections.endpoints import find_access
 from apps.connections.models import Connection
 from apps.core.db import outages
 from apps.core.db.locks import database_now
 from apps.core.formats import format_size
-from apps.engine.endpoints import Endpoint, scrub
-from apps.engine.errors import StepError, Stopped
-from apps.engine.monitor import Monitor
+from apps.engine.errors import StepError
+from apps.engine.worker import handlers
+from apps.engine.worker.requests import Reply, read_answer
 from apps.nodes.logs import make_storable
 from apps.nodes.models import Node
 from apps.permissions import audit
-
-if TYPE_CHECKING:
-    from apps.engine.cdc.log import ChangeLog
+from apps.workflows.agents import list_remote_agents
 
 INTERVAL = timedelta(seconds=30)
-ANSWER_SECONDS = 20
+# How long `check_now` waits for a remote agent. It may be called while that agent waits for the portal.
+REMOTE_SECONDS = 10
+POLL_SECONDS = 0.1
 # A check that takes longer is left to itself, so healthy sources need few threads and hung ones delay little.
 HEAD_START_SECONDS = 0.05
 
@@ -43,19 +44,24 @@ _threads: dict[int, threading.Thread] = {}  # by subscription, while this proces
 
 
 def start_checks(subscriptions: QuerySet[Subscription], *, if_due: bool = True) -> list[threading.Thread]:
-    """Check each subscription in a thread of its own, unless another process has just taken it."""
+    """Check each subscription in a thread of its own. A remote agent takes its own when it polls."""
     started = []
-    due = subscriptions.filter(check_at__lte=database_now()) if if_due else subscriptions
-    for pk, check_at in list(due.order_by("check_at").values_list("pk", "check_at")):
-        unchanged = Subscription.objects.filter(pk=pk, **({"check_at": check_at} if if_due else {}))
-        if not unchanged.update(check_at=database_now() + INTERVAL):
-            continue
-        thread = threading.Thread(target=_check_in_thread, args=[pk], name="guard", daemon=True)
+    for pk, agent in take_checks(subscriptions.exclude(agent__in=list_remote_agents()), if_due=if_due):
+        thread = threading.Thread(target=_check_in_thread, args=[pk, agent], name="guard", daemon=True)
         if _threads.setdefault(pk, thread) is thread:
             thread.start()
             thread.join(HEAD_START_SECONDS)
             started.append(thread)
     return started
+
+
+def take_checks(subscriptions: QuerySet[Subscription], *, if_due: bool = True) -> Iterator[tuple[int, str]]:
+    """Take the subscriptions one by one, unless another process just has. Yield each one's id and agent."""
+    due = subscriptions.filter(check_at__lte=database_now()) if if_due else subscriptions
+    for pk, agent, check_at in list(due.order_by("check_at").values_list("pk", "agent", "check_at")):
+        unchanged = Subscription.objects.filter(pk=pk, **({"check_at": check_at} if if_due else {}))
+        if unchanged.update(check_at=database_now() + INTERVAL):
+            yield pk, agent
 
 
 def check_now(subscriptions: QuerySet[Subscription]) -> list[str]:
@@ -66,20 +72,34 @@ def check_now(subscriptions: QuerySet[Subscription]) -> list[str]:
     chosen = Subscription.objects.filter(pk__in=ids)
     for thread in [*filter(None, map(_threads.get, ids))]:
         if thread.is_alive():  # It may have read the record before it was retired.
-            thread.join(2 * ANSWER_SECONDS)
+            thread.join(2 * handlers.SLOT_SECONDS)
     for thread in start_checks(chosen, if_due=False):
-        thread.join(2 * ANSWER_SECONDS)
+        thread.join(2 * handlers.SLOT_SECONDS)
+    waiting = _await_remote(chosen.filter(agent__in=list_remote_agents(), has_slot=True))
     retrying = "Towpath keeps trying while its scheduler and a worker run."
     return [
         f"{one.explain_leftover()} {one.drop_advice if one.is_stray else f'{one.problem} {retrying}'}"
-        for one in chosen.leftovers()
-    ]
+        for one in chosen.leftovers().exclude(pk__in=[one.pk for one in waiting])
+    ] + [f"{one.explain_leftover()} That waits for the agent {one.agent}." for one in waiting]
 
 
-def _check_in_thread(pk: int) -> None:
+def _await_remote(subscriptions: QuerySet[Subscription]) -> list[Subscription]:
+    """Give remote agents a moment to drop the unneeded slots, and return those that they have not tried."""
+    now, deadline = database_now(), time.monotonic() + REMOTE_SECONDS
+    if not subscriptions.update(check_at=now):
+        return []
+    untried = subscriptions.filter(retired_at__isnull=False, is_stray=False, problem="")
+    untried = untried.filter(Q(measured_at=None) | Q(measured_at__lt=now))
+    calling = list_remote_agents().filter(seen_at__gt=now - INTERVAL)
+    while untried.filter(agent__in=calling).exists() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return list(untried)
+
+
+def _check_in_thread(pk: int, agent: str) -> None:
     try:
         with outages.contained(f"check subscription {pk}"):
-            _check(pk)
+            carry_out(plan_check(pk, agent), disconnect=True)
     except outages.ERRORS as error:
         outages.note(error)
     finally:
@@ -87,30 +107,54 @@ def _check_in_thread(pk: int) -> None:
         del _threads[pk]
 
 
-def _check(pk: int) -> None:
+def plan_check(pk: int, agent: str) -> Call | None:
+    """Return what the agent must ask of a subscription's source, if anything."""
     own = Subscription.objects.filter(pk=pk)
     if found := own.first():
         review(found)
     if (subscription := own.first()) is None:
-        return
-    # What the source says applies only while no run has taken the subscription up again, or retired it.
-    same = own.filter(retired_at=subscription.retired_at, is_stray=subscription.is_stray)
-    if not subscription.has_slot:
-        same.exclude(retired_at=None).delete()
-        return
-    may_return = bool(subscription.retired_at) and _may_make_slot(subscription)
-    try:
-        with _open_log(subscription) as log:
-            if subscription.is_stray:
-                _watch_stray(subscription, same, log)
-            elif subscription.retired_at:
-                log.release()
-                _conclude_release(subscription, same, may_return=may_return)
-            else:
-                _enforce_limit(subscription, same, log)
-    except StepError as error:
-        logger.warning("The slot %s of %s: %s", subscription.slot, subscription.tenant_slug, error.message)
-        same.update(problem=make_storable(error.message))
+        return None
+    if subscription.agent != agent:
+        own.update(check_at=database_now())
+    elif not subscription.has_slot:
+        _find_same(_name_state(subscription)).exclude(retired_at=None).delete()
+    elif subscription.retired_at and not subscription.is_stray:
+        return _plan(
+            subscription, handlers.release_slot, record_release, may_return=_may_make_slot(subscription)
+        )
+    else:
+        return _plan(subscription, handlers.measure_slot, record_measurement)
+    return None
+
+
+def _plan(
+    subscription: Subscription, handler: Callable[..., Any], then: Callable[..., Call | None], **context: Any
+) -> Call:
+    arguments = {"options": subscription.options}
+    if subscription.retired_at and not (subscription.synced_at or subscription.is_stray):
+        # An owner's slot that Towpath has never read may have been named by mistake, and is left as it is.
+        arguments["options"] = subscription.options | {"slot": ""}
+    if handler is handlers.measure_slot:
+        arguments["max_retained"] = None if subscription.is_stray else subscription.max_retained
+    tenant_id, networks = subscription.tenant_id or 0, subscription.networks
+    if tenant_id and (networks := list(find_access(tenant_id).networks)) != subscription.networks:
+        # A tenant that is being deleted loses its allowances, after its records have lost their tenant.
+        Subscription.objects.filter(pk=subscription.pk).exclude(tenant=None).update(networks=networks)
+    source = Connection(
+        tenant_id=tenant_id, sealed_secrets=subscription.sealed_secrets, **subscription.source
+    )
+    context["state"] = _name_state(subscription)
+    return Call(source, handler, arguments, then, context, subscription.tenant_slug, networks)
+
+
+def _name_state(subscription: Subscription) -> dict[str, Any]:
+    retired_at = subscription.retired_at and subscription.retired_at.isoformat()
+    return {"pk": subscription.pk, "retired_at": retired_at, "is_stray": subscription.is_stray}
+
+
+def _find_same(state: Mapping[str, Any]) -> QuerySet[Subscription]:
+    """What the source says applies only while no run has taken the subscription up again, or retired it."""
+    return Subscription.objects.filter(**state)
 
 
 def _may_make_slot(subscription: Subscription) -> bool:
@@ -121,47 +165,73 @@ def _may_make_slot(subscription: Subscription) -> bool:
     ).exists()
 
 
-def _conclude_release(subscription: Subscription, same: QuerySet[Subscription], *, may_return: bool) -> None:
-    if may_return:
-        same.update(problem="", retained=None, measured_at=database_now())
+def record_release(reply: Reply, state: dict[str, Any], may_return: bool) -> None:
+    same = _find_same(state)
+    if (subscription := same.first()) is None:
         return
-    # An owner's slot is watched until the owner drops it, unless it was never found.
-    stays = subscription.is_owners and (subscription.synced_at or subscription.retained is not None)
-    with transaction.atomic():
-        is_same = same.update(is_stray=True, problem="") if stays else same.delete()[0]
-        if is_same and (subscription.synced_at or not subscription.is_owners):
-            _record_release(subscription, subscription.retired_because)
-
-
-def _watch_stray(subscription: Subscription, same: QuerySet[Subscription], log: "ChangeLog") -> None:
-    if (found := log.measure()) is None:
-        same.delete()
-        return
-    same.update(retained=found.bytes, measured_at=database_now(), problem="")
-    if (subscription.retained or 0) <= subscription.max_retained < found.bytes:
-        same.update(has_news=True)
-
-
-def _enforce_limit(subscription: Subscription, same: QuerySet[Subscription], log: "ChangeLog") -> None:
-    found = log.measure()
-    same.update(retained=found and found.bytes, measured_at=database_now(), problem="")
-    if found and found.bytes > subscription.max_retained:
-        reason = (
-            f"Towpath {'advanced' if subscription.is_owners else 'dropped'} the slot {subscription.slot} "
-            f"when it retained {format_size(found.bytes)} of WAL, more than the "
-            f"{format_size(subscription.max_retained)} of `log.max_retained`"
-        )
-        # The cause is stored first, since a running node may find its position lost at once.
-        same.update(released_at=database_now(), released_because=reason)
-        log.release()
+    with _noting_problem(subscription, same):
+        read_answer(handlers.release_slot, reply)
+        if may_return:
+            same.update(problem="", retained=None, measured_at=database_now())
+            return
+        # An owner's slot is watched until the owner drops it, unless it was never found.
+        stays = subscription.is_owners and (subscription.synced_at or subscription.retained is not None)
         with transaction.atomic():
-            same.update(retained=None, released_at=database_now(), released_because=reason, has_news=True)
-            _record_release(subscription, f"it retained {found.bytes:,} bytes, past its limit")
-    else:
-        log.unpublish_keyless()
+            is_same = same.update(is_stray=True, problem="") if stays else same.delete()[0]
+            if is_same and (subscription.synced_at or not subscription.is_owners):
+                _audit_release(subscription, subscription.retired_because)
 
 
-def _record_release(subscription: Subscription, reason: str) -> None:
+def record_measurement(reply: Reply, state: dict[str, Any]) -> Call | None:
+    """Store what a slot retains. Past a step's limit, return the call that releases it."""
+    same = _find_same(state)
+    if (subscription := same.first()) is None:
+        return None
+    with _noting_problem(subscription, same):
+        retained, limit = read_answer(handlers.measure_slot, reply), subscription.max_retained
+        same.update(retained=retained, measured_at=database_now(), problem="")
+        if subscription.is_stray:
+            if retained is None:
+                same.delete()
+            elif (subscription.retained or 0) <= limit < retained:
+                same.update(has_news=True)
+        elif retained and retained > limit:
+            # The cause is stored first, since a running node may find its position lost at once.
+            same.update(released_at=database_now(), released_because=_explain_excess(subscription, retained))
+            return _plan(subscription, handlers.release_slot, record_excess, retained=retained)
+    return None
+
+
+def record_excess(reply: Reply, state: dict[str, Any], retained: int) -> None:
+    """Record that a slot was released for passing its limit."""
+    same = _find_same(state)
+    if (subscription := Subscription.objects.filter(pk=state["pk"]).first()) is None:
+        return
+    with _noting_problem(subscription, same), transaction.atomic():
+        read_answer(handlers.release_slot, reply)
+        reason = _explain_excess(subscription, retained)
+        same.update(retained=None, released_at=database_now(), released_because=reason, has_news=True)
+        _audit_release(subscription, f"it retained {retained:,} bytes, past its limit")
+
+
+def _explain_excess(subscription: Subscription, retained: int) -> str:
+    return (
+        f"Towpath {'advanced' if subscription.is_owners else 'dropped'} the slot {subscription.slot} "
+        f"when it retained {format_size(retained)} of WAL, more than the "
+        f"{format_size(subscription.max_retained)} of `log.max_retained`"
+    )
+
+
+@contextmanager
+def _noting_problem(subscription: Subscription, same: QuerySet[Subscription]) -> Iterator[None]:
+    try:
+        yield
+    except StepError as error:
+        logger.warning("The slot %s of %s: %r", subscription.slot, subscription.tenant_slug, error.message)
+        same.update(problem=make_storable(error.message))
+
+
+def _audit_release(subscription: Subscription, reason: str) -> None:
     audit.record_by_system(
         subscription.tenant_id,
         "slot.advance" if subscription.is_owners else "slot.drop",
@@ -170,37 +240,3 @@ def _record_release(subscription: Subscription, reason: str) -> None:
         connection=subscription.source["name"],
         since=reason,
     )
-
-
-@contextmanager
-def _open_log(subscription: Subscription) -> Iterator["ChangeLog"]:
-    """Connect to the source, for a limited time. Any failure is a StepError that holds no secret."""
-    from apps.engine.cdc import open_log  # it loads the drivers, which the scheduler does without
-    from apps.engine.cdc.log import LogOptions
-    from apps.engine.connectors import connect_database
-
-    endpoint, monitor = _load_source(subscription), Monitor()
-    options = LogOptions(**subscription.options)
-    if subscription.retired_at and not (subscription.synced_at or subscription.is_stray):
-        # An owner's slot that Towpath has never read may have been named by mistake, and is left as it is.
-        options = replace(options, slot="")
-    db.connection.close()  # Sources that hang must not use up the portal's connections.
-    try:
-        with monitor.stopping_after(ANSWER_SECONDS), connect_database(endpoint, monitor) as source:
-            yield open_log(source, options)
-    except Stopped:
-        message = f"Connection {endpoint.name} did not answer within {ANSWER_SECONDS} seconds."
-        raise StepError("timeout", message) from None
-    except StepError as error:
-        raise StepError(error.code, scrub(error.message, [endpoint])) from None
-
-
-def _load_source(subscription: Subscription) -> Endpoint:
-    access = find_access(subscription.tenant_id or 0)
-    if subscription.tenant_id is None:
-        access = replace(access, networks=tuple(subscription.networks))
-    elif list(access.networks) != subscription.networks:
-        # A tenant that is being deleted loses its allowances, after its records have lost their tenant.
-        Subscription.objects.filter(pk=subscription.pk).exclude(tenant=None).update(networks=access.networks)
-    connection = Connection(tenant_id=0, sealed_secrets=subscription.sealed_secrets, **subscription.source)
-    return unseal(connection, access)

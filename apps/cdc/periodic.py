@@ -9,6 +9,7 @@ from apps.core import broker, periodic
 from apps.core.db.locks import database_now
 from apps.core.db.outages import contained
 from apps.core.time_budget import time_budget
+from apps.workflows.agents import list_remote_agents
 
 BUDGET_SECONDS = 0.2
 
@@ -24,7 +25,7 @@ def watch_slots() -> None:
         with contained(f"review subscription {subscription.pk}"):
             review(subscription)
     due = Subscription.objects.filter(check_at__lte=database_now()).order_by()
-    for agent in due.values_list("agent", flat=True).distinct():
+    for agent in due.exclude(agent__in=list_remote_agents()).values_list("agent", flat=True).distinct():
         queue = f"guard.{agent}"  # The recovery worker reads it, and runs no load.
         if broker.count_messages(queue) == 0:
             broker.send("apps.cdc.tasks.check_slots", queue, agent, 1)

@@ -12,7 +12,7 @@ from apps.connections import services
 from apps.connections.models import Allowance, Connection
 from apps.connections.web.forms import ConnectionForm, list_part_names, read_parts
 from apps.core.errors import Refused
-from apps.execution.worker.rpc_handlers import try_connection
+from apps.execution.worker.rpc_previews import try_connection
 from apps.permissions.models import Role
 from apps.tenants.admin import ServiceAdmin, act_in
 from apps.ui.requests import TenantRequest

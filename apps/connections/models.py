@@ -45,6 +45,8 @@ class Connection(models.Model):
     username = models.CharField(max_length=255, blank=True)
     path = models.CharField(max_length=1024, blank=True)
     options = models.JSONField(default=dict, blank=True)
+    # The one agent that can reach it, if any. Its host or folder is then as that agent's machine knows it.
+    agent = models.CharField(max_length=100, blank=True, default="")
     sealed_secrets = models.TextField(blank=True, editable=False)
     # A site admin or the command line gave this exact address, so it need not be public or allowed.
     is_trusted = models.BooleanField(default=False, editable=False)

@@ -8,14 +8,18 @@ from apps.nodes.models import Node
 
 
 class RpcRequest(models.Model):
-    """A request from a web process to a worker. The row is deleted once the reply has been read."""
+    """A `Call` for a worker or a remote agent. The row is deleted once its reply has been used."""
 
     tenant_id = models.BigIntegerField(default=0)
     connection = models.ForeignKey(Connection, models.CASCADE, related_name="+", null=True)
     unsaved = models.JSONField(default=dict)  # or the fields of a connection that is tried before it is added
     agent = models.CharField(max_length=100)
-    question = models.CharField(max_length=200)
+    question = models.CharField(max_length=200)  # the handler's name
     arguments = models.JSONField()
+    then = models.CharField(max_length=200, default="")  # as module:function
+    context = models.JSONField(default=dict)
+    is_awaited = models.BooleanField(default=True)  # by a page or a call, which reads `reply`
+    keep_until = models.DateTimeField(null=True)  # if set, it is offered again until it is answered
     asked_at = models.DateTimeField(auto_now_add=True)
     is_taken = models.BooleanField(default=False)
     reply = models.TextField(blank=True)  # JSON, as text: a value from a source may hold what jsonb refuses
@@ -28,6 +32,18 @@ class RpcRequest(models.Model):
 
     def __str__(self) -> str:
         return self.question
+
+
+class UnsettledClaim(models.Model):
+    """A node whose outcome was declared unknown. Its agent goes on asking the target, ever less often."""
+
+    node = models.OneToOneField(Node, models.CASCADE, primary_key=True, related_name="+")
+    agent = models.CharField(max_length=100)
+    attempts = models.PositiveIntegerField(default=0)
+    retry_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return f"Node {self.node_id}"
 
 
 class ProcessHeartbeat(models.Model):

@@ -24,7 +24,7 @@ from apps.execution.triggers.after.start import notice_new_data, recheck_inputs
 from apps.execution.triggers.schedule import find_seconds_to_next_slot, fire_schedules
 from apps.execution.worker import queue
 from apps.execution.worker.foreground import sweep_abandoned_runs
-from apps.execution.worker.recovery import sweep_leases
+from apps.execution.worker.recovery import sweep_leases, wake_for_unsettled_claims
 from apps.execution.worker.rpc import delete_stale_requests
 from apps.exports.worker import has_export_work
 from apps.nodes.models import Node
@@ -88,6 +88,7 @@ class Sweeper:
 
 SWEEPER = Sweeper()
 periodic.register(SWEEPER.recover_lost_work)
+periodic.register(wake_for_unsettled_claims)
 periodic.register(wake_forgotten_waiters)
 periodic.register(start_forgotten_followers)
 periodic.register(advance_all_backfills)

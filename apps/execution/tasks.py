@@ -9,6 +9,8 @@ from django.db import connection
 from apps.core.db import outages
 from apps.core.time_budget import time_budget
 from apps.engine.connection_pool import ConnectionPool
+from apps.execution.restores import watermarks
+from apps.execution.restores.strays import adopt_strays
 from apps.execution.worker import queue, shutdown, slots
 from apps.execution.worker.recovery import recover_lost_nodes
 from apps.execution.worker.rpc import answer_next_request, fail_requests_in_progress
@@ -68,8 +70,5 @@ def on_process_exit(**kwargs: object) -> None:
 
 @shared_task
 def refresh_watermarks(agent: str) -> None:
-    from apps.cdc.strays import adopt_strays  # These load the drivers.
-    from apps.execution.restores import watermarks
-
     for note in chain(adopt_strays(), watermarks.refresh_watermarks()):
         logger.warning(note)

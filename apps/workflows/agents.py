@@ -43,6 +43,10 @@ def explain_no_agent(tenant_id: int, name: str | None) -> str:
     return f"There is no agent `{name}` for this tenant; a site admin can add it. {suggest(name, usable)}"
 
 
+def list_remote_agents() -> QuerySet[Agent, str]:
+    return Agent.objects.filter(is_remote=True).values_list("name", flat=True)
+
+
 def require_agent(tenant_id: int, name: str | None) -> None:
     if reason := explain_no_agent(tenant_id, name):
         raise Refused(reason)

@@ -13,8 +13,9 @@ from apps.engine import ledger
 from apps.engine.connectors.mysql import session
 from apps.engine.connectors.postgresql import connect as connect_module
 from apps.engine.errors import StepError
+from apps.engine.worker import handlers
 from apps.execution.actions.stop import stop_run
-from apps.execution.worker import rpc, rpc_handlers
+from apps.execution.worker import rpc, rpc_previews
 from apps.execution.worker.recovery import recover_lost_nodes
 from apps.locks.models import Lock
 from apps.permissions.members import command_line_member
@@ -148,11 +149,11 @@ def test_a_silent_target_is_asked_once_before_the_others_are_settled(
 
 
 def test_trying_a_silent_connection_gives_up(acme, proxy, monkeypatch):
-    monkeypatch.setattr(rpc, "ANSWER_SECONDS", 0.2)
+    monkeypatch.setitem(handlers.HANDLERS, "describe", handlers.Handler(handlers.describe, 0.2))
     proxy.stall()
 
     with pytest.raises(rpc.Unanswered, match="shop did not answer within"):
-        rpc_handlers.try_connection(member=command_line_member(acme), connection=acme.connections.get())
+        rpc_previews.try_connection(member=command_line_member(acme), connection=acme.connections.get())
 
 
 @pytest.mark.parametrize("system", ["postgresql"])

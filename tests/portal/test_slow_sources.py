@@ -17,7 +17,7 @@ from apps.connections.models import Allowance
 from apps.engine.errors import StepError
 from apps.execution.actions.force_release import fingerprint_lock
 from apps.execution.models import RpcRequest
-from apps.execution.worker import queue, rpc, rpc_handlers
+from apps.execution.worker import queue, rpc
 from apps.execution.worker.rpc_threads import reserve_thread
 from apps.locks.models import Lock
 from apps.permissions.models import AuditEvent
@@ -171,8 +171,7 @@ def test_an_internal_error_ends_the_wait(manual_replies, editor, inbox, monkeypa
     waiting = press_test(client, editor.tenant.connections.get())
     monkeypatch.setattr("apps.engine.preview.check_connection", Mock(side_effect=KeyError))
 
-    with pytest.raises(KeyError):
-        rpc.answer_next_request("default")
+    rpc.answer_next_request("default")
 
     assert "had an internal error" in client.post(waiting.context["url"], follow=True).text
 
@@ -190,7 +189,7 @@ def test_a_slow_force_release_is_recorded_once_and_says_how_it_ended(
         return client.post(waiting.context["url"], form, follow=True).text
 
     with monkeypatch.context() as patch:
-        patch.setattr(rpc_handlers, "settle_late", Mock(side_effect=StepError("down", "The target is down.")))
+        patch.setattr("apps.engine.ledger.settle", Mock(side_effect=StepError("down", "The target is down.")))
         assert "The target is down." in release()
     assert "The release was forced." in release()
     assert not Lock.objects.exists()

@@ -14,12 +14,12 @@ from apps.alerts.models import Channel, Delivery, Incident, Watch
 from apps.connections.models import Connection
 from apps.core.db.locks import lock_tenant
 from apps.core.errors import Refused
+from apps.engine.worker import handlers
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.start import start_run
 from apps.execution.backfills.service import retry_backfill
 from apps.execution.triggers.schedule import find_seconds_to_next_slot, fire_schedules
-from apps.execution.worker import rpc_handlers
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import work_on
 from apps.execution.worker.rpc import ask
@@ -85,7 +85,7 @@ def test_nothing_starts_by_any_route(acme, prices, tenant_admin, site_admin, com
         lambda: start_run(member=stale, workflow=prices, scope="test"),
         lambda: restart_run(member=stale, run=failed),
         lambda: reset_workflow(member=stale, workflow=prices),
-        lambda: ask(member, Connection.objects.get(name="warehouse"), rpc_handlers.describe),
+        lambda: ask(member, Connection.objects.get(name="warehouse"), handlers.describe),
         lambda: send(member, make_event("job")),
         lambda: invite(member=member, email="ana@example.com", role="viewer"),
     ):

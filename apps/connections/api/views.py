@@ -18,7 +18,7 @@ from apps.connections.api.serializers import (
 )
 from apps.connections.models import Connection
 from apps.execution.worker import rpc_previews
-from apps.execution.worker.rpc_handlers import try_connection
+from apps.execution.worker.rpc_previews import try_connection
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.ui.api.base import InputSerializer, read

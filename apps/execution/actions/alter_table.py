@@ -6,8 +6,8 @@ from apps.core.errors import Invalid, Refused
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.placeholders import PLACEHOLDER, dump
 from apps.engine.definition.system_steps import dump_system_step
+from apps.engine.worker import handlers
 from apps.execution.actions.start import launch, reload_for
-from apps.execution.worker import rpc_handlers
 from apps.execution.worker.rpc import ask
 from apps.locks.models import Lock
 from apps.locks.services import digest_key
@@ -36,11 +36,7 @@ def alter_table(
     if connection is None:
         member.deny(f"using the connection {change.connection}")
     agent = workflow.agent
-    keys = (
-        []
-        if when_free
-        else ask(member, connection, rpc_handlers.find_locks, agent=agent, change=dump(change))
-    )
+    keys = [] if when_free else ask(member, connection, handlers.find_locks, agent=agent, change=change)
     with lock_tenant(member.tenant_id) as now:
         check_confirmation(confirmation, fingerprint_workflow(workflow))
         queue = Lock.objects.filter(key__in=map(digest_key, keys)).exclude(state=Lock.State.UNSETTLED)

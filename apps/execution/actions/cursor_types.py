@@ -11,11 +11,9 @@ from zoneinfo import ZoneInfo
 from apps.connections.models import Connection
 from apps.core.errors import Invalid, Refused
 from apps.engine.definition.copy import CopySpec
-from apps.engine.definition.placeholders import dump, fill, fill_spec
-from apps.engine.endpoints import Endpoint
-from apps.engine.errors import StepError, Stopped
-from apps.engine.job import Job
-from apps.engine.monitor import Monitor
+from apps.engine.definition.placeholders import fill, fill_spec
+from apps.engine.errors import StepError
+from apps.engine.worker import handlers
 from apps.execution.worker.rpc import ask
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -56,33 +54,17 @@ def ask_cursor_types(
     found, marked = list(known.values()), {stream.partition("[")[0] for stream in known}
     values = {name: one.default for name, one in definition.parameters.items()} | dict(parameters)
     variables = {**values, "params": values}
-    requests: dict[str, dict[str, Any]] = defaultdict(dict)
+    copies, bound = defaultdict[str, dict[str, CopySpec]](dict), {}
     for step in (step for step in steps if step not in marked):
         with suppress(StepError):  # It needs a value that only a run has.
             copy = fill_spec(definition.copies[step], variables)
-            bound = values | fill({"values": definition.steps_by_id[step].values}, variables)["values"]
-            requests[copy.source.connection][step] = {"copy": dump(copy), "parameters": bound}
-    for connection in Connection.objects.filter(tenant=workflow.tenant_id, name__in=requests):
-        answer = ask(member, connection, describe, agent=workflow.agent, steps=requests[connection.name])
-        found += [CursorType(_label(member, workflow, step), *answer[step]) for step in answer]
-    return found
-
-
-def describe(endpoint: Endpoint, monitor: Monitor, steps: dict[str, Any]) -> dict[str, tuple[str, bool]]:
-    """Return the scale of each step's cursor, and whether it has a time zone. This runs on a worker."""
-    from apps.engine.connectors import connect
-    from apps.engine.incremental.cursor import Cursor
-    from apps.engine.incremental.rows import open_rows
-
-    found = {}
-    for step, given in steps.items():
-        copy = CopySpec.model_validate(given["copy"])
-        assert copy.incremental and copy.incremental.column
-        job = Job({endpoint.name: endpoint}, monitor=monitor, parameters=given["parameters"])
-        with suppress(StepError, Stopped), connect(endpoint, monitor) as source:
-            monitor.check()
-            cursor = Cursor(open_rows(source, copy.source, job), copy.incremental.column, None, None)
-            found[step] = cursor.scale.name, cursor.is_zoned
+            bound[step] = values | fill({"values": definition.steps_by_id[step].values}, variables)["values"]
+            copies[copy.source.connection][step] = copy
+    for connection in Connection.objects.filter(tenant=workflow.tenant_id, name__in=copies):
+        own = copies[connection.name]
+        given: dict[str, Any] = {"copies": own, "parameters": {step: bound[step] for step in own}}
+        answer = ask(member, connection, handlers.describe_cursors, agent=workflow.agent, **given)
+        found += [CursorType(_label(member, workflow, one), **answer[one]) for one in own if one in answer]
     return found
 
 

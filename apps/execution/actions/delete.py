@@ -10,7 +10,7 @@ from apps.core.db.locks import lock_tenant
 from apps.core.db.prepared import prepared
 from apps.execution.actions.registry import RunAction, fingerprint_run
 from apps.execution.backfills.history import remember_days
-from apps.execution.models import TableLoad
+from apps.execution.models import TableLoad, UnsettledClaim
 from apps.execution.orchestration.advance import start_followers
 from apps.execution.orchestration.same_work import uses_date
 from apps.execution.outbox import publish_recount
@@ -100,7 +100,7 @@ def erase_runs(ids: Sequence[int]) -> None:
     parts = RejectPart.objects.filter(run__in=ids).exclude(file="").order_by()
     discard(parts.values_list("file", flat=True))
     discard(name_folder(tenant, run) for tenant, run in parts.values_list("run__tenant", "run").distinct())
-    for model in (LoopChunk, TableLoad):
+    for model in (LoopChunk, TableLoad, UnsettledClaim):
         model.objects.filter(node__run__in=ids).delete()
     # QuerySet.delete() would load every node of a long loop to look for its children.
     with connection.cursor() as cursor:

@@ -6,10 +6,10 @@ from functools import partial
 from apps.connections.models import Connection
 from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Refused
+from apps.engine.worker import handlers
 from apps.execution.orchestration.advance import error_boundary
-from apps.execution.worker import rpc_handlers
 from apps.execution.worker.queue import FOREGROUND
-from apps.execution.worker.recovery import take_back
+from apps.execution.worker.recovery import name_claim, record_settlement, take_back
 from apps.execution.worker.rpc import ask
 from apps.locks.models import Lock
 from apps.nodes.models import Node
@@ -67,4 +67,5 @@ def _recover_now(member: Member, node: Node, *, on_send: Callable[[], object]) -
             f"The connection {node.target_connection} is gone, so its ledger cannot be read. Add it again."
         )
     agent = DEFAULT_AGENT if node.agent == FOREGROUND else node.agent
-    ask(member, connection, rpc_handlers.settle, agent=agent, on_send=on_send, node=node.pk)
+    send = partial(ask, member, connection, agent=agent, on_send=on_send)
+    send(handlers.settle, claim=node.claim, then=record_settlement, context=name_claim(node))

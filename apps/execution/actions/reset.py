@@ -13,8 +13,7 @@ from apps.core.errors import Invalid, Refused
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.reset import ResetSpec, WatermarkSpec
 from apps.engine.definition.system_steps import dump_system_step
-from apps.engine.endpoints import Endpoint
-from apps.engine.monitor import Monitor
+from apps.engine.worker import handlers
 from apps.execution.actions.cursor_types import ask_cursor_types, check_values, guess_cursor_type
 from apps.execution.actions.start import explain_busy, launch, reload_for
 from apps.execution.worker.rpc import Unanswered, ask
@@ -191,19 +190,11 @@ def list_truncate_targets(*, member: Member, workflow: Workflow, table: str = ""
         scopes = _pick_scopes(workflow, name, tables)
         try:
             if not problem:
-                counts = count(connections[name], count_rows, tables=list(tables), scopes=scopes)
+                counts = count(connections[name], handlers.count_rows, tables=list(tables), scopes=scopes)
         except Unanswered as error:
             problem = str(error)
         found += [TruncateTarget(name, one, counts.get(one), problem, scopes.get(one, ())) for one in tables]
     return found
-
-
-def count_rows(
-    endpoint: Endpoint, monitor: Monitor, tables: list[str], scopes: dict[str, Scopes]
-) -> dict[str, int | None]:
-    from apps.engine.steps import reset
-
-    return reset.count_rows(endpoint, tables, monitor, scopes)
 
 
 def list_repeats(workflow: Workflow, *, truncate: bool, table: str = "") -> list[str]:

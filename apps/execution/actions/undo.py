@@ -13,16 +13,16 @@ from apps.core.db.locks import lock_tenant
 from apps.core.errors import Refused
 from apps.engine.columns import fold_name
 from apps.engine.definition.kinds import list_read_only_kinds
-from apps.engine.definition.placeholders import dump, fill
+from apps.engine.definition.placeholders import fill
 from apps.engine.definition.system_steps import dump_system_step
 from apps.engine.definition.undo import SYSTEMS, UndoSpec
 from apps.engine.errors import StepError
+from apps.engine.worker import handlers
 from apps.execution.actions.registry import RunAction, fingerprint_run
 from apps.execution.actions.start import LOADING_SCOPES, explain_busy, launch, name_run, reload_for
 from apps.execution.actions.verify import verify_after
 from apps.execution.models import TableLoad
 from apps.execution.orchestration.variables import gather_variables
-from apps.execution.worker import rpc_handlers
 from apps.execution.worker.rpc import Unanswered, ask
 from apps.nodes.models import CHANGED_ROWS, Kind, Node
 from apps.permissions import audit
@@ -132,11 +132,11 @@ def preview_undo(*, member: Member, run: Run) -> Preview:
     for spec in specs:
         connection = Connection.objects.get(tenant=run.tenant_id, name=spec.connection)
         try:
-            answer = ask(member, connection, rpc_handlers.preview_undo, agent=agent, spec=dump(spec))
+            answer = ask(member, connection, handlers.preview_undo, agent=agent, spec=spec)
         except Unanswered as error:
             preview.warnings.append(f"The rows in {spec.connection} could not be counted. {error}")
             continue
-        if "refusal" in answer:
+        if answer["refusal"]:
             return Preview(answer["refusal"])
         preview.tables += [{"connection": spec.connection, **table} for table in answer["tables"]]
     return preview

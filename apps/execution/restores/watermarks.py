@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from apps.connections.endpoints import load_endpoints
-from apps.core.db.locks import (
-    lock_tenant,
-)
-from apps.engine.connectors import connect
+from apps.cdc.review import digest
+from apps.connections.calls import Call
+from apps.connections.models import Connection
+from apps.core.db.locks import lock_tenant
 from apps.engine.errors import StepError
 from apps.engine.job import Mark
-from apps.engine.ledger import Ledger
+from apps.engine.worker import handlers
+from apps.engine.worker.answers import Watermark
+from apps.engine.worker.requests import MALFORMED, Reply, read_answer
+from apps.execution.restores.lookups import look_up
 from apps.workflows.models import Workflow
 from apps.workflows.streams import filter_watermarks, name_in_ledger
 from apps.workflows.validity import get_valid_definition
@@ -19,48 +21,67 @@ from apps.workflows.watermarks import store_watermarks
 
 
 def refresh_watermarks() -> Iterator[str]:
-    """Refresh every watermark, and yield a message for each target that could not be read.
+    """Refresh every watermark, and yield a message for each target that could not be read yet.
 
     No load reads the copy, but people do, and so does the check on a step's rename.
     """
-    readers: defaultdict[tuple[int, str], list[tuple[Workflow, str]]] = defaultdict(list)
+    readers: defaultdict[tuple[int, str, str], list[tuple[Workflow, str]]] = defaultdict(list)
     for workflow in Workflow.objects.select_related("version", "tenant"):
         if definition := get_valid_definition(workflow):
             for step in definition.steps_with_watermarks:
-                readers[workflow.tenant_id, definition.loads[step].target.connection].append((workflow, step))
-    for (tenant_id, name), steps in readers.items():
-        try:
-            with connect(load_endpoints(tenant_id, [name])[name]) as target:
-                target.set_read_only()
-                ledger = target.open_ledger()
-                for workflow, step in steps:
-                    _refresh_step(ledger, workflow, step)
-        except StepError as error:
-            yield (
-                f"{steps[0][0].tenant.slug}/{name} could not be read ({error.code}). Its loads go on from "
-                "the right place, but the portal shows older watermarks until they do."
-            )
+                name = definition.loads[step].target.connection
+                readers[workflow.tenant_id, name, workflow.agent].append((workflow, step))
+    for (tenant_id, name, agent), steps in readers.items():
+        place = f"{steps[0][0].tenant.slug}/{name}"
+        if (connection := Connection.objects.filter(tenant=tenant_id, name=name).first()) is None:
+            yield _explain_unread(place, "connection_missing")
+            continue
+        context = {
+            "place": place,
+            "steps": [[one.pk, step, _digest_copies(one, step)] for one, step in steps],
+        }
+        streams = [_name_stream(workflow, step) for workflow, step in steps]
+        call = Call(connection, handlers.read_watermarks, {"steps": streams}, context=context)
+        yield from look_up(call, agent, store_refreshed, "watermarks")
 
 
-def _refresh_step(ledger: Ledger, workflow: Workflow, step: str) -> None:
-    copies = filter_watermarks(workflow, step).values_list("pk", "value", "moved_at")
-    before, marks = list(copies.all()), list(_read_marks(ledger, workflow, step))
+def store_refreshed(reply: Reply, place: str, steps: list[list[Any]]) -> Iterator[str]:
+    try:
+        found = read_answer(handlers.read_watermarks, reply)
+        if len(found) != len(steps):
+            raise StepError("malformed_answer", MALFORMED)
+    except StepError as error:
+        yield _explain_unread(place, error.code)
+        return
+    for (pk, step, before), marks in zip(steps, found, strict=True):
+        if workflow := Workflow.objects.select_related("version").filter(pk=pk).first():
+            _refresh_step(workflow, step, before, marks)
+
+
+def _refresh_step(workflow: Workflow, step: str, before: str, found: list[Watermark]) -> None:
+    stream = _name_stream(workflow, step)
+    own = [one for one in found if one["stream"].partition("[")[0] == stream]
+    marks = [Mark(one["stream"], one["target"], 0, one["column"], None, one["value"]) for one in own]
     with lock_tenant(workflow.tenant_id) as now:
-        if list(copies.all()) != before:
-            return  # A load has just reported newer ones.
+        if _digest_copies(workflow, step) != before:
+            return  # A load has reported newer ones.
+        copies = list(filter_watermarks(workflow, step).values_list("pk", "value", "moved_at"))
         store_watermarks(workflow, marks, now)
-        for pk, value, moved_at in before:
+        for pk, value, moved_at in copies:
             workflow.watermarks.filter(pk=pk, value=value).update(moved_at=moved_at)
 
 
-def _read_marks(ledger: Ledger, workflow: Workflow, step: str) -> Iterator[Mark]:
-    start = workflow.stream_prefix + name_in_ledger(workflow.version, step)
-    states: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
-    for name in ledger.list_streams(start):
-        if name.removeprefix(start).startswith((" > ", "[")) and (latest := ledger.read_latest(name)):
-            state = latest.state or {}
-            states[state.get("step") or name.rpartition(" > ")[0]].append(state)
-    for stream, found in states.items():
-        # A step that has changed its target has left a stream behind.
-        state = max(found, key=lambda one: one.get("epoch", 0))
-        yield Mark(stream, state.get("target", ""), 0, state.get("column", ""), None, state.get("watermark"))
+def _name_stream(workflow: Workflow, step: str) -> str:
+    return workflow.stream_prefix + name_in_ledger(workflow.version, step)
+
+
+def _digest_copies(workflow: Workflow, step: str) -> str:
+    copies = filter_watermarks(workflow, step).order_by("pk").values_list("pk", "value", "moved_at")
+    return digest(workflow.version_id, [(pk, value, moved_at.timestamp()) for pk, value, moved_at in copies])
+
+
+def _explain_unread(place: str, code: str) -> str:
+    return (
+        f"{place} could not be read ({code}). Its loads go on from the right place, but the portal shows "
+        "older watermarks until they do."
+    )

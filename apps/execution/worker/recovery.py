@@ -4,16 +4,21 @@ To settle a claim is to ask the target's ledger whether it committed and, if not
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
+from typing import Any
 from uuid import UUID
 
 from django.conf import settings
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+from django.utils import timezone
 
-from apps.connections.endpoints import load_endpoints
+from apps.connections.calls import Call, answer_call
+from apps.connections.models import Connection
+from apps.core import broker
 from apps.core.db.locks import (
     BRIEF_SECONDS,
     QUEUE_SECONDS,
@@ -22,9 +27,12 @@ from apps.core.db.locks import (
     lock_run,
 )
 from apps.core.db.outages import contained
-from apps.engine.endpoints import Endpoint, scrub
+from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
-from apps.engine.job import Table
+from apps.engine.job import Settlement, Table
+from apps.engine.worker import handlers
+from apps.engine.worker.requests import Reply, read_answer
+from apps.execution.models import UnsettledClaim
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
 from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.orchestration.lock_waiters import wake_waiters
@@ -36,14 +44,16 @@ from apps.nodes.logs import log
 from apps.nodes.models import Node, RejectPart
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, Status
+from apps.tenants.models import Tenant
+from apps.workflows.agents import list_remote_agents
 from apps.workflows.models import DEFAULT_AGENT
 from apps.workflows.validity import get_valid_definition
 
-if TYPE_CHECKING:
-    from apps.engine.job import Settlement
-
 MAX_LOSSES = 3  # a step that kills its worker must not go on doing so
 TIMEOUT_IN_LEASES = 3  # how long recovery may fail before the outcome is declared unknown
+# Between later tries. They grow rare, so that a wrong password is not tried often enough to lock an account.
+MAX_PAUSE_SECONDS = 6 * 3600
+FENCE_WAIT = timedelta(minutes=2)  # how long a tenant's deletion waits for another agent
 
 logger = logging.getLogger(__name__)
 
@@ -97,26 +107,77 @@ def hand_to_recovery(node: Node, now: datetime, reason: str, *, code: str = "wor
 
 
 def recover_lost_nodes(agent: str) -> None:
-    agents = [agent, queue.FOREGROUND] if agent == DEFAULT_AGENT else [agent]
-    lost = Node.objects.filter(lease_until__isnull=False, lost_at__isnull=False)
+    """Settle, in this process, the agent's claims that are due."""
     # A target that hangs is asked once, and after the others, so that it holds up no other tenant.
     silent: set[tuple[int, str | None]] = set()
-    for waiting in list(lost.filter(agent__in=agents).order_by("lease_until")):
-        pk, target = waiting.pk, _find_target(waiting)
-        if target is None or target in silent:
-            continue
-        now, own = database_now(), lost.filter(pk=pk)
-        if not own.filter(lease_until__lte=now).update(lease_until=lease_from(now)):
-            continue
-        if (settlement := _ask_target(waiting)) is None:
-            silent.add(target)
-        else:
-            with suppress(Busy), lock_run(waiting.tenant_id, waiting.run_id, wait=QUEUE_SECONDS) as now:
-                if fresh := own.select_related("run").lock().first():
-                    with error_boundary(fresh.run_id, now):
-                        _conclude(fresh, settlement, now)
-                continue
-        own.update(lease_until=database_now() + timedelta(seconds=settings.TOWPATH_TICK_SECONDS))
+    for call in take_settlements(agent, silent):
+        reply = answer_call(call)
+        if reply.error:
+            silent.add((call.connection.tenant_id, call.connection.name))
+        with contained(f"settle node {call.context['node']}"):
+            call.conclude(reply)
+
+
+def find_lost(agent: str, now: datetime | Now) -> QuerySet[Node]:
+    """Return the agent's lost nodes that nobody is settling."""
+    agents = [agent, queue.FOREGROUND] if agent == DEFAULT_AGENT else [agent]
+    return Node.objects.filter(lease_until__lte=now, lost_at__isnull=False, agent__in=agents)
+
+
+def find_due_claims(agent: str, now: datetime | Now) -> QuerySet[UnsettledClaim]:
+    return UnsettledClaim.objects.filter(agent=agent, retry_at__lte=now)
+
+
+def take_settlements(agent: str, busy: Container[tuple[int, str | None]]) -> Iterator[Call]:
+    """Take the agent's due claims one by one, except those of the `busy` tenants and connections."""
+    for node in list(find_lost(agent, database_now()).order_by("lease_until")):
+        if (target := _find_target(node)) and target not in busy:
+            now = database_now()
+            is_taken = find_lost(agent, now).filter(pk=node.pk).update(lease_until=lease_from(now))
+            if is_taken and (call := _plan_settlement(node, agent)):
+                yield call
+    for claim in list(find_due_claims(agent, database_now()).select_related("node").order_by("retry_at")):
+        if (target := _find_target(claim.node)) not in busy:
+            now, pause = database_now(), settings.TOWPATH_LEASE_SECONDS * 2 ** min(claim.attempts, 20)
+            own = find_due_claims(agent, now).filter(pk=claim.pk)
+            retry_at = now + timedelta(seconds=min(pause, MAX_PAUSE_SECONDS))
+            is_taken = own.update(attempts=claim.attempts + 1, retry_at=retry_at)
+            if is_taken and target and (call := _plan_settlement(claim.node, agent)):
+                yield call
+
+
+def name_claim(node: Node) -> dict[str, Any]:
+    """Return the context for `record_settlement`."""
+    return {"node": node.pk, "claim": str(node.claim)}
+
+
+def record_settlement(reply: Reply, node: int, claim: str) -> None:
+    """Conclude a lost node, or one whose outcome was declared unknown, by what its target has said."""
+    own = Node.objects.filter(pk=node, claim=claim)
+    lost = own.filter(lease_until__isnull=False, lost_at__isnull=False)
+    if (found := own.first()) is None:
+        return
+    try:
+        settlement = read_answer(handlers.settle, reply)
+        with lock_run(found.tenant_id, found.run_id, wait=QUEUE_SECONDS) as now:
+            if fresh := lost.select_related("run").lock().first():
+                with error_boundary(fresh.run_id, now):
+                    _conclude(fresh, settlement, now)
+            elif own.filter(lease_until=None).exists():
+                _conclude_late(found, settlement, now)
+        return
+    except StepError as error:
+        logger.warning("Node %s cannot be settled yet: %r", node, error.message)
+    except Busy:
+        pass
+    lost.update(lease_until=database_now() + timedelta(seconds=settings.TOWPATH_TICK_SECONDS))
+
+
+def wake_for_unsettled_claims() -> None:
+    due = UnsettledClaim.objects.filter(retry_at__lte=timezone.now()).exclude(agent__in=list_remote_agents())
+    for agent in due.values_list("agent", flat=True).distinct():
+        if broker.count_messages(f"settle.{agent}") == 0:
+            queue.wake_for_recovery(agent)
 
 
 def settle_earlier_claims(
@@ -149,41 +210,76 @@ def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> Non
     """Replace "outcome unknown" by what really happened. Only its own ledger can say it wrote nothing."""
     settlement = _settle(target, node.claim)
     with lock_run(node.tenant_id, node.run_id) as now:
-        if not (keys := release_locks(node)):
-            return
-        wake_waiters(keys)
-        if settlement.outcome != "done" and not (settlement.outcome == "fenced" and is_its_own):
-            return
-        node = Node.objects.select_related("run").get(pk=node.pk)
-        log(node.run_id, node, "The target has now said what this step did.", logging.WARNING)
-        if settlement.outcome == "done":
-            message = "The step's worker was lost, but the step had committed. Restart goes on after it."
-            end_node(node, succeed(settlement.counts, settlement.warnings, settlement.result), now)
-            with error_boundary(node.run_id, now):
-                _go_on_after(node, now)
-        else:
-            message = "The step's worker was lost. It wrote nothing, so it is safe to run again."
-            end_node(node, Outcome(Status.ERROR, node.counts, error_code="worker_lost", error=message), now)
-        for above in (Run.objects.filter(pk=node.run_id), Node.objects.filter(pk__in=node.ancestors)):
-            above.filter(error_step=node.path, error_code=OUTCOME_UNKNOWN).update(
-                error_code="worker_lost", error=message
-            )
+        _conclude_late(node, settlement, now, is_its_own=is_its_own)
 
 
-def fence_unsettled_claims(tenant_id: int, *, may_connect: bool) -> bool:
+def _conclude_late(node: Node, settlement: Settlement, now: datetime, *, is_its_own: bool = True) -> None:
+    keys, (was_awaited, _) = release_locks(node), UnsettledClaim.objects.filter(node=node).delete()
+    if not (keys or was_awaited):
+        return
+    wake_waiters(keys)
+    if settlement.outcome != "done" and not (settlement.outcome == "fenced" and is_its_own):
+        return
+    node = Node.objects.select_related("run").get(pk=node.pk)
+    log(node.run_id, node, "The target has now said what this step did.", logging.WARNING)
+    if settlement.outcome == "done":
+        message = "The step's worker was lost, but the step had committed. Restart goes on after it."
+        end_node(node, succeed(settlement.counts, settlement.warnings, settlement.result), now)
+        with error_boundary(node.run_id, now):
+            _go_on_after(node, now)
+    else:
+        message = "The step's worker was lost. It wrote nothing, so it is safe to run again."
+        end_node(node, Outcome(Status.ERROR, node.counts, error_code="worker_lost", error=message), now)
+    if not node.is_current:
+        return
+    for above in (Run.objects.filter(pk=node.run_id), Node.objects.filter(pk__in=node.ancestors)):
+        above.filter(error_step=node.path, error_code=OUTCOME_UNKNOWN).update(
+            error_code="worker_lost", error=message
+        )
+
+
+def fence_unsettled_claims(tenant: Tenant, *, may_connect: bool) -> bool:
     """Try once to fence a tenant's claims of unknown outcome, and drop their markers. Return if none is left.
 
     Once the tenant is deleted, the next holder of such a table, who may be another tenant, cannot do it.
     """
-    markers = Lock.objects.filter(state=Lock.State.UNSETTLED, node__tenant=tenant_id)
+    assert tenant.deleting_since
+    markers, is_done = Lock.objects.filter(state=Lock.State.UNSETTLED, node__tenant=tenant), True
     for node in Node.objects.filter(pk__in=markers.values("node")):
         if not may_connect:
             return False
-        # Only another agent's own workers can reach its targets.
-        if node.agent in (DEFAULT_AGENT, queue.FOREGROUND) and _find_target(node):
-            _ask_target(node)
+        agent, now = _choose_agent(node), database_now()
+        if _find_target(node) and agent == DEFAULT_AGENT:
+            if call := _plan_settlement(node, agent):
+                answer_call(call)
+        elif _find_target(node) and now < tenant.deleting_since + FENCE_WAIT:
+            # Only that agent can reach its targets, and it drops the markers itself.
+            UnsettledClaim.objects.update_or_create({"agent": agent, "retry_at": now}, node=node)
+            is_done = False
+            continue
         release_locks(node)
-    return True
+    return is_done
+
+
+def _choose_agent(node: Node) -> str:
+    """Return the agent that can reach a node's target. The connection may have moved since the node ran."""
+    connection = _find_connection(node) if _find_target(node) else None
+    own = DEFAULT_AGENT if node.agent == queue.FOREGROUND else node.agent
+    return (connection and connection.agent) or own
+
+
+def _find_connection(node: Node) -> Connection | None:
+    return Connection.objects.filter(tenant=node.tenant_id, name=node.target_connection).first()
+
+
+def _plan_settlement(node: Node, agent: str) -> Call | None:
+    if (connection := _find_connection(node)) is None:
+        logger.warning("Node %s cannot be settled yet: its connection is gone.", node.pk)
+    elif connection.agent in ("", agent):
+        return Call(connection, handlers.settle, {"claim": node.claim}, record_settlement, name_claim(node))
+    else:
+        UnsettledClaim.objects.filter(node=node).update(agent=connection.agent, retry_at=database_now())
+    return None
 
 
 def _find_target(node: Node) -> tuple[int, str | None] | None:
@@ -201,27 +297,14 @@ def _go_on_after(node: Node, now: datetime) -> None:
         advance(run, now, [scope])
 
 
-def _ask_target(node: Node) -> "Settlement | None":
-    name = node.target_connection
-    assert name is not None
-    endpoints: dict[str, Endpoint] = {}
-    with contained(f"settle node {node.pk}"):
-        try:
-            endpoints = load_endpoints(node.tenant_id, [name])
-            return _settle(endpoints[name], node.claim)
-        except StepError as error:
-            logger.warning("Node %s cannot be settled yet: %s", node.pk, scrub(error.message, endpoints))
-    return None
-
-
-def _settle(target: Endpoint, claim: UUID | None) -> "Settlement":
+def _settle(target: Endpoint, claim: UUID | None) -> Settlement:
     from apps.engine import ledger  # it loads the drivers, which the scheduler and the web server do without
 
     assert claim is not None
     return ledger.settle(target, claim)
 
 
-def _conclude(node: Node, settlement: "Settlement", now: datetime) -> None:
+def _conclude(node: Node, settlement: Settlement, now: datetime) -> None:
     if settlement.outcome == "done":
         log(node.run_id, node, "The step had committed.")
         finish_node(node, succeed(settlement.counts, settlement.warnings, settlement.result), now)
@@ -254,6 +337,8 @@ def _end_harmlessly(node: Node, now: datetime) -> None:
 def _end_unknown(node: Node, now: datetime, why: str, *, unsettled: bool = False) -> None:
     error = f"{node.error} {why} Its outcome is unknown, so look at the target before you run it again."
     counts = count_rolled_back(node.counts)
+    if unsettled:
+        UnsettledClaim.objects.update_or_create({"agent": _choose_agent(node), "retry_at": now}, node=node)
     finish_node(
         node, Outcome(Status.ERROR, counts, error_code=OUTCOME_UNKNOWN, error=error, unsettled=unsettled), now
     )

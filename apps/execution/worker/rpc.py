@@ -1,4 +1,4 @@
-"""Short calls to a tenant's system, such as a preview. Only workers can reach it, so they make the call.
+"""Short calls to a tenant's system, such as a preview. Only its agent can reach it, so that makes the call.
 
 An API call waits for the reply. A page waits only briefly, and then raises `Pending`. The browser polls and
 sends its request again, and this time `ask` finds the stored reply.
@@ -7,34 +7,38 @@ sends its request again, and this time `ask` finds the stored reply.
 import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
+from django.db.models import Q
 from django.utils import timezone
 
-from apps.connections.endpoints import find_access, unseal
+from apps.connections.calls import Call, answer_call
 from apps.connections.models import Connection
 from apps.connections.services import ADDRESS_FIELDS
 from apps.core.db import outages
 from apps.core.errors import Refused
-from apps.engine.endpoints import Endpoint, scrub
-from apps.engine.errors import StepError, Stopped
-from apps.engine.monitor import Monitor
+from apps.engine.errors import StepError
+from apps.engine.worker.handlers import ANSWER_SECONDS, HANDLERS
+from apps.engine.worker.requests import Reply, dump_arguments, load_arguments, read_answer
 from apps.execution.models import RpcRequest
 from apps.execution.worker import queue
 from apps.execution.worker.rpc_threads import reserve_thread
 from apps.permissions.models import Channel, Member
+from apps.workflows.agents import is_remote
 from apps.workflows.models import DEFAULT_AGENT
 
 PICK_UP_SECONDS = 5
-ANSWER_SECONDS = 15
 POLL_SECONDS = 0.03
 MAX_OPEN_REQUESTS = 12  # for each tenant, since every request occupies a thread of a worker
-UNSAVED_FIELDS = ("tenant_id", "name", "sealed_secrets", "is_trusted", *ADDRESS_FIELDS)
+UNSAVED_FIELDS = ("tenant_id", "name", "sealed_secrets", "is_trusted", "agent", *ADDRESS_FIELDS)
+STALE_AFTER = timedelta(minutes=5)
+
+T = TypeVar("T")
 
 
 class Unanswered(Refused):
@@ -65,14 +69,16 @@ _in_progress: set[int] = set()  # the ids of the requests that this worker proce
 def ask(
     member: Member,
     connection: Connection,
-    handler: Callable[..., Any],
+    handler: Callable[..., T],
     *,
     agent: str = DEFAULT_AGENT,
     on_send: Callable[[], object] = lambda: None,
     fingerprint: str = "",
+    then: Callable[..., None] | None = None,
+    context: Mapping[str, Any] | None = None,
     **arguments: Any,
-) -> Any:
-    """Have a worker call `handler(endpoint, monitor, **arguments)`. Arguments and result must fit in JSON.
+) -> T:
+    """Have the connection's agent, or else `agent`, call a handler. `then` and `context` are as in `Call`.
 
     The caller checks the permission, and is outside any transaction. A page may be run several times up to
     this call, so anything that must happen only once before it belongs in `on_send`. An earlier reply is
@@ -80,34 +86,79 @@ def ask(
     """
     if reason := member.tenant.explain_inactive():
         raise Unanswered(reason)
-    name = f"{handler.__module__}:{handler.__name__}"
-    request = RpcRequest(tenant_id=connection.tenant_id, agent=agent, question=name, arguments=arguments)
-    if connection.pk:
-        request.connection = connection
-    else:
-        request.unsaved = {field: getattr(connection, field) for field in UNSAVED_FIELDS}
+    request = draft_row(Call(connection, handler, arguments, then, context or {}), agent)
     if page := current_page.get():
         request.page_token, request.digest = page.token, _digest(request, fingerprint)
         page.has_requests = True
         request = RpcRequest.objects.filter(page_token=page.token, digest=request.digest).first() or request
     if not request.pk:
         on_send()
-    reply = json.loads(_answer(request) if member.channel == Channel.COMMAND else _send(request))
-    if "error" in reply:
-        raise Unanswered(reply["error"])
-    return reply["answer"]
+    is_here = member.channel == Channel.COMMAND and not is_remote(request.agent)
+    try:
+        return read_answer(handler, Reply(**json.loads(_answer(request) if is_here else _send(request))))
+    except StepError as error:
+        raise Unanswered(error.message) from None
 
 
-def tell(connection: Connection, handler: Callable[..., None], *, agent: str, **arguments: Any) -> None:
-    """Like `ask`, but wait for no reply. The handler stores what it finds, and may never be called."""
-    RpcRequest.objects.create(
+def tell(call: Call, *, agent: str, keep: timedelta | None = None) -> None:
+    """Like `ask`, but wait for no reply. It may never come, unless the agent returns while it is kept."""
+    request = draft_row(call, agent)
+    request.is_awaited, request.keep_until = False, timezone.now() + keep if keep else None
+    request.save()
+    outages.after_commit(lambda: queue.wake_for_request(request.agent))
+
+
+def draft_row(call: Call, agent: str) -> RpcRequest:
+    connection = call.connection
+    request = RpcRequest(
         tenant_id=connection.tenant_id,
-        connection=connection,
-        agent=agent,
-        question=f"{handler.__module__}:{handler.__name__}",
-        arguments=arguments,
+        agent=connection.agent or agent,
+        question=call.handler.__name__,
+        arguments=dump_arguments(call.handler, call.arguments),
+        then=f"{call.then.__module__}:{call.then.__name__}" if call.then else "",
+        context=call.context,
     )
-    outages.after_commit(lambda: queue.wake_for_request(agent))
+    if connection.pk:
+        request.connection = connection
+    else:
+        request.unsaved = {field: getattr(connection, field) for field in UNSAVED_FIELDS}
+    return request
+
+
+def read_call(request: RpcRequest) -> Call:
+    handler = HANDLERS[request.question].function
+    return Call(
+        request.connection or Connection(**request.unsaved),
+        handler,
+        load_arguments(handler, request.arguments),
+        resolve_name(request.then) if request.then else None,
+        request.context,
+    )
+
+
+def conclude(request: RpcRequest, reply: Reply) -> str:
+    """Act on a reply, and return it as it is stored."""
+    if request.then and (following := resolve_name(request.then)(reply, **request.context)):
+        tell(following, agent=request.agent)
+    return json.dumps(asdict(reply))
+
+
+def store_reply(request: RpcRequest, reply: str) -> None:
+    row = RpcRequest.objects.filter(pk=request.pk)
+    if request.is_awaited:
+        row.update(reply=reply)
+    else:
+        row.delete()
+
+
+def take_row(agent: str) -> RpcRequest | None:
+    """Take one of the agent's requests. Those that someone waits for come first."""
+    waiting = RpcRequest.objects.filter(agent=agent, is_taken=False).select_related("connection")
+    # The newest comes first, or an abandoned request whose wake-up was lost would use up another's.
+    while request := waiting.order_by("is_awaited", "pk").last():
+        if waiting.filter(pk=request.pk).update(is_taken=True):
+            return request
+    return None
 
 
 def is_repeat() -> bool:
@@ -120,7 +171,11 @@ def check_reply(request: RpcRequest) -> bool:
     request.refresh_from_db(fields=["is_taken", "reply"])
     allowed = timedelta(seconds=PICK_UP_SECONDS + request.is_taken * ANSWER_SECONDS)
     if not request.reply and timezone.now() - request.asked_at >= allowed:
-        error = f"No worker of the agent {request.agent} answered. Check that one is running."
+        error = (
+            f"The agent {request.agent} did not answer. Check that it is running and can reach the portal."
+            if is_remote(request.agent)
+            else f"No worker of the agent {request.agent} answered. Check that one is running."
+        )
         request.is_taken, request.reply = True, json.dumps({"error": error})
         RpcRequest.objects.filter(pk=request.pk, reply="").update(is_taken=True, reply=request.reply)
     return bool(request.reply)
@@ -128,18 +183,14 @@ def check_reply(request: RpcRequest) -> bool:
 
 def answer_next_request(agent: str) -> None:
     """Take a request of the agent, call its handler and store the reply."""
-    waiting = RpcRequest.objects.filter(agent=agent, is_taken=False).select_related("connection")
-    # The newest comes first, or an abandoned request whose wake-up was lost would use up another's.
-    while request := waiting.order_by("pk").last():
-        if waiting.filter(pk=request.pk).update(is_taken=True):
-            _in_progress.add(request.pk)
-            reply = json.dumps({"error": "The worker had an internal error, and its log says why."})
-            try:
-                reply = _answer(request)
-            finally:
-                _in_progress.remove(request.pk)
-                RpcRequest.objects.filter(pk=request.pk).update(reply=reply)
-            return
+    if request := take_row(agent):
+        _in_progress.add(request.pk)
+        reply = json.dumps({"error": "The worker had an internal error, and its log says why."})
+        try:
+            reply = _answer(request)
+        finally:
+            _in_progress.remove(request.pk)
+            store_reply(request, reply)
 
 
 def fail_requests_in_progress() -> None:
@@ -150,16 +201,21 @@ def fail_requests_in_progress() -> None:
 
 
 def delete_stale_requests() -> None:
-    """Delete the requests whose caller has died or has left the page."""
-    stale = RpcRequest.objects.filter(asked_at__lt=timezone.now() - timedelta(minutes=5))
+    """Delete the requests whose caller has died or has left the page, and offer the kept ones again."""
+    now = timezone.now()
+    stale = RpcRequest.objects.filter(asked_at__lt=now - STALE_AFTER)
     if stale.exists():
-        stale.delete()
+        stale.filter(Q(keep_until=None) | Q(keep_until__lt=now)).delete()
+        agents = list(stale.values_list("agent", flat=True))
+        stale.update(asked_at=now, is_taken=False, reply="")
+        for agent in agents:
+            queue.wake_for_request(agent)
 
 
 def _digest(request: RpcRequest, fingerprint: str) -> str:
     # Secrets are left out, since they are encrypted differently each time.
     unsaved = {**request.unsaved, "sealed_secrets": None}
-    call = [request.connection_id, unsaved, request.question, request.arguments, fingerprint]
+    call = [request.connection_id, unsaved, request.question, request.arguments, request.agent, fingerprint]
     return hashlib.sha256(json.dumps(call).encode()).hexdigest()
 
 
@@ -184,7 +240,9 @@ def _send(request: RpcRequest) -> str:
 
 def _enqueue(request: RpcRequest) -> None:
     since = timezone.now() - timedelta(seconds=PICK_UP_SECONDS + ANSWER_SECONDS)
-    unanswered = RpcRequest.objects.filter(tenant_id=request.tenant_id, reply="", asked_at__gt=since)
+    unanswered = RpcRequest.objects.filter(
+        tenant_id=request.tenant_id, is_awaited=True, reply="", asked_at__gt=since
+    )
     # Requests that arrive at the same instant may all pass, but each of them needs a web thread.
     if unanswered.count() >= MAX_OPEN_REQUESTS:
         if not request.page_token:
@@ -198,15 +256,4 @@ def _enqueue(request: RpcRequest) -> None:
 
 
 def _answer(request: RpcRequest) -> str:
-    connection = request.connection or Connection(**request.unsaved)
-    name, monitor = connection.name, Monitor()
-    endpoints: dict[str, Endpoint] = {}
-    try:
-        endpoints = {name: unseal(connection, find_access(connection.tenant_id))}
-        with monitor.stopping_after(ANSWER_SECONDS):
-            answer = resolve_name(request.question)(endpoints[name], monitor, **request.arguments)
-        return json.dumps({"answer": answer})
-    except Stopped:
-        return json.dumps({"error": f"Connection {name} did not answer within {ANSWER_SECONDS} seconds."})
-    except StepError as error:
-        return json.dumps({"error": scrub(error.message, endpoints)})
+    return conclude(request, answer_call(read_call(request)))

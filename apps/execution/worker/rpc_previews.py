@@ -1,9 +1,8 @@
-"""Previews of a connection's tables and files. A worker makes them, and only it imports the engine."""
+"""Previews of a connection's tables and files. Its agent makes them, and only that imports the drivers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -12,13 +11,19 @@ from apps.connections.services import Parts, draft_connection
 from apps.core.errors import Invalid
 from apps.core.validation import explain_first
 from apps.engine.definition.copy import SourceSpec
-from apps.engine.endpoints import Endpoint
-from apps.engine.monitor import Monitor
+from apps.engine.worker import handlers
 from apps.execution.worker.rpc import ask
-from apps.execution.worker.rpc_handlers import describe
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
+
+T = TypeVar("T")
+
+
+def try_connection(*, member: Member, connection: Connection) -> dict[str, Any]:
+    """Have a worker connect. Return the server's description as `answer`, and what its `log` lacks."""
+    member.require(Action.EDIT, connection)
+    return dict(ask(member, connection, handlers.describe))
 
 
 def try_address(
@@ -27,27 +32,29 @@ def try_address(
     """Test a connection before it is added."""
     connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
     record = partial(audit.record, member, "connection.test", name, url=connection.display_url)
-    return dict(ask(member, connection, describe, on_send=record))
+    return dict(ask(member, connection, handlers.describe, on_send=record))
 
 
 def list_sources(*, member: Member, connection: Connection, search: str = "") -> dict[str, Any]:
-    return dict(_ask_preview(member, connection, "list_sources", search=search))
+    return dict(_ask_preview(member, connection, handlers.list_sources, search=search))
 
 
 def list_schemas(*, member: Member, connection: Connection, wanted: Sequence[str] = ()) -> dict[str, Any]:
-    return dict(_ask_preview(member, connection, "list_schemas", wanted=list(wanted)))
+    return dict(_ask_preview(member, connection, handlers.list_schemas, wanted=list(wanted)))
 
 
 def check_log(
     *, member: Member, connection: Connection, tables: dict[str, list[str]], slot: str, publication: str
 ) -> dict[str, Any]:
     return dict(
-        _ask_preview(member, connection, "check_log", tables=tables, slot=slot, publication=publication)
+        _ask_preview(
+            member, connection, handlers.check_log, tables=tables, slot=slot, publication=publication
+        )
     )
 
 
 def find_existing(*, member: Member, connection: Connection, names: list[str]) -> list[str]:
-    return list(_ask_preview(member, connection, "find_existing", names=names))
+    return list(_ask_preview(member, connection, handlers.find_existing, names=names))
 
 
 def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -> dict[str, Any]:
@@ -58,17 +65,13 @@ def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -
         SourceSpec(connection=connection.name, **source)
     except ValidationError as error:
         raise Invalid(explain_first(error)) from None
-    found = dict(_ask_preview(member, connection, "preview", source=source))
+    found = dict(_ask_preview(member, connection, handlers.preview_source, source=source))
     audit.record(member, "connection.preview", connection, source=source.get("table") or source["path"])
     return found
 
 
-def _ask_preview(member: Member, connection: Connection, function: str, **arguments: Any) -> Any:
+def _ask_preview(member: Member, connection: Connection, handler: Callable[..., T], **arguments: Any) -> T:
     # Only someone who could save a workflow that reads it may see what a connection holds.
     for action in (Action.EDIT, Action.VIEW_OBJECTS):
         member.require(action, connection)
-    return ask(member, connection, run_preview, function=function, **arguments)
-
-
-def run_preview(endpoint: Endpoint, monitor: Monitor, function: str, **arguments: Any) -> Any:
-    return resolve_name(f"apps.engine.preview:{function}")(endpoint, monitor, **arguments)
+    return ask(member, connection, handler, **arguments)

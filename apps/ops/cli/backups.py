@@ -80,8 +80,8 @@ def reconcile(moving: bool) -> None:
 
 
 def _refresh_watermarks() -> None:
-    from apps.cdc.strays import adopt_strays
     from apps.execution.restores.reconcile import ADVICE
+    from apps.execution.restores.strays import adopt_strays
     from apps.execution.restores.watermarks import refresh_watermarks
 
     _print_lines(adopt_strays())

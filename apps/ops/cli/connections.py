@@ -82,7 +82,7 @@ def change(member: "Member", name: str, **address: Any) -> None:
 @in_tenant
 def test(member: "Member", name: str, log_sql: bool) -> None:
     """Test a connection, and print what answered."""
-    from apps.execution.worker.rpc_handlers import try_connection
+    from apps.execution.worker.rpc_previews import try_connection
 
     found = try_connection(member=member, connection=find_connection(member, name))
     if not (log := found["log"]) and log_sql:

@@ -92,7 +92,7 @@ def _delete(tenant: Tenant, may_connect: bool) -> Iterator[str]:
     if Run.objects.active().filter(tenant=tenant).exclude(trigger=Trigger.EXTERNAL).exists():
         yield "Waiting for its runs to stop."
         return
-    if not fence_unsettled_claims(tenant.pk, may_connect=may_connect):
+    if not fence_unsettled_claims(tenant, may_connect=may_connect):
         yield "Waiting for a worker to fence the steps whose outcome is unknown."
         return
     if not slots.release_for_deletion(tenant.pk, patience=SLOT_WAIT):

@@ -13,11 +13,11 @@ from apps.alerts.models import Channel, Delivery, Incident
 from apps.cdc import guard, periodic
 from apps.cdc.models import Subscription
 from apps.cdc.register import register_log
-from apps.cdc.strays import adopt_strays
 from apps.connections.encryption import decrypt
 from apps.connections.models import Connection
 from apps.core import broker
 from apps.execution.actions.reset import reset_workflow
+from apps.execution.restores.strays import adopt_strays
 from apps.monitoring.prometheus import render_metrics
 from apps.ops.cli import main
 from apps.ops.key_rotation import reencrypt_secrets

@@ -4,13 +4,15 @@ Until one has, tables are matched by their connections' addresses and their name
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 
+from apps.connections.calls import Call
 from apps.core.db.locks import lock_tenant, retry_on_deadlock
-from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
 from apps.engine.job import Table
-from apps.engine.monitor import Monitor
+from apps.engine.worker import handlers
+from apps.engine.worker.requests import Reply, read_answer
 from apps.execution.models import TableLoad
 from apps.execution.triggers.after.arrivals import MAX_KEPT, Inbox
 from apps.execution.worker.rpc import tell
@@ -30,12 +32,17 @@ def ask_workers(inbox: Inbox) -> dict[int, datetime]:
             continue
         if _find_next_time(one) <= inbox.now:
             one.asked_at, definition = inbox.now, get_valid_definition(one.schedule.workflow)
-            groups[one.connection, (definition and definition.agent) or DEFAULT_AGENT].append(one.pk)
+            groups[one.connection, (definition and definition.agent) or DEFAULT_AGENT].append(one)
         again[one.schedule_id] = min(_find_next_time(one), again.get(one.schedule_id, inbox.now + MAX_PAUSE))
-    for (name, agent), ids in groups.items():
+    for (name, agent), inputs in groups.items():
+        ids, names = [one.pk for one in inputs], [one.name for one in inputs]
         Input.objects.filter(pk__in=ids).update(asked_at=inbox.now)
         connection = inbox.tables.connections[name]
-        tell(connection, identify_inputs, agent=agent, ids=ids, location=connection.location)
+        context = {"ids": ids, "location": connection.location}
+        tell(
+            Call(connection, handlers.identify_tables, {"names": names}, store_identities, context),
+            agent=agent,
+        )
     return again
 
 
@@ -45,20 +52,19 @@ def _find_next_time(table: Input) -> datetime:
     return table.asked_at + min(max(table.asked_at - table.created_at, MIN_PAUSE), MAX_PAUSE)
 
 
-def identify_inputs(endpoint: Endpoint, monitor: Monitor, ids: list[int], location: str) -> None:
-    """Answer the request, in a worker."""
-    from apps.engine import preview
-
-    if inputs := list(Input.objects.filter(pk__in=ids)):
-        tables = preview.identify_tables(endpoint, monitor, [one.name for one in inputs])
-        _store(inputs, tables, location)
+def store_identities(reply: Reply, ids: list[int], location: str) -> None:
+    try:
+        tables = [Table(**one) for one in read_answer(handlers.identify_tables, reply)]
+    except StepError:
+        return  # It is asked again later.
+    if len(tables) == len(ids) and (first := Input.objects.filter(pk__in=ids).first()):
+        _store(first.tenant_id, dict(zip(ids, tables, strict=True)), location)
 
 
 @retry_on_deadlock
-def _store(asked: Sequence[Input], tables: Sequence[Table], location: str) -> None:
-    found = {one.pk: table for one, table in zip(asked, tables, strict=True)}
-    with lock_tenant(asked[0].tenant_id) as now:
-        inbox = Inbox(asked[0].tenant_id, now)
+def _store(tenant_id: int, found: Mapping[int, Table], location: str) -> None:
+    with lock_tenant(tenant_id) as now:
+        inbox = Inbox(tenant_id, now)
         for one in (one for one in inbox.inputs if one.pk in found):
             guessed, table = inbox.tables.find_identities(one), found[one.pk]
             one.identity, one.full_name = TableUse.digest(table), table.name.partition(": ")[2]

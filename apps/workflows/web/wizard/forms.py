@@ -15,6 +15,7 @@ from apps.engine.catalogue import Kind, find_kind, get_kind, list_kinds
 from apps.engine.definition.base import NAME_PATTERN
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.endpoints import Endpoint
+from apps.engine.free_names import choose_free, fold_target
 from apps.execution.worker import rpc_previews
 from apps.execution.worker.rpc import Unanswered
 from apps.permissions.actions import Action
@@ -258,10 +259,10 @@ class LoadForm(WorkflowForm):
         untouched = [one for one in self.tables if one.is_untouched]
         given = [str(one["target"].value()) for one in self.tables if not one.is_untouched]
         read = draft.chosen if into and into.name == draft.connection else []
-        avoid = {targets.fold_target(name + end) for name in (*given, *read) for end in ("", ending)}
+        avoid = {fold_target(name + end) for name in (*given, *read) for end in ("", ending)}
         avoid.update(targets.find_writers(self.member, into) if into else ())
         wanted = [drafts.suggest_target(draft, one.source) for one in untouched]
-        free = targets.choose_free(wanted, avoid, ending)
+        free = choose_free(wanted, avoid, ending)
         if into and wanted:
             with suppress(Unanswered):  # The Review page checks again, and asks about any name that is taken.
                 free = targets.find_free(self.member, into, wanted, avoid, ending)
@@ -281,10 +282,10 @@ class LoadForm(WorkflowForm):
         written: set[str] = set()
         into = self.targets.get(values.get("connection", ""))
         is_same = values.get("connection") == self.draft.connection
-        read = set(map(targets.fold_target, self.draft.chosen))
+        read = set(map(fold_target, self.draft.chosen))
         for table in filter(TableForm.is_valid, self.tables):
             to = self._describe_target(table)
-            target = targets.fold_target(to.get("table") or to["path"])
+            target = fold_target(to.get("table") or to["path"])
             if target in written or (is_same and target in read):
                 table.add_error("target", "This workflow already reads or writes that. Give another name.")
             elif "path" in to and to["mode"] == "merge":
@@ -301,9 +302,9 @@ class LoadForm(WorkflowForm):
         writers = targets.find_writers(self.member, connection)
         modes = {name: load["to"]["mode"] for name, load in named.items()}
         taken = [
-            {"target": name, "mode": mode, "writers": writers.get(targets.fold_target(name), [])}
+            {"target": name, "mode": mode, "writers": writers.get(fold_target(name), [])}
             for name, mode in modes.items()
-            if name in existing or targets.fold_target(name) in writers
+            if name in existing or fold_target(name) in writers
         ]
         appended = [name for name in named if modes[name] == "append"]
         return {

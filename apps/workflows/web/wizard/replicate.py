@@ -13,6 +13,7 @@ from apps.core.errors import Invalid
 from apps.engine.definition.log import LogSettings
 from apps.engine.definition.replicate import LOG_SYSTEMS, TARGET_SYSTEMS
 from apps.engine.definition.table_patterns import MAX_TABLES, PatternIndex, parse_pattern
+from apps.engine.free_names import fold_target
 from apps.execution.worker import rpc_previews
 from apps.permissions.models import Member
 from apps.workflows.web.wizard import drafts, targets
@@ -165,7 +166,7 @@ class ReplicateForm(WorkflowForm):
         )
 
         def fold(schema: str, name: str) -> str:
-            return targets.fold_target(name if schema in ("", there["own"]) else f"{schema}.{name}")
+            return fold_target(name if schema in ("", there["own"]) else f"{schema}.{name}")
 
         present = {fold(schema, name) for schema, names in there["tables"].items() for name in names}
         copies: dict[str, str] = {}  # the folded names, by those that are shown

@@ -1,33 +1,18 @@
 """Find which target names are in use, and suggest unused ones."""
 
-import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from itertools import count
+from collections.abc import Iterator
 
 from apps.connections.models import Connection
-from apps.engine.endpoints import Endpoint
-from apps.engine.monitor import Monitor
-from apps.execution.worker.rpc import ask
+from apps.engine.free_names import fold_target
+from apps.engine.worker import handlers
+from apps.engine.worker.requests import MALFORMED
+from apps.execution.worker.rpc import Unanswered, ask
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.workflows.models import Workflow
 from apps.workflows.targets import list_written
 from apps.workflows.validity import get_valid_definition
-
-MAX_STEM = 58  # leaves room for a number, within PostgreSQL's 63 bytes
-
-
-def fold_target(name: str) -> str:
-    """Normalise a target's name for comparison. Names that may mean one target come out equal."""
-    return posixpath.normpath(name.casefold().replace('"', "")).removeprefix("public.").removeprefix("main.")
-
-
-def list_candidates(name: str) -> Iterator[str]:
-    """Yield the name, then the name with _2, _3 and so on. The number goes before a closing quote."""
-    yield name
-    stem, quote = (name[:-1], '"') if name.endswith('"') else (name[:MAX_STEM], "")
-    yield from (f"{stem}_{number}{quote}" for number in count(2))
 
 
 def find_writers(member: Member, connection: Connection) -> dict[str, list[str]]:
@@ -54,35 +39,7 @@ def find_free(
 ) -> list[str]:
     """Have a worker choose an unused name for each in `wanted`. `ending` is the file extension, if any."""
     member.require(Action.EDIT, connection)
-    return list(ask(member, connection, _find_free, wanted=wanted, avoid=sorted(avoid), ending=ending))
-
-
-def choose_free(
-    wanted: list[str], avoid: set[str], ending: str, is_taken: Callable[[str], bool] = lambda name: False
-) -> list[str]:
-    chosen, avoid = [], set(avoid)
-    for name in wanted:
-        unclaimed = (one for one in list_candidates(name) if fold_target(one + ending) not in avoid)
-        chosen.append(next(one for one in unclaimed if not is_taken(one)))
-        avoid.add(fold_target(chosen[-1] + ending))
-    return chosen
-
-
-def _find_free(
-    endpoint: Endpoint, monitor: Monitor, wanted: list[str], avoid: list[str], ending: str
-) -> list[str]:
-    from apps.engine.connectors import connect
-    from apps.engine.connectors.database import Database
-
-    with connect(endpoint, monitor) as target:
-        target.set_read_only()
-        there = target.list_sources()
-        if not there or not isinstance(target, Database):
-            return choose_free(wanted, {*avoid, *map(fold_target, there)}, ending)
-
-        def has_rows(name: str) -> bool:
-            """Count an empty table as unused, since it was most likely created for this load."""
-            table = target.locate(name)
-            return target.has_table(table) and target.has_rows(table)
-
-        return choose_free(wanted, set(avoid), ending, has_rows)
+    free = ask(member, connection, handlers.find_free, wanted=wanted, avoid=sorted(avoid), ending=ending)
+    if len(free) != len(wanted):
+        raise Unanswered(MALFORMED)
+    return free

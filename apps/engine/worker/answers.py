@@ -1,0 +1,107 @@
+"""What each handler returns. The portal checks every answer against these, and refuses unknown keys."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+from typing_extensions import TypedDict
+
+# Text that the portal's database can store. Other text is only shown, and may be anything that a source has.
+Stored = Annotated[str, StringConstraints(max_length=10_000, pattern=r"^[^\x00]*$")]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+SlotName = Annotated[str, StringConstraints(pattern=r"^towpath_[0-9a-f]{20}$")]
+
+
+class LogRequirement(TypedDict):
+    problem: str
+    sql: str
+    advice: str
+
+
+class ComparedTable(TypedDict):
+    table: str
+    reason: str
+
+
+class LogReadiness(TypedDict):
+    can_follow: bool
+    requirements: list[LogRequirement]
+    sql: str
+    compared: list[ComparedTable]
+
+
+class Description(TypedDict):
+    answer: str
+    log: LogReadiness | None
+
+
+class Sources(TypedDict):
+    kind: Literal["table", "path"] | None
+    names: list[str]
+    count: Count
+
+
+class Schemas(TypedDict):
+    own: str
+    tables: dict[str, list[str]]
+
+
+class PreviewColumn(TypedDict):
+    name: str
+    kind: str
+    type: str
+
+
+class PreviewReject(TypedDict):
+    line: int | None
+    reason: str
+
+
+class PreviewProblem(TypedDict):
+    code: str
+    message: str
+    options: list[str]
+
+
+class Preview(TypedDict):
+    columns: list[PreviewColumn]
+    rows: list[list[str | None]]
+    keys: list[list[str]]
+    refers_to: list[str]
+    rejects: list[PreviewReject]
+    row_count: Count | None
+    rejected: Count
+    problem: PreviewProblem | None
+    settled: dict[str, str]
+
+
+class UndoneTable(TypedDict):
+    table: str
+    inserted: Count
+    updated: Count
+    deleted: Count
+
+
+class UndoPreview(TypedDict):
+    refusal: str
+    tables: list[UndoneTable]
+
+
+class TableIdentity(TypedDict):
+    """The fields of a `Table`."""
+
+    key: Stored
+    label: Stored
+    identity: Stored
+    name: Stored
+
+
+class CursorScale(TypedDict):
+    scale: Literal["time", "number", "row version"]
+    is_zoned: bool
+
+
+class Watermark(TypedDict):
+    stream: Stored
+    target: Stored
+    column: Stored
+    value: Stored | None
