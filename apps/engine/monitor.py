@@ -55,6 +55,10 @@ class Counts:
     files: Count = 0
     bytes: Count = 0
 
+    def describe(self) -> str:
+        names = ("received", "inserted", "updated", "skipped", "failed", "deleted")
+        return ", ".join(f"{getattr(self, name):,} {name}" for name in names)
+
 
 @dataclass(frozen=True)
 class Message:

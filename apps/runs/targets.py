@@ -28,10 +28,10 @@ def list_targets(member: Member, run: Run) -> list[Target] | None:
     for step, copy in definition.copies.items() if definition else ():
         to = copy.target
         kind = (to.format or find_format(to.path)) if to.path else "table"
-        name = to.table or to.path or ""
-        targets.append(
+        targets += [
             Target(step, to.connection, name, kind, to.mode, copy.max_error_percent, copy.diagnostics)
-        )
+            for name in copy.tables or [to.path or ""]
+        ]
     for step, one in definition.steps_by_id.items() if definition else ():
         if spec := one.replicate:
             names = ".".join(filter(None, [spec.target.schema_, f"{spec.target.prefix}*"]))

@@ -15,6 +15,7 @@ from apps.engine.definition.workflow import Definition
 
 # Matches quoted text, a line comment, or else a run of white space.
 SQL_SPACE = re.compile(r"""('[^']*'|"[^"]*"|--[^\n]*\n)|\s+""")
+HIDING_KEYS = ("columns", "exclude", "compute", "constants", "mask", "children")
 PAGING_KEYS = {*WAYS, "cursor_parameter", "first_page", "key"}
 
 
@@ -27,7 +28,7 @@ class CopyChange:
 
     @property
     def may_hide_values(self) -> bool:
-        return any(f"`{key}`" in self.keys for key in ("columns", "exclude", "compute", "constants", "mask"))
+        return any(f"`{key}`" in self.keys for key in HIDING_KEYS)
 
     @property
     def alters_source_values(self) -> bool:
@@ -67,6 +68,7 @@ def _describe_rows(copy: CopySpec) -> dict[str, Any]:
         "constants": constants,
         "compute": {name: _normalize_sql(text) for name, text in copy.compute.items()},
         "where": _normalize_sql(copy.where),
+        "children": {child.table: child.model_dump(exclude={"allow_empty"}) for child in copy.children},
         "mode": copy.target.mode,
         "key": set(map(fold_name, copy.target.key)) - constants.keys(),
         "runs": incremental and runs and (_normalize_sql(runs.query), fold_name(incremental.column or "")),

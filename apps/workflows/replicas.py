@@ -46,15 +46,16 @@ def list_copies(
     except_stream: str = "",
     is_wanted: Callable[[str, str], bool] = lambda connection, table: True,
 ) -> Iterator[tuple[str, CopySpec]]:
-    """Yield each copy with its step's id, in order. A replicate step has one for each table that is known.
+    """Yield each copy with its step's id, in order. Each child table has one, and so has each replicated one.
 
-    Those are costly to make, so `is_wanted` can choose among them by their targets.
+    The last are costly to make, so `is_wanted` can choose among them by their targets.
     """
     if (definition := get_valid_definition(workflow)) is None:
         return  # it cannot run, and what it wrote before is on record
     for step, load in definition.loads.items():
         if isinstance(load, CopySpec):
             yield step, load
+            yield from ((step, load.make_child(child)) for child in load.children)
             continue
         for found in _find_lists(workflow, load, except_stream):
             wanted = (item for item in found.items if is_wanted(load.target.connection, item["target"]))

@@ -9,6 +9,7 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.workflows.models import Workflow
 from apps.workflows.replicas import explain_unknown_tables, list_copies
+from apps.workflows.validity import get_valid_definition
 
 CHOICES_SHOWN = 20
 
@@ -35,6 +36,7 @@ def find_target(workflow: Workflow, typed: str) -> tuple[str, str]:
     """Return the connection and name of the one target table that a user means.
 
     They may give its name or its source's, with or without the schema, in any case. The closest match wins.
+    A child table stands for its parent, whose watermark it shares.
     """
     typed, targets = typed.strip(), name_targets(workflow)
     names = {
@@ -57,13 +59,21 @@ def find_target(workflow: Workflow, typed: str) -> tuple[str, str]:
             raise Invalid(f"`{typed}` matches several tables. Name one of them: {_list_choices(matches)}.")
         if matches:
             target = targets[matches[0]][0].target
-            return target.connection, target.table or ""
+            return target.connection, list_family(workflow, target.connection, target.table or "")[0]
     sentences = [f"{workflow} loads no table named `{typed}`."]
     if len(names) > CHOICES_SHOWN:
         sentences.append(suggest(typed, [strip_schema(label) for label in names]))
     if names:
         sentences.append(f"Its tables are {_list_choices(names)}.")
     raise Invalid(" ".join(filter(None, [*sentences, explain_unknown_tables(workflow)])))
+
+
+def list_family(workflow: Workflow, connection: str, table: str) -> list[str]:
+    """Return the tables that one copy loads together with this one, the parent first."""
+    definition = get_valid_definition(workflow)
+    copies = definition.copies.values() if definition else ()
+    own = (copy.tables for copy in copies if copy.target.connection == connection and table in copy.tables)
+    return max(own, key=len, default=[table])
 
 
 def _list_choices(labels: Iterable[str]) -> str:

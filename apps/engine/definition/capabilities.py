@@ -63,6 +63,9 @@ def _check_target(copy: CopySpec, kinds: Mapping[str, Kind]) -> Iterator[_Gap]:
         yield _Gap(("copy", "to", key), name, "target", f"be written with `{key}`", _offer((kind.target,)))
     elif mode not in kind.modes:
         yield _Gap(("copy", "to", "mode"), name, mode, f"take `mode: {mode}`", _offer(kind.modes))
+    elif copy.children and kind.scheme not in TARGET_SYSTEMS:
+        advice = "Use PostgreSQL, MySQL, SQLite or DuckDB."
+        yield _Gap(("copy", "children"), name, "children", "take `children`", advice)
 
 
 def _check_replicate(spec: ReplicateSpec, kinds: Mapping[str, Kind]) -> Iterator[_Gap]:

@@ -8,10 +8,11 @@ from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.arrival import ArrivalOptions
-from apps.engine.definition.base import Name, Names, StepSpec, Text
+from apps.engine.definition.base import LocatedError, Name, Names, StepSpec, Text
 from apps.engine.definition.change_choices import WatermarkChoices
+from apps.engine.definition.children import EACH, MAX_CHILDREN, PARENT_PREFIX, ChildSpec
 from apps.engine.definition.columns import ShapeOptions, TableOptions
-from apps.engine.definition.files import FileOptions, FileTargetOptions
+from apps.engine.definition.files import SEPARATOR, FileOptions, FileTargetOptions, KeyPath, ReadHints
 from apps.engine.definition.incremental import IncrementalSpec
 from apps.engine.definition.pagination import PagingSpec
 
@@ -117,6 +118,8 @@ class CopySpec(ShapeOptions, StepSpec):
     """Where the rows come from."""
     target: TargetSpec = Field(alias="to")
     """Where the rows go."""
+    children: tuple[ChildSpec, ...] = Field((), max_length=MAX_CHILDREN)
+    """The records' arrays to load into tables of their own, in the same transaction."""
     incremental: IncrementalSpec | None = None
     """Read only what is new. Without it, every run reads all rows."""
     max_error_percent: float = Field(default=0, ge=0, le=100)
@@ -197,6 +200,71 @@ class CopySpec(ShapeOptions, StepSpec):
         self.check_masks(key=self.target.key, cursors=cursors, scope=self.target.scope)
         return self
 
+    @model_validator(mode="after")
+    def check_children(self) -> Self:
+        if not self.children:
+            return self
+        if self.source.path is None or self.target.table is None:
+            raise LocatedError("`children` needs a `path` to read and a `table` to write.", "children")
+        if self.target.mode == "append" or not self.parent_key:
+            advice = "Under `to`, give the `key`, and `mode: merge` or `mode: replace`."
+            raise LocatedError(f"A child row is found by its parent's key. {advice}", "children")
+        tables = {fold_name(self.target.table)}
+        for place, child in enumerate(self.children):
+            if fold_name(child.table) in tables:
+                problem = f"This copy writes {child.table} already. Give each array a table of its own."
+            elif changed := child.find_changed([*self._list_added(child), *self.target.scope]):
+                problem = f"`{changed}` tells whose each row is, so it cannot be left out or changed."
+            elif masked := self.find_mask(SEPARATOR.join(_cut_at_array(child.keys))):
+                problem = f"The copy's `mask` on `{masked}` does not reach this table. Mask its columns here."
+            else:
+                tables.add(fold_name(child.table))
+                continue
+            raise LocatedError(problem, "children", place)
+        self.source._hints = ReadHints(whole=frozenset(_cut_at_array(one.keys) for one in self.children))
+        return self
+
+    def _list_added(self, child: ChildSpec) -> list[str]:
+        return [*(PARENT_PREFIX + name for name in self.parent_key), *child.positions]
+
+    def make_child(self, child: ChildSpec) -> "CopySpec":
+        """Return the copy that fills a child table. It replaces only the rows of the parents in hand."""
+        added, start = self._list_added(child), (*child.keys, EACH)
+        below = [one.keys[len(start) :] for one in self.children if one.keys[: len(start)] == start]
+        flatten = self.source.flatten is True if child.flatten is None else child.flatten
+        source = self.source.model_copy(update={"flatten": flatten, "path": f"`{child.array}`"})
+        shape = {name: getattr(child, name) for name in ShapeOptions.model_fields}
+        if child.columns:
+            shape["columns"] = (*added, *(one for one in child.columns if fold_name(one) not in added))
+        else:
+            shape["exclude"] = (*child.exclude, *(SEPARATOR.join(keys) for keys in below if EACH not in keys))
+        key = tuple(map(child.rename_column, added))
+        return CopySpec.model_construct(
+            source=source.with_hints(whole=frozenset(map(_cut_at_array, below)), known=()),
+            target=self.target.model_copy(update={"table": child.table, "mode": "replace", "key": key}),
+            max_error_percent=self.max_error_percent,
+            max_delete_percent=100,
+            allow_empty=True,
+            **shape,
+        ).with_scope_columns()
+
+    @property
+    def parent_key(self) -> list[str]:
+        scope = set(map(fold_name, self.target.scope))
+        return [name for name in self.target.key if fold_name(name) not in scope]
+
+    @property
+    def tables(self) -> list[str]:
+        """The target table, then the child tables."""
+        return [self.target.table, *(child.table for child in self.children)] if self.target.table else []
+
+    @property
+    def needs_mask_key(self) -> bool:
+        return super().needs_mask_key or any(child.needs_mask_key for child in self.children)
+
+    def with_hints(self, **changes: Any) -> Self:
+        return self.model_copy(update={"source": self.source.with_hints(**changes)})
+
     def with_scope_columns(self) -> Self:
         """Return the copy with its scope among its constants, which is how rows get those columns."""
         return self.model_copy(update={"constants": self.constants | self.target.scope})
@@ -242,3 +310,8 @@ class CopySpec(ShapeOptions, StepSpec):
     @property
     def target_connection(self) -> str | None:
         return self.target.connection
+
+
+def _cut_at_array(keys: KeyPath) -> KeyPath:
+    """Return the keys that lead to the outermost array."""
+    return keys[: (*keys, EACH).index(EACH)]

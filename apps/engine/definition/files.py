@@ -1,11 +1,17 @@
 """The keys that say how to read a file, where it leaves something open, and how to write one."""
 
 import io
-from typing import Annotated, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator
 
+from apps.engine.columns import fold_name
 from apps.engine.definition.base import Spec, Text
+
+MAX_FLATTENED_DEPTH = 10
+SEPARATOR = "__"  # between the keys in a flattened column's name
+KeyPath = tuple[str, ...]  # the folded keys that lead into a JSON record
 
 RowCount = Annotated[int, Field(ge=0, le=100)]
 DecimalMark = Literal[".", ","]
@@ -35,6 +41,28 @@ def _check_separator(separator: str | None) -> str | None:
 Separator = Annotated[str | None, AfterValidator(_check_separator)]
 
 
+def split_keys(text: str) -> KeyPath:
+    return tuple(map(fold_name, text.split(".")))
+
+
+def _list_one_object(value: Any) -> Any:
+    is_switch = isinstance(value, str) and value.lower() in ("true", "false", "yes", "no", "on", "off")
+    return [value] if isinstance(value, str) and not is_switch else value
+
+
+Flatten = Annotated[bool | tuple[Text, ...], BeforeValidator(_list_one_object)]
+
+
+@dataclass(frozen=True)
+class ReadHints:
+    """What a copy tells the reader of its JSON records. These are not keys of a definition."""
+
+    whole: frozenset[KeyPath] = frozenset()  # what `flatten` leaves alone, since a child table takes it
+    # The columns of earlier loads. If no record has one that `flatten` made, it is read as NULL.
+    known: tuple[str, ...] = ()
+    pads_all: bool = False  # any of `known` is
+
+
 class FileOptions(Spec):
     format: Literal["csv", "tsv", "jsonl", "json", "parquet", "xlsx"] | None = None
     """The kind of file, where its name does not say."""
@@ -44,6 +72,9 @@ class FileOptions(Spec):
 
     records: Text | None = None
     """The key under which a JSON file keeps its array of records, such as `data` or `result.items`."""
+
+    flatten: Flatten = False
+    """True to make columns, such as `customer__id`, of all nested JSON objects. Or the objects' keys."""
 
     encoding: str = "utf-8-sig"
     """How the text is encoded, such as cp1252 or utf-16. The default is UTF-8."""
@@ -83,6 +114,17 @@ class FileOptions(Spec):
 
     null_values: tuple[str, ...] | None = None
     """The texts that mean NULL in every column. By default NA, NULL and the like count only outside text."""
+
+    _hints: ReadHints = PrivateAttr(ReadHints())
+
+    @property
+    def hints(self) -> ReadHints:
+        return self._hints
+
+    def with_hints(self, **changes: Any) -> Self:
+        copy = self.model_copy()
+        copy._hints = replace(self._hints, **changes)
+        return copy
 
     @field_validator("encoding")
     @classmethod

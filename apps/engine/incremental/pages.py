@@ -30,7 +30,9 @@ class NewRecords(Selection):
             memory = ScanState(**old.memory)
             scans_late = memory.is_due()
             floor = memory.lowest if scans_late else floor
-        files = source.fetch(spec.source, since=_render_floor(floor, old.scale, self.zoned), known=old.names)
+        files = source.fetch(spec.source, since=_render_floor(floor, old.scale, self.zoned))
+        # A few new records need not have every key that the earlier ones had.
+        spec = spec.with_hints(known=tuple(old.names), pads_all=True) if old.names else spec
         self.rows = NewRows(source, spec, job, state, parts, scans_late=scans_late) if files else None
         if self.rows and self.zoned is None and spec.source.http and spec.source.http.since_parameter:
             quiet = make_quiet_monitor(job.monitor)

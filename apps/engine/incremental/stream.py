@@ -44,6 +44,8 @@ class Stream:
         self.state = {key: value for key, value in self.state.items() if key != KEPT_FINGERPRINT}
         # The target's columns that the source has filled, so that losing one is noticed.
         self.fed: dict[str, str] | None = self.state.get("fed")
+        if spec.source.flatten and self.fed:
+            self.spec = spec.with_hints(known=tuple(self.fed.values()))
         self.parts = StateParts(ledger, self.name)
         self.history = TargetHistory(ledger, self.destination, history, self.former)
 

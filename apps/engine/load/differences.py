@@ -19,6 +19,7 @@ from apps.engine.load.insert import Appender
 from apps.engine.load.key_clashes import check_staged_keys
 from apps.engine.load.marks import find_mark_column, render_now
 from apps.engine.load.ownership import OwnershipGuard
+from apps.engine.load.parent_rows import ParentRows
 from apps.engine.load.plan import Plan
 from apps.engine.load.rejects import Rejects
 from apps.engine.load.staging import Stage, refuse_repeated_key
@@ -56,6 +57,7 @@ def load_differences(
     has_marks: bool,
     subset: Subset | None = None,
     referrers: Referrers | None = None,
+    parents: ParentRows | None = None,
 ) -> None:
     """Compare the table with the source's rows, and write what differs. Equal rows are skipped."""
     target, counts = guard.database, guard.database.monitor.counts
@@ -89,7 +91,7 @@ def load_differences(
         if not (deletes_last := waits or must_delete_last(plan)):
             counts.deleted += remove_extra(guard, plan, spec, found, unread, referrers)
         if plan.key:
-            _merge_changed(guard, plan, reader, rejects, found, holds_extra=waits)
+            _merge_changed(guard, plan, reader, rejects, found, parents, holds_extra=waits)
         else:
             _append_missing(guard, plan, rejects, found)
         if waits and rejects.too_many:
@@ -205,17 +207,26 @@ def _merge_changed(
     reader: TransformedReader,
     rejects: Rejects,
     found: Differences,
+    parents: ParentRows | None,
     *,
     holds_extra: bool,
 ) -> None:
     outcomes = [Outcome.MISSING, Outcome.DIFFERENT, Outcome.RETURNED, Outcome.REFUSED]
+    outcomes += [Outcome.EQUAL] if parents else []  # Their arrays were not compared.
     if not found.source.count(*outcomes):
         return
     # With a cursor, the merge chooses the newest of a key's rows.
     outcomes += [Outcome.SUPERSEDED] if reader.cursor else []
     unmarks = bool(found.mark)
     stage = Stage(
-        guard, plan, rejects, reader.cursor_column, overwrites=True, unmarks=unmarks, updates_key=True
+        guard,
+        plan,
+        rejects,
+        reader.cursor_column,
+        overwrites=True,
+        unmarks=unmarks,
+        updates_key=True,
+        parents=parents,
     )
     # SQLite may hold a key in another form, which reads back the same and matches nothing.
     if _has_exact_key(plan) and guard.database.system != "sqlite":

@@ -20,6 +20,7 @@ from apps.engine.load.insert import Inserter
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.marks import find_mark_column
 from apps.engine.load.ownership import OwnershipGuard
+from apps.engine.load.parent_rows import ParentRows
 from apps.engine.load.plan import Plan
 from apps.engine.load.rejects import Rejects
 from apps.engine.values.casts import cast
@@ -46,6 +47,7 @@ class Stage(Inserter):
         overwrites: bool = False,
         unmarks: bool = False,
         updates_key: bool = False,
+        parents: ParentRows | None = None,
     ) -> None:
         """`cursor` is the source's column whose newest value wins among rows that share a key.
 
@@ -67,7 +69,7 @@ class Stage(Inserter):
             self.extras.append(replace(self.cursor, name=CURSOR, nullable=True))
         name = TableName(database.temporary_schema, "towpath_stage")
         super().__init__(database, name, [*plan.targets, *self.extras], rejects)
-        self.plan = plan
+        self.plan, self.parents = plan, parents
         self.target = plan.table.name.sql
         self.temp_table = database.open_temp_table(name, plan.table.name, plan.key_columns)
         self.same_key = self.temp_table.same_key
@@ -94,6 +96,8 @@ class Stage(Inserter):
                 self._check_key_is_unique()
             if self.rows and not (self._apply_all() or self._rewrite_all()):
                 self._apply_with_bisection(spooled)
+            if self.parents:
+                self.parents.conclude(self._read_current())
         counts.skipped = counts.received - counts.loaded - counts.failed
         self.temp_table.drop()
 
@@ -101,6 +105,8 @@ class Stage(Inserter):
         for batch in batches:
             self.starts.append(self.rows)
             spooled.put(Batch(batch.source_rows, batch.lines, batch.file))
+            if self.parents:
+                self.parents.add(batch)
             data = batch.data.append_column(ROW, number_rows(self.rows, len(batch.data)).cast(pa.string()))
             if self.cursor and not self.kept_cursor:
                 cursor_type = replace(self.cursor, system=self.database.system, nullable=True)
@@ -122,6 +128,13 @@ class Stage(Inserter):
         cursor = self._render_cursor("s")
         newest = f"{cursor} IS NULL, {cursor} DESC, " if self.cursor else ""
         self.temp_table.keep_first(ROW, f"{newest}s.{ROW} DESC")
+
+    def _read_current(self) -> Iterator[pa.Array]:
+        """Yield the numbers of the staged rows that were written, or were in the target already."""
+        sql = f"SELECT s.{ROW} FROM {self.table.sql} s"
+        if self.plan.key:
+            sql += f" JOIN {self.target} t ON {self.same_key} WHERE {self._render_not_older()}"
+        return (rows.column(0) for rows in self.database.read_stored(sql, {}, self.extras[:1]))
 
     def _check_owners(self) -> None:
         theirs = self.guard.match_other_tenants(self.plan.names) if self.inserts else None
@@ -179,6 +192,8 @@ class Stage(Inserter):
         waiting: dict[int, RowRefused] = {}
 
         def reject(place: int, refusal: RowRefused) -> None:
+            if self.parents:
+                self.parents.note_refused(place)
             number = bisect_right(self.starts, place) - 1
             self.rejects.refuse(refusal, fetch(number), place - self.starts[number])
 
@@ -204,7 +219,7 @@ class Stage(Inserter):
         suspects = self.database.open_precheck(self.plan.table.name, self.plan.targets).search_stage(
             self.table, ROW
         )
-        if suspects and not self.plan.table.refers_to_itself:
+        if suspects and not (self.plan.table.refers_to_itself or self.parents):
             apply_places(suspects, RowByRow(self.database))
             self.database.execute(
                 f"DELETE FROM {self.table.sql} WHERE {ROW} IN ({_render_numbers(suspects)})"

@@ -22,6 +22,7 @@ from apps.engine.load.insert import Appender
 from apps.engine.load.key_clashes import check_staged_keys
 from apps.engine.load.marks import add_mark_column, may_have_marks
 from apps.engine.load.ownership import Owners, OwnershipGuard
+from apps.engine.load.parent_rows import ParentRows
 from apps.engine.load.plan import Plan, make_plan
 from apps.engine.load.predecessors import check_table_is_clear
 from apps.engine.load.prefetch import read_ahead, spool
@@ -52,6 +53,7 @@ class TableLoad:
     # Is told whether the target has rows, and may confine the comparison to some of the source's.
     narrow: Callable[[TransformedReader, Plan, bool], Subset | None] | None = None
     referrers: Referrers | None = None
+    parents: ParentRows | None = None  # is told what becomes of each row, if the copy has child tables
     unread: int = 0  # the source's rows that are known to be equal, which count for `max_error_percent`
 
     def run(
@@ -64,8 +66,12 @@ class TableLoad:
         """
         target, spec, counts = self.target, self.spec, self.job.monitor.counts
         mode, transformed = spec.target.mode, self._transform(reader)
+        if self.parents:
+            self.parents.carry_arrays(transformed)
         if not (plan := make_plan(transformed, target, spec, self.fed, self.history)):
             return None
+        if self.parents:
+            self.parents.begin(plan)
         if spec.deletes == "mark":
             plan = add_mark_column(target, plan)
             self.history.state["has_marks"] = True
@@ -98,6 +104,7 @@ class TableLoad:
                 has_marks=self._has_marks,
                 subset=subset,
                 referrers=self.referrers,
+                parents=self.parents,
             )
         else:
             self._write(guard, plan, transformed, rejects, deletions, reread)
@@ -148,7 +155,13 @@ class TableLoad:
                     appender.insert(rejects.sift(ready))
                 else:
                     stage = Stage(
-                        guard, plan, rejects, cursor, overwrites=self.overwrites, unmarks=self._has_marks
+                        guard,
+                        plan,
+                        rejects,
+                        cursor,
+                        overwrites=self.overwrites,
+                        unmarks=self._has_marks,
+                        parents=self.parents,
                     )
                     stage.load(
                         rejects.sift(ready), partial(check_staged_keys, plan) if self._compares else None
@@ -162,7 +175,7 @@ class TableLoad:
     def _needs_stage(self, guard: OwnershipGuard, plan: Plan) -> bool:
         recorder = self.target.recorder
         # A row may refer to a later one, so such a table must be given all of them in one statement.
-        if plan.table.refers_to_itself or (recorder and recorder.needs_statements):
+        if plan.table.refers_to_itself or (recorder and recorder.needs_statements) or self.parents:
             return True
         # A load that would compare has found its scope empty, so rows with distinct keys can be appended.
         return bool(plan.key) and not (

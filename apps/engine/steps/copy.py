@@ -1,7 +1,7 @@
 """Runs a copy step."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 from apps.engine import ledger
 from apps.engine.cdc.changed_rows import ChangedRows
 from apps.engine.cdc.copies import describe_load
+from apps.engine.children.rows import ChildRows
+from apps.engine.children.tables import load_children
 from apps.engine.columns import find_name
 from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.connectors import connect, connect_database, find_endpoint
@@ -18,6 +20,7 @@ from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.sql.sql_lineage import find_read_tables
 from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.replicate import TARGET_SYSTEMS
 from apps.engine.definition.undo import SYSTEMS
 from apps.engine.errors import StepError
 from apps.engine.formats.read.arrival import list_arrived
@@ -35,6 +38,7 @@ from apps.engine.job import Job, Result, Table
 from apps.engine.load.empty_source import load_empty_source
 from apps.engine.load.fingerprint import Fingerprint
 from apps.engine.load.ownership import Owners
+from apps.engine.load.parent_rows import ParentRows
 from apps.engine.load.plan import Plan
 from apps.engine.load.predecessors import check_file_is_clear
 from apps.engine.load.table import TableLoad
@@ -55,7 +59,10 @@ def connect_target(spec: CopySpec, job: Job) -> Database | FileStore:
 
 def find_tables(spec: CopySpec, job: Job) -> list[Table]:
     with job.share_target(connect_target(spec, job)) as target:
-        return [target.identify(spec.target.table or spec.target.path or "")]
+        tables = [target.identify(name) for name in spec.tables or [spec.target.path or ""]]
+    if len({table.identity for table in tables}) < len(tables):
+        raise StepError("bad_target", "Two of the copy's tables are the same. Give each a name of its own.")
+    return tables
 
 
 def has_work(spec: CopySpec, job: Job) -> bool:
@@ -91,19 +98,32 @@ def run(spec: CopySpec, job: Job) -> Result:
             connect(find_endpoint(job.endpoints, spec.source.connection), monitor) as source,
             ledger.writing(create_journal(target, job), job) as entry,
         ):
-            destination = load_table(spec, job, source, target, entry)
+            destination = (_load_family if spec.children else load_table)(spec, job, source, target, entry)
     except BaseException:
         counts.loaded = counts.inserted = counts.updated = counts.deleted = counts.skipped = 0
         raise
     if not destination:
         return entry.result
-    monitor.log(
-        f"{'Would have committed' if job.is_test_run else 'Committed'} to {destination}: "
-        f"{counts.received:,} received, {counts.inserted:,} inserted, "
-        f"{counts.updated:,} updated, {counts.skipped:,} skipped, {counts.failed:,} failed, "
-        f"{counts.deleted:,} deleted."
-    )
+    verb = "Would have committed" if job.is_test_run else "Committed"
+    monitor.log(f"{verb} to {destination}: {counts.describe()}.")
     return entry.result
+
+
+def _load_family(
+    spec: CopySpec, job: Job, source: Connector, target: Database | FileStore, entry: ledger.Entry
+) -> str:
+    """Load a table, and then its child tables from the rows that it took."""
+    if not isinstance(target, Database) or target.system not in TARGET_SYSTEMS:
+        raise StepError("bad_target", "`children` needs PostgreSQL, MySQL, SQLite or DuckDB as the target.")
+
+    def load_child(rows: ChildRows, own: Job, part: ledger.Entry) -> str:
+        return load_table(rows.copy, own, source, target, part, rows)
+
+    with closing(ParentRows(spec)) as parents:
+        destination = load_table(spec, job, source, target, entry, parents=parents)
+        if parents.plan or (parents.was_read and spec.target.mode == "replace"):
+            load_children(parents, target, job, entry, load_child)
+    return f"{destination} and its child tables"
 
 
 def load_table(
@@ -112,7 +132,9 @@ def load_table(
     source: Connector,
     target: Database | FileStore,
     entry: ledger.Entry,
-    changed: ChangedRows | None = None,
+    changed: ChangedRows | ChildRows | None = None,
+    *,
+    parents: ParentRows | None = None,
 ) -> str:
     """Make the copy inside the target's transaction. Return its destination, or "" if the source is gone."""
     monitor, counts = job.monitor, job.monitor.counts
@@ -132,7 +154,7 @@ def load_table(
     recorder = None
     if database := _find_journal_target(target, job):
         recorder = database.recorder = Recorder(database, stream, job)
-    _Copy(spec, job, source, target, stream, entry, changed).run()
+    _Copy(stream.spec, job, source, target, stream, entry, changed, parents).run()
     if recorder:
         recorder.conclude(entry)
     changes = {"schema_changes": monitor.schema_changes} if monitor.schema_changes else {}
@@ -161,7 +183,9 @@ class _Copy:
     target: Database | FileStore
     stream: Stream
     entry: ledger.Entry
-    changed: ChangedRows | None = None  # the source, if a log has said which of its rows to compare
+    # The source, if a log or a parent table has said which of its rows to compare.
+    changed: ChangedRows | ChildRows | None = None
+    parents: ParentRows | None = None
     plan: Plan | None = None  # of the last load into a table
     fingerprint: Fingerprint | None = None
 
@@ -174,7 +198,9 @@ class _Copy:
         route = f"from {spec.source.connection} to {spec.target.connection}"
         if not self.changed:
             job.monitor.log(f"Copying {origin} {route} ({spec.target.mode}).")
-        if job.reload:
+        if isinstance(self.changed, ChildRows):
+            self._load_child(self.changed)
+        elif job.reload:
             self._reload()
         elif job.window:
             self._load_range()
@@ -198,6 +224,11 @@ class _Copy:
         if job.stream and (is_shared or (self.stream.table and history.state)):
             history.save(self.entry)
 
+    def _load_child(self, rows: ChildRows) -> None:
+        if rows.open(self.stream):
+            self._load(rows, compares=True)
+        self._advance(rows.conclude(self.plan))
+
     def _load_all(self) -> None:
         """Load the whole source, and note if its rows are those of the last load, as counts cannot show."""
         self.fingerprint = Fingerprint(self.spec, self.source)
@@ -217,7 +248,8 @@ class _Copy:
             return {}
         assert self.plan and isinstance(self.target, Database)
         seq = self.stream.latest.seq + 1 if self.stream.latest else 1
-        rows = self.changed.subset.table_rows if self.changed and self.changed.subset else None
+        subset = self.changed.subset if isinstance(self.changed, ChangedRows) else None
+        rows = subset.table_rows if subset else None
         return {"log": describe_load(self.spec, self.job, self.target, self.plan, seq, rows)}
 
     def _advance(self, state: dict[str, Any]) -> None:
@@ -325,6 +357,9 @@ class _Copy:
         spec, stream, target = self.spec, self.stream, self.target
         job = retries.watch(self.job) if retries else self.job
         stream.check_filtered(self.source.filtered_tables)
+        if parents := self.parents:
+            parents.was_read = True
+            parents.is_whole = not (job.reload or job.window or stream.state.get("watermark"))
         if not isinstance(target, Database):
             self._check_file_is_ours(target)
         if spec.source.path and not reader.names:
@@ -342,7 +377,7 @@ class _Copy:
         load = TableLoad(
             self.source, target, spec, job, stream.history, stream.fed, stream.was_reset, self.record
         )
-        load.compares, load.fingerprint = compares, self.fingerprint
+        load.compares, load.fingerprint, load.parents = compares, self.fingerprint, parents
         if self.changed:
             load.narrow, load.referrers = self.changed.narrow, self.changed.referrers
         load.overwrites |= bool(spec.replica or compares or job.is_repair)

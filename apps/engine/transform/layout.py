@@ -1,10 +1,11 @@
 """Works out, from names alone, which columns a transformed source has."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from apps.engine.columns import Column, find_name, fold_name
 from apps.engine.definition.columns import ShapeOptions
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.files import SEPARATOR
 from apps.engine.errors import StepError
 from apps.engine.values.declared import read_declared
 
@@ -34,6 +35,8 @@ def list_copied(names: Sequence[str], spec: ShapeOptions) -> dict[str, str]:
     chosen = [require_column(name, names, "columns") for name in spec.columns] or names
     # An excluded column may be gone, which is how a definition accepts its loss.
     excluded = {find_name(name, names) for name in spec.exclude}
+    if isinstance(spec, CopySpec):
+        excluded.update(_list_nested_exclusions(names, spec))
     made = {fold_name(name) for name in (*spec.constants, *spec.compute, *spec.stamps)}
     pairs = [(renamed.get(name, name), name) for name in chosen if name not in excluded]
     pairs = [pair for pair in pairs if fold_name(pair[0]) not in made]
@@ -43,6 +46,16 @@ def list_copied(names: Sequence[str], spec: ShapeOptions) -> dict[str, str]:
     if not pairs and not made:
         raise StepError("no_columns", "`exclude` leaves no column to load. Keep at least one.")
     return dict(pairs)
+
+
+def _list_nested_exclusions(names: Sequence[str], spec: CopySpec) -> Iterator[str | None]:
+    """Yield the columns of excluded objects that were flattened, and the arrays that have child tables."""
+    if spec.source.flatten:
+        left_out = {fold_name(name).replace(".", SEPARATOR) for name in spec.exclude}
+        starts = tuple(name + SEPARATOR for name in left_out)
+        yield from (name for name in names if (fold_name(name) + SEPARATOR).startswith(starts))
+    if not spec.columns:
+        yield from (find_name(SEPARATOR.join(child.keys), names) for child in spec.children)
 
 
 def split_casts(names: Sequence[str], spec: ShapeOptions) -> tuple[dict[str, Column], dict[str, Column]]:

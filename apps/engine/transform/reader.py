@@ -58,6 +58,8 @@ class TransformedReader:
         new_names = {source: name for name, source in self.copied.items() if self.masks.get(name) != "null"}
         self.key = [new_names[name] for name in reader.key] if set(reader.key) <= set(new_names) else []
         self.loaded: set[str] = set()  # the source's columns whose values go to the target unmasked
+        # The source's columns that child tables are made from, and whether one of those hides any value.
+        self.carried: dict[str, bool] = {}
         self._begun: Iterator[Batch] | None = None
         self.given: dict[str, Column] = {}  # the source's columns, as its reader returns them
         self.typed: dict[str, Column] = {}  # the same, as expressions see them
@@ -156,8 +158,11 @@ class TransformedReader:
         ]
         bound |= {name: Column(name) for name in hashed}
         self.loaded = set(bound) - self.masked_sources
+        carried = {name: Column(name, Kind.JSON) for name in self.carried}
+        self.loaded |= {name for name, hides in self.carried.items() if not hides} - self.masked_sources
+        self.loaded -= {name for name, hides in self.carried.items() if hides}
         # Rows must be counted even if they get only constants.
-        needed = (bound | uses | bound) or {name: Column(name) for name in names[:1]}
+        needed = (bound | carried | uses | bound) or {name: Column(name) for name in names[:1]}
         needed |= {name: column for name, column in self.declared.items() if name in needed}
         self.given = {column.name: column for column in self.reader.select(needed)}
         for name in uses:

@@ -25,7 +25,7 @@ from apps.workflows.confirmations import check_confirmation, fingerprint_loads
 from apps.workflows.models import Workflow
 from apps.workflows.replicas import explain_unknown_tables, list_copies
 from apps.workflows.streams import filter_watermarks, name_in_ledger, read_bindings
-from apps.workflows.target_names import find_target
+from apps.workflows.target_names import find_target, list_family
 from apps.workflows.targets import Scopes, find_other_writer, list_scopes
 
 
@@ -74,7 +74,7 @@ def reset_workflow(
                 prefix=workflow.stream_prefix,
                 truncate=tables if truncate else (),
                 scopes=_pick_scopes(workflow, name, tables) if truncate else {},
-                **(_limit_to_table(workflow, name, tables[0]) if table else {"epoch": epoch}),
+                **(_limit_to_table(workflow, name, tables[-1]) if table else {"epoch": epoch}),
             )
             system_steps.append(dump_system_step(name, "reset", spec))
         details = {"table": spec.table} if table else {}
@@ -169,7 +169,7 @@ def list_targets(workflow: Workflow, table: str = "") -> dict[str, tuple[str, ..
     """Return the target tables by connection, last step first, since a table may refer to an earlier one."""
     if table:
         connection, found = find_target(workflow, table)
-        return {connection: (found,)}
+        return {connection: tuple(reversed(list_family(workflow, connection, found)))}
     loads = reversed(workflow.definition.loads.values())
     targets: dict[str, dict[str, None]] = {load.target.connection: {} for load in loads}
     for _, copy in reversed(list(list_copies(workflow))):

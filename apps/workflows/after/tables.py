@@ -101,8 +101,8 @@ class TableIndex:
 
 def _list_targets(definition: Definition) -> Iterator[tuple[str, str]]:
     for step in definition.steps_by_id.values():
-        if step.copy_ and step.copy_.target.table:
-            yield step.copy_.target.connection, step.copy_.target.table
+        if step.copy_:
+            yield from ((step.copy_.target.connection, table) for table in step.copy_.tables)
         elif step.replicate:
             yield from ((step.replicate.target.connection, name) for name in _name_copies(step.replicate))
         elif isinstance(spec := step.action, SqlSpec | ProgramSpec | DbtSpec) and spec.connection:

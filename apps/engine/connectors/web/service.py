@@ -43,29 +43,22 @@ class WebService(Connector):
         return self._closing.enter_context(open_files(files, options, monitor, connection=self.endpoint.name))
 
     def fetch(
-        self, source: SourceSpec, *, since: str | None = None, known: Sequence[str] = (), sample_rows: int = 0
+        self, source: SourceSpec, *, since: str | None = None, sample_rows: int = 0
     ) -> list[SourceFile]:
-        """Return one file that holds every record, or no file if there are no records. The result is cached.
-
-        `known` lists the keys that earlier runs saw. If no record has one of them, it is read as NULL.
-        """
+        """Return one file that holds every record, or no file if there are none. The result is cached."""
         if source.path is None:
             message = f"Connection {self.endpoint.name} is a web service. Give the `path` to ask for."
             raise StepError("bad_source", message)
         if (key := source.model_dump_json()) not in self._fetched:
             try:
-                self._fetched[key] = self._fetch_whole(source, since, known, sample_rows)
+                self._fetched[key] = self._fetch_whole(source, since, sample_rows)
             except OSError as error:
                 message = f"The pages could not be kept in the worker's temporary folder: {error.strerror}."
                 raise StepError("unwritable_file", message) from None
         return self._fetched[key]
 
-    def _fetch_whole(
-        self, source: SourceSpec, since: str | None, known: Sequence[str], sample_rows: int
-    ) -> list[SourceFile]:
-        fetched = fetch_pages(
-            self.client, source, since=since, known=known, sample_rows=sample_rows, log=self.monitor.log
-        )
+    def _fetch_whole(self, source: SourceSpec, since: str | None, sample_rows: int) -> list[SourceFile]:
+        fetched = fetch_pages(self.client, source, since=since, sample_rows=sample_rows, log=self.monitor.log)
         file, name = self._closing.enter_context(fetched.file), source.path or ""
         # The reader would decompress a file whose name ends with .gz.
         name = f"{name}/" if name.lower().endswith(".gz") else name

@@ -38,7 +38,7 @@ def open_json(file: SourceFile, options: FileOptions, log: Log) -> Iterator[Pars
         def read() -> Iterator[Record]:
             return stack.enter_context(closing(_read(_Document(file, options), key)))
 
-        parsed = parse_records(file, variant, read)
+        parsed = parse_records(file, options, variant, read)
         yield replace(parsed, is_empty_list=not parsed.names and next(read(), None) is None)
 
 

@@ -23,7 +23,7 @@ from apps.engine.formats.read.source import Log, ParsedFile, SourceFile, open_by
 from apps.engine.formats.read.text import TextFile
 
 BLOCK_CHARACTERS = 500_000
-_decode = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=JsonObject).decode
+decode = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=JsonObject).decode
 _ARRAY_OF_RECORDS = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*\{")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -38,7 +38,10 @@ def open_json_lines(file: SourceFile, options: FileOptions, log: Log) -> Iterato
             yield stack.enter_context(open_json(file, options, log))
             return
         yield parse_records(
-            file, ("jsonl", options.encoding), lambda: stack.enter_context(closing(_read(file, options)))
+            file,
+            options,
+            ("jsonl", options.encoding),
+            lambda: stack.enter_context(closing(_read(file, options))),
         )
 
 
@@ -54,7 +57,7 @@ def _read(file: SourceFile, options: FileOptions) -> Generator[Record, None, Non
                     yield number, len(line), parse_line(line, file.path, number)
 
 
-def _is_too_deep(line: str) -> bool:
+def is_too_deep(line: str) -> bool:
     if line.count("{") + line.count("[") <= MAX_NESTING:
         return False
     brackets = re.finditer(r"[][{}]", _STRING.sub("", line))
@@ -62,11 +65,11 @@ def _is_too_deep(line: str) -> bool:
 
 
 def parse_line(line: str, path: str, number: int) -> JsonObject | Reject:
-    if _is_too_deep(line):
+    if is_too_deep(line):
         reason = f"The record is nested deeper than the limit of {MAX_NESTING} levels."
         return Reject("too_deep", reason, "", line, path, number)
     try:
-        value = _decode(line)
+        value = decode(line)
         if _SURROGATE.search(line):
             dump(value).encode()  # A lone surrogate cannot be encoded.
     except (ValueError, ArithmeticError):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from apps.engine.columns import Column, fold_name
+from apps.engine.definition.files import SEPARATOR, ReadHints
 from apps.engine.errors import StepError
 from apps.engine.formats.read.source import ParsedFile
 from apps.engine.formats.read.stored_types import merge_stated_types
@@ -27,6 +28,8 @@ class ColumnNames:
         # The column type that each file states, or None.
         self._stated: dict[str, set[Column | None]] = {}
         self._quoted: set[str] = set()
+        self._filled: set[str] = set()  # the columns that hold a value in some file
+        self._objects: set[str] = set()  # the JSON objects that were flattened
 
     def identify(self, name: str) -> str:
         return name if fold_name(name) in self.case_sensitive else fold_name(name)
@@ -39,12 +42,30 @@ class ColumnNames:
             stated = replace(parsed.columns[name], name="") if name in parsed.columns else None
             self._stated.setdefault(self.identify(name), set()).add(stated)
         self._quoted.update(map(self.identify, parsed.quoted))
+        self._filled.update(self.identify(name) for name in parsed.names if name not in parsed.blank)
+        self._objects.update(parsed.objects)
         in_folders = [name for name in folder_names if parsed.names and fold_name(name) not in seen]
         for name in in_folders:
             self._in_folders.setdefault(self.identify(name), name)
             self._stated.setdefault(self.identify(name), set()).add(None)
         if not parsed.sparse:
             self._headers.setdefault(frozenset(map(self.identify, [*parsed.names, *in_folders])), path)
+
+    def follow_hints(self, hints: ReadHints, *, is_flattened: bool) -> None:
+        """Keep the columns of JSON records the same, whichever of their objects happen to be null."""
+        known = {self.identify(name): name for name in hints.known}
+        nested = {key for key in known if is_flattened and SEPARATOR in key}
+        objects = self._objects | {
+            SEPARATOR.join(keys[:end])
+            for keys in (fold_name(key).split(SEPARATOR) for key in nested)
+            for end in range(1, len(keys))
+        }
+        if hints.pads_all or self._names:
+            for key, name in known.items():
+                if key not in self._stated and (hints.pads_all or key in nested or key in objects):
+                    self._names[key], self._stated[key] = name, {None}
+        for key in objects - self._filled - known.keys():
+            self._names.pop(key, None)
 
     @property
     def in_files(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
@@ -16,6 +16,7 @@ from apps.engine.formats.read.body import reject_rows
 from apps.engine.formats.read.infer_types import TypeGuess, guessed_column
 from apps.engine.formats.read.names import ColumnNames, refuse_missing
 from apps.engine.formats.read.partitions import read_partition
+from apps.engine.formats.read.records import parse_records
 from apps.engine.formats.read.signatures import find_mismatch
 from apps.engine.formats.read.source import (
     CELL_PROBLEMS,
@@ -95,6 +96,7 @@ class FileReader:
         if alike := frozenset(self._names.alike):
             self._files = [replace(file, case_sensitive=alike) for file in self._files]
             self._names = self._read_names(ColumnNames(alike))
+        self._names.follow_hints(self._options.hints, is_flattened=bool(self._options.flatten))
         self.folder_names = self._names.in_folders
         self.names: Sequence[str] = [*self._names.in_files, *self.folder_names]
 
@@ -149,7 +151,13 @@ class FileReader:
         self._monitor.check()
         if file.path in self._spool:
             return self._spool.replay(file.path, log)
+        if file.records:
+            parsed = parse_records(file, self._options, "records", file.records)
+            return nullcontext(replace(parsed, is_empty_list=True, is_slow=True))
         name = self._options.format or file.extension
+        if self._options.flatten and name not in ("json", "jsonl"):
+            message = f"`flatten` applies only to JSON, and {file.path} is not read as that."
+            raise StepError("unknown_format", f"{message} Remove it, or set `format`.")
         if name in OTHER_FORMATS:
             message = f"{file.path} is in a format that cannot be read. Save it as CSV, or set `format`."
             raise StepError("unknown_format", message)

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import pyarrow as pa
 
-from apps.engine.columns import Batch, Column
+from apps.engine.columns import Batch, Column, Reject
 from apps.engine.compression import BadGzip, GunzipReader, NotGzip
 from apps.engine.definition.files import find_format, is_gzipped
 from apps.engine.errors import StepError
@@ -32,6 +32,14 @@ MAX_COMPRESSION_RATIO = 250
 
 # If this many bytes decompress from a hundredth of the size, the whole gzip file is measured first.
 WATCHED_BYTES = 1_000_000
+
+
+class JsonObject(list[tuple[str, Any]]):
+    """A JSON object. A dict would silently drop one of two members with the same key."""
+
+
+# The line on which a record starts, its approximate length, and the record or its reject.
+Record = tuple[int, int, JsonObject | Reject]
 
 
 class Origin(IntEnum):
@@ -82,6 +90,8 @@ class SourceFile:
     has_empty_data: Callable[[str], bool] = field(default=lambda header: False, compare=False, repr=False)
     # Folded names in which letter case counts, since another file has them in two cases.
     case_sensitive: frozenset[str] = frozenset()
+    # Yields JSON records that are parsed already, in place of the file's bytes.
+    records: Callable[[], Iterator[Record]] | None = field(default=None, compare=False, repr=False)
 
     @property
     def stamp(self) -> str:
@@ -132,6 +142,9 @@ class ParsedFile:
     columns: Mapping[str, Column] = field(default_factory=dict)
     # The columns that the file marks as text, in a format that has numbers but no dates.
     quoted: Collection[str] = ()
+    # The columns that hold only nulls, and the folded names of the objects that were flattened.
+    blank: Collection[str] = ()
+    objects: Collection[str] = ()
     # Whether a column that the file never mentions is NULL, and not missing.
     sparse: bool = False
     # Whether the file explicitly holds an empty list, and so was not just truncated.
