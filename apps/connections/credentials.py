@@ -8,6 +8,7 @@ from apps.core.errors import Invalid
 from apps.engine.catalogue import Part, list_kinds
 from apps.engine.catalogue.builtin import CA_CERTIFICATE
 from apps.engine.endpoints import Endpoint
+from apps.engine.secret_store import MAX_TOKEN_LENGTH
 
 MAX_CHARACTERS = 500_000  # A cloud provider's CA bundle takes a third of this.
 
@@ -40,6 +41,8 @@ def attach(endpoint: Endpoint, texts: Mapping[str, str]) -> Endpoint:
 def _check(part: Part, text: str) -> None:
     if len(text) > MAX_CHARACTERS or "\0" in text:
         raise Invalid(f"{part.title}: give a text of at most {MAX_CHARACTERS:,} characters.")
+    if part.is_line and not (text.isprintable() and len(text) <= MAX_TOKEN_LENGTH):
+        raise Invalid(f"{part.title}: give one line of at most {MAX_TOKEN_LENGTH:,} characters.")
     if not part.secret and "PRIVATE KEY" in text:
         raise Invalid(
             f"{part.title}: this holds a private key, and others can read it here. Leave the key out."

@@ -8,11 +8,13 @@ from apps.connections.credentials import attach
 from apps.connections.encryption import decrypt, encrypt
 from apps.connections.endpoints import find_access, locate_site_database
 from apps.connections.models import UPLOADS, Allowance, Connection
+from apps.connections.token_store import drop_unreadable_tokens
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.engine import guard
 from apps.engine.endpoints import Endpoint, parse_url
 from apps.engine.errors import StepError
+from apps.engine.web_credentials import read_oauth, read_secret_headers
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -31,7 +33,7 @@ def add_connection(
     connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
     connection.description = description
     validate_and_save(connection)
-    audit.record(member, "connection.add", name, url=connection.display_url)
+    audit.record(member, "connection.add", name, **_describe_address(connection))
     return connection
 
 
@@ -99,11 +101,12 @@ def change_connection(
     if replace(endpoint, secrets={}) != connection.address:
         _set_address(connection, member, endpoint)
     elif endpoint.secrets != _read_secrets(connection):
-        connection.sealed_secrets = encrypt(endpoint.secrets)
+        _set_secrets(connection, endpoint)
     if description is not None:
         connection.description = description
     validate_and_save(connection)
-    audit.record(member, "connection.change", connection, url=connection.display_url)
+    drop_unreadable_tokens(connection.tenant_id, endpoint)
+    audit.record(member, "connection.change", connection, **_describe_address(connection))
     return connection
 
 
@@ -125,8 +128,11 @@ def revise_endpoint(connection: Connection, *, url: str, password: str = "", par
         stored = {name: text for name, text in _read_secrets(connection).items() if name not in parts}
         return replace(endpoint, secrets={**stored, **endpoint.secrets})
     if connection.sealed_secrets and not endpoint.secrets:
-        titles = (part.title.lower() for part in endpoint.kind.parts if part.secret)
-        raise Invalid(f"The address has changed, so enter the {' or '.join(['password', *titles])} again.")
+        raise Invalid(f"The address has changed, so enter the {_name_secrets(connection, endpoint)} again.")
+    # With only a client secret, the connection would silently read as the client, and not as its user.
+    lost = _read_secrets(connection).keys() - parts.keys()
+    if "refresh_token" in lost and "token_url" in endpoint.options:
+        raise Invalid("The address has changed, so enter the refresh token again too, or remove it.")
     return endpoint
 
 
@@ -177,6 +183,17 @@ def _read_secrets(connection: Connection) -> Mapping[str, str]:
         return {}  # Their key is lost, and the fix is to enter them again.
 
 
+def _describe_address(connection: Connection) -> dict[str, str]:
+    """Return where the connection's secrets are sent, for the audit trail."""
+    token_url = connection.options.get("token_url")
+    return {"url": connection.display_url, **({"token_url": token_url} if token_url else {})}
+
+
+def _name_secrets(connection: Connection, endpoint: Endpoint) -> str:
+    titles = {"password": "password"} | {part.name: part.title.lower() for part in endpoint.kind.parts}
+    return " and ".join(titles[name] for name in _read_secrets(connection) if name in titles) or "secrets"
+
+
 def _parse(name: str, url: str, password: str) -> Endpoint:
     try:
         endpoint = parse_url(name, url)
@@ -194,6 +211,8 @@ def _set_address(connection: Connection, member: Member, endpoint: Endpoint) -> 
     resolve = guard.resolve_path if endpoint.path else guard.resolve_server
     try:
         endpoint.kind.check_installed()
+        if oauth := endpoint.is_web and read_oauth(endpoint):
+            _check_token_server(replace(oauth.server, access=access))
         resolve(replace(endpoint, access=access))
     except StepError as error:
         # A host that cannot be found now may exist later. The guard checks it again on every connect.
@@ -201,5 +220,23 @@ def _set_address(connection: Connection, member: Member, endpoint: Endpoint) -> 
             raise Invalid(error.message) from None
     for field in ADDRESS_FIELDS:
         setattr(connection, field, getattr(endpoint, field))
-    connection.sealed_secrets = encrypt(endpoint.secrets)
+    _set_secrets(connection, endpoint)
     connection.is_trusted = member.is_trusted
+
+
+def _check_token_server(server: Endpoint) -> None:
+    try:
+        guard.resolve_server(server)
+    except StepError as error:
+        if not error.transient:
+            raise Invalid(f"Check token_url. {error.message}") from None
+
+
+def _set_secrets(connection: Connection, endpoint: Endpoint) -> None:
+    try:
+        if endpoint.is_web:
+            read_oauth(endpoint)
+            read_secret_headers(endpoint)
+    except StepError as error:
+        raise Invalid(error.message) from None
+    connection.sealed_secrets = encrypt(endpoint.secrets)

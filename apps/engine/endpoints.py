@@ -47,6 +47,12 @@ class Endpoint:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     access: Access = field(default_factory=Access)
     agent: str = ""  # the remote agent that opens it, whose own `localhost` and paths it then means
+    # Secrets that come to be known in use, such as access tokens, oldest first. `scrub` masks them too.
+    obtained: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    def note_secret(self, secret: str) -> None:
+        if secret and secret not in self.obtained:
+            self.obtained.append(secret)
 
     @property
     def kind(self) -> Kind:
@@ -146,8 +152,12 @@ def _parse_server(name: str, kind: Kind, parts: SplitResult) -> Endpoint:
 def scrub(text: str, endpoints: Mapping[str, Endpoint] | Iterable[Endpoint]) -> str:
     """Mask the endpoints' secrets, both plain and as encoded in a URL, JSON, HTML, Base64 or a traceback."""
     every = endpoints.values() if isinstance(endpoints, Mapping) else endpoints
-    secrets = {secret for endpoint in every for secret in endpoint.secrets.values() if secret}
+    secrets = {
+        secret for endpoint in every for secret in (*endpoint.secrets.values(), *endpoint.obtained) if secret
+    }
     for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) > len(text):
+            continue  # Compiling the pattern of a long token is slow.
         letters = "".join(_match_encodings(letter) for letter in secret)
         if len(secret) < SHORT_SECRET_LENGTH:
             letters = rf"(?<=:){letters}(?=@)|(?:(?<=password=)|(?<=password=['\"])){letters}(?!\w)"

@@ -9,6 +9,7 @@ from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet, Subquery, Va
 from django.db.models.functions import Coalesce
 
 from apps.alerts.models import Finding, Incident, Kind
+from apps.connections.token_store import delete_unused_tokens
 from apps.core import broker
 from apps.core.db.locks import database_now, lock_tenant
 from apps.core.errors import Invalid
@@ -95,6 +96,7 @@ def _purge(tenant: Tenant) -> Iterator[bool]:
     """Remove what the tenant's periods no longer keep, and yield after each batch."""
     if tenant.suspended_at:
         return
+    delete_unused_tokens(tenant.pk)
     yield from _thin_streams(tenant)
     if days := tenant.keep_runs_days:
         alerting = Incident.objects.filter(kind=Kind.DIFFERENCES, closed_at=None).values("workflow")

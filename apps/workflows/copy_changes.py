@@ -16,7 +16,7 @@ from apps.engine.definition.workflow import Definition
 # Matches quoted text, a line comment, or else a run of white space.
 SQL_SPACE = re.compile(r"""('[^']*'|"[^"]*"|--[^\n]*\n)|\s+""")
 HIDING_KEYS = ("columns", "exclude", "compute", "constants", "mask", "children")
-PAGING_KEYS = {*WAYS, "cursor_parameter", "first_page", "key"}
+PAGING_KEYS = {*WAYS, "cursor_parameter", "first_page", "key", "headers", "json_", "form"}
 
 
 @dataclass(frozen=True)

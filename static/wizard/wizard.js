@@ -1,4 +1,6 @@
 // Conveniences only: the wizard works without them.
+import { isPremature, takesPart } from "../connections/parts.js";
+
 const form = document.querySelector("form.tp-wizard");
 const all = (selector, within = form) => [...within.querySelectorAll(selector)];
 const showField = (name, shown) => all(`[data-field="${name}"]`).forEach((field) => (field.hidden = !shown));
@@ -11,9 +13,10 @@ function refresh() {
     form.elements.url.placeholder = JSON.parse(form.dataset.examples)[scheme.value];
     for (const name of new Set(Object.values(kinds).flatMap(Object.keys))) {
       // A pasted URL can be of any kind, so what was filled in or could go with it stays in sight.
-      const { value, type } = form.elements[name];
-      const goesWithUrl = value !== "" || type === "textarea" || type === "password";
-      showField(name, name in labels || (form.elements.url.value !== "" && goesWithUrl));
+      const { value, type, dataset } = form.elements[name];
+      const url = form.elements.url.value;
+      const goesWithUrl = value !== "" || (dataset.schemes ? takesPart(url, dataset) : type === "password");
+      showField(name, (name in labels || (url !== "" && goesWithUrl)) && !isPremature(form.elements[name]));
       if (name in labels) form.querySelector(`[data-field="${name}"] label`).textContent = labels[name];
     }
   }

@@ -12,6 +12,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         query = dict(parse_qsl(urlsplit(self.path).query))
         self.server.asked.append(query)
+        self.server.local.request = self
+        self.text = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        self.server.requests.append(self)
         answer = self.server.answer(query)
         body, status, headers = answer if isinstance(answer, tuple) else (answer, 200, {})
         content = (body if isinstance(body, str) else json.dumps(body)).encode()
@@ -19,19 +22,31 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": str(len(content))}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(content)
+        self.wfile.write(content * (self.command != "HEAD"))
+
+    do_POST = do_HEAD = do_GET
 
     def log_message(self, *arguments):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    local = threading.local()
+
+    @property
+    def current(self):
+        """The request being answered, with its `command`, `path`, `headers` and `text`."""
+        return self.local.request
+
+
 @contextmanager
 def serve_pages(tls=None):
     """Set `answer` to a function from the query to a body, or to a body, a status and headers."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.asked, server.url = [], f"http{'s' * bool(tls)}://127.0.0.1:{server.server_port}/v1"
+        server.requests = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

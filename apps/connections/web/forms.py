@@ -10,38 +10,52 @@ from unfold.widgets import (
 
 from apps.connections.credentials import MAX_CHARACTERS, list_parts
 from apps.connections.models import Connection
-from apps.engine.catalogue import get_kind, list_kinds
+from apps.connections.services import read_endpoint
+from apps.engine.catalogue import Part, get_kind, list_kinds
 
 SECRET_HELP = "It is stored encrypted, and never shown again."
 
 
-def make_part_fields(area: forms.Widget, password: forms.Widget) -> dict[str, forms.Field]:
+def make_part_fields(
+    area: forms.Widget, password: forms.Widget, line: forms.Widget
+) -> dict[str, forms.Field]:
     fields: dict[str, forms.Field] = {}
     for part in list_parts():
-        titles = [kind.title for kind in list_kinds() if part.name in {own.name for own in kind.parts}]
-        notes = (f"For {titles[0]}." * (len(titles) == 1), part.help, SECRET_HELP * part.secret)
+        kinds = [kind for kind in list_kinds() if part.name in {own.name for own in kind.parts}]
+        notes = (f"For {kinds[0].title}." * (len(kinds) == 1), part.help, SECRET_HELP * part.secret)
+        is_hidden = part.is_password or (part.is_line and part.secret)
         field = fields[part.name] = forms.CharField(
             label=part.title,
             required=False,
             strip=not part.is_password,
             max_length=MAX_CHARACTERS,
-            widget=password if part.is_password else area,
+            widget=password if is_hidden else line if part.is_line else area,
             help_text=" ".join(filter(None, notes)),
         )
-        attrs = {"autocomplete": "new-password"} if part.is_password else {"autocomplete": "off", "rows": 3}
-        field.widget.attrs |= {"spellcheck": "false", **attrs}
+        field.widget.attrs |= {"spellcheck": "false", "autocomplete": "new-password" if is_hidden else "off"}
+        schemes = " ".join(scheme for kind in kinds for scheme in kind.schemes)
+        field.widget.attrs |= {"data-schemes": schemes, "data-needs": part.needs}
+        if isinstance(field.widget, forms.Textarea):
+            field.widget.attrs["rows"] = 3
     return fields
 
 
 def read_parts(values: dict[str, Any]) -> dict[str, str]:
     """Return the parts that a form submitted. A secret is never shown, so an empty one is left as stored."""
     shown = (part for part in list_parts() if part.name in values)
-    return {part.name: values[part.name] for part in shown if values[part.name] or not part.secret}
+    typed = {part.name: values[part.name] for part in shown if values[part.name] or not part.secret}
+    return dict.fromkeys(values.get("removed_parts", ()), "") | typed
 
 
 def list_part_names(connection: Connection | None) -> tuple[str, ...]:
     kind = get_kind(connection.scheme) if connection else None
-    return tuple(part.name for part in (kind.parts if kind else list_parts()))
+    names = tuple(part.name for part in (kind.parts if kind else list_parts()))
+    return (*names, "removed_parts") if connection and list_stored_parts(connection) else names
+
+
+def list_stored_parts(connection: Connection) -> list[Part]:
+    stored = read_endpoint(connection).secrets
+    return [part for part in list_parts() if part.name in stored]
 
 
 class ConnectionForm(forms.ModelForm[Connection]):
@@ -60,6 +74,9 @@ class ConnectionForm(forms.ModelForm[Connection]):
         help_text=SECRET_HELP,
     )
 
+    removed_parts = forms.MultipleChoiceField(
+        label="Remove stored secrets", required=False, widget=UnfoldAdminCheckboxSelectMultipleWidget
+    )
     # TenantConnectionAdmin sets the choices.
     role_names = forms.MultipleChoiceField(
         label="Roles",
@@ -87,6 +104,10 @@ class ConnectionForm(forms.ModelForm[Connection]):
         if self.instance.sealed_secrets:
             stored = "Leave this empty to keep what is stored. If you change the address, enter it again."
             self.fields["password"].help_text = stored
+            parts = list_stored_parts(self.instance)
+            self.fields["removed_parts"].choices = [(part.name, part.title) for part in parts]  # type: ignore[attr-defined]
+            for name in {part.name for part in parts} & self.fields.keys():
+                self.fields[name].help_text = stored
 
     def clean_role_names(self) -> list[str]:
         names: list[str] = self.cleaned_data["role_names"]
@@ -96,5 +117,9 @@ class ConnectionForm(forms.ModelForm[Connection]):
 
 
 ConnectionForm.declared_fields.update(
-    make_part_fields(UnfoldAdminTextareaWidget(), UnfoldAdminPasswordWidget(render_value=True))
+    make_part_fields(
+        UnfoldAdminTextareaWidget(),
+        UnfoldAdminPasswordWidget(render_value=True),
+        UnfoldAdminTextInputWidget(),
+    )
 )

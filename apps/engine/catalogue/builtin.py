@@ -132,6 +132,24 @@ SFTP = _file_store(
     modules=("paramiko",),
     extra="sftp",
 )
+OAUTH_PARTS = (
+    Part("client_id", "Client ID", is_line=True),
+    Part("client_secret", "Client secret", secret=True, is_line=True),
+    Part(
+        "refresh_token",
+        "Refresh token",
+        secret=True,
+        is_line=True,
+        help="One that nothing else uses. Without one, the grant is client credentials.",
+    ),
+    Part("scope", "Scope", is_line=True, help="Separate several with spaces."),
+    Part("token_parameters", "Token parameters", help="One a line, such as audience=orders."),
+)
+WEB_PARTS = (
+    Part("secret_headers", "Secret headers", secret=True, help="One a line, such as X-Api-Key: abc."),
+    Part("token_url", "Token URL", is_line=True, help="For OAuth 2, in the place of a password."),
+    *(replace(part, needs="token_url") for part in OAUTH_PARTS),
+)
 HTTPS = Kind(
     schemes=("https",),
     title="Web service",
@@ -140,8 +158,8 @@ HTTPS = Kind(
     category="other",
     address="web",
     port=443,
-    options={"header": "[A-Za-z][A-Za-z0-9_-]*"},
-    parts=(CA_CERTIFICATE,),
+    options={"header": "[A-Za-z][A-Za-z0-9_-]*", "client_auth": "basic|body"},
+    parts=(CA_CERTIFICATE, *WEB_PARTS),
     labels={"password": "Password or token"},
     sources=("path", "http"),
     incremental=("column",),
@@ -152,7 +170,7 @@ HTTP = replace(
     title="Web service without TLS",
     example="http://host:8080/base/path",
     port=80,
-    parts=(),
+    parts=WEB_PARTS,
 )
 # The portal provides this one.
 UPLOADS = Kind(

@@ -21,8 +21,10 @@ class Part:
     title: str
     secret: bool = False
     is_password: bool = False  # typed unseen on one line, and kept to the last space
+    is_line: bool = False  # one line, without the white space around it
     help: str = ""
     pattern: str = ""  # what the text must hold somewhere
+    needs: str = ""  # a form shows it only once this other part is filled in
 
 
 @dataclass(frozen=True, kw_only=True)

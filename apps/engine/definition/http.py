@@ -1,14 +1,28 @@
 """The definition of an http step."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, StringConstraints, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 from apps.engine.definition.base import Name, StepSpec, Text
+from apps.engine.web_credentials import HEADER_NAME, OWN_HEADERS
 
-HeaderName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]+$")]
-# These decide where a request goes and where it ends, so only the client writes them.
-OWN_HEADERS = frozenset({"host", "content-length", "transfer-encoding", "connection", "accept-encoding"})
+HeaderName = Annotated[str, StringConstraints(pattern=f"^{HEADER_NAME}$")]
+ANY_CASE = BeforeValidator(lambda method: method.upper() if isinstance(method, str) else method)
+
+
+def check_headers(names: Iterable[str]) -> None:
+    if own := sorted(name for name in names if name.lower() in OWN_HEADERS):
+        raise ValueError(f"Towpath sets the header {own[0]} itself. Remove it.")
 
 
 class HttpSpec(StepSpec):
@@ -22,7 +36,7 @@ class HttpSpec(StepSpec):
     """An http or https connection, which holds the base URL and the credentials."""
     path: str = ""
     """What follows the connection's base URL."""
-    method: Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"] | None = None
+    method: Annotated[Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"] | None, ANY_CASE] = None
     """Without it, POST where there is something to send, and otherwise GET."""
     query: dict[str, str | list[str]] = Field({}, max_length=100)
     """Added to the URL, escaped."""
@@ -35,11 +49,6 @@ class HttpSpec(StepSpec):
     """The statuses that count as success. Without it, 200 to 299."""
     wait_seconds: float = Field(60, gt=0, le=3600)
     """How long the whole call may take."""
-
-    @field_validator("method", mode="before")
-    @classmethod
-    def _ignore_case(cls, method: Any) -> Any:
-        return method.upper() if isinstance(method, str) else method
 
     @field_validator("expect", mode="before")
     @classmethod
@@ -58,6 +67,5 @@ class HttpSpec(StepSpec):
             raise ValueError("`url` holds credentials, which every viewer could read. Use a `connection`.")
         if self.json_ is not None and self.body is not None:
             raise ValueError("Give `json` or `body`, not both.")
-        if own := sorted(name for name in self.headers if name.lower() in OWN_HEADERS):
-            raise ValueError(f"Towpath sets the header {own[0]} itself. Remove it.")
+        check_headers(self.headers)
         return self

@@ -19,7 +19,7 @@ SQL_KEYS = frozenset({"run", "query", "where", "compute"})
 TABLE_KEYS = frozenset({"table", "writes", "tables", "except"})
 # Under these, the keys are the author's own and mean nothing special.
 FREE_KEYS = frozenset(
-    {"json", "arguments", "parameters", "headers", "constants", "scope", "rename", "values", "vars"}
+    {"json", "form", "arguments", "parameters", "headers", "constants", "scope", "rename", "values", "vars"}
 )
 
 

@@ -39,6 +39,7 @@ def _describe(endpoint: Endpoint, scratch: str) -> dict[str, str]:
         }
     for part in endpoint.kind.parts:
         parts[part.name.upper()] = (endpoint.secrets if part.secret else endpoint.options).get(part.name, "")
+    parts.pop("REFRESH_TOKEN", None)  # A program that spent it would leave Towpath with a dead one.
     if authority := parts.get("CA_CERTIFICATE"):
         # Most clients take only a file.
         file = Path(scratch, ".towpath-ca.pem")

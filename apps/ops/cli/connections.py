@@ -32,13 +32,21 @@ def address_options(command: Callable[..., None]) -> Callable[..., None]:
         metavar="NAME=FILE",
         help="A certificate or key, such as ca_certificate=ca.pem or private_key=id_ed25519.",
     )
+    @click.option(
+        "--set",
+        "texts",
+        multiple=True,
+        metavar="NAME=TEXT",
+        help="A part that is no secret, such as scope=read.",
+    )
     @watermarks_option
     @in_tenant
     @wraps(command)
     def parse(url: str, password_stdin: bool, parts: tuple[str, ...], watermarks: str, **rest: Any) -> None:
         rest |= {"password": read_password() if password_stdin else "", "watermarks": watermarks or ""}
+        texts = _read_texts(rest.pop("texts"))
         with explain_watermarks_option():
-            command(url=_read_url(url), parts=_read_parts(parts), **rest)
+            command(url=_read_url(url), parts=_read_parts(parts) | texts, **rest)
 
     return parse
 
@@ -58,6 +66,7 @@ def add(member: "Member", name: str, **address: Any) -> None:
     sqlite:////absolute/path/file.db
     file:///absolute/folder, or just the path of a folder
     sftp://user@host/folder --part private_key=FILE --part host_key=FILE
+    https://host/base --set token_url=URL --set client_id=ID --part client_secret=FILE
     """
     from apps.workflows.connections import add_connection
 
@@ -125,6 +134,20 @@ def _read_url(given: str) -> str:
         if given and "://" not in given and Path(given).is_dir():
             return Path(given).resolve().as_uri()
     return given
+
+
+def _read_texts(given: tuple[str, ...]) -> dict[str, str]:
+    from apps.connections.credentials import list_parts
+
+    secret, texts = {part.name for part in list_parts() if part.secret}, {}
+    for name, equals, text in (one.partition("=") for one in given):
+        if not equals:
+            raise click.BadParameter("Write NAME=TEXT, such as client_id=towpath.", param_hint="--set")
+        if name in secret:
+            advice = f"Other users can see a command's arguments. Use --part {name}=FILE."
+            raise click.BadParameter(advice, param_hint="--set")
+        texts[name] = text
+    return texts
 
 
 def _read_parts(given: tuple[str, ...]) -> dict[str, str]:

@@ -11,12 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from apps.engine import webclient
 from apps.engine.connectors import check_connection
 from apps.engine.definition.http import HttpSpec
 from apps.engine.endpoints import Access, parse_url
 from apps.engine.errors import StepError, Stopped
 from apps.engine.steps import http
+from apps.engine.webclient import exchange
 from tests.support.waiting import wait_for
 
 LOCAL = Access(networks=("127.0.0.1/32",))
@@ -158,7 +158,7 @@ def test_a_name_is_looked_up_once_and_its_certificate_checked(serve, call, tmp_p
         return look_up("127.0.0.1", *rest, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", fake_dns)
-    monkeypatch.setattr(webclient, "get_shared_tls_context", lambda _: ssl.create_default_context(cafile=pem))
+    monkeypatch.setattr(exchange, "get_shared_tls_context", lambda _: ssl.create_default_context(cafile=pem))
     assert call(url=f"https://api.test:{server.server_port}")["text"] == "hello"
     assert asked == ["api.test"]
     assert server.seen[0].headers["Host"] == f"api.test:{server.server_port}"
@@ -170,7 +170,7 @@ def test_sizes_are_limited_after_unpacking(serve, call):
     packed = {"Content-Encoding": "gzip"}
     assert call(url=serve(gzip.compress(b"[1]"), headers=packed).url)["json"] == [1]
     assert call(url=serve(b"x" * 70_000).url) == {"status": 200}
-    large = bytes(webclient.MAX_BYTES + 1)
+    large = bytes(exchange.MAX_BYTES + 1)
     for server in (serve(large), serve(gzip.compress(large), headers=packed)):
         with pytest.raises(StepError, match="is over"):
             call(url=server.url)

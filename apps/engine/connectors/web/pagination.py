@@ -1,27 +1,28 @@
-"""Follows a web service's pages. Messages quote no URL or response, since either may hold a secret."""
+"""Follows a web service's pages. Messages quote no URL, since it may hold a secret."""
 
 import json
-import math
 from collections.abc import Iterator
-from contextlib import suppress
-from datetime import UTC, datetime
+from dataclasses import replace
 from decimal import Decimal
-from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
 import httpx
 
 from apps.engine.connectors.web.last_page import OR_IGNORE, explain_more_pages, says_last
 from apps.engine.connectors.web.record_hashes import ReadStats
-from apps.engine.connectors.web.response import MISSING, Page, Signal, split_words, walk
+from apps.engine.connectors.web.request import PageRequest
+from apps.engine.connectors.web.response import MISSING, Page, Signal, look_up, split_words, walk
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.pagination import PagingSpec
-from apps.engine.errors import StepError
+from apps.engine.errors import StepError, cite
 from apps.engine.formats.read.records import JsonObject, dump
-from apps.engine.webclient import MAX_REDIRECTS, Call, WebClient
+from apps.engine.webclient import MAX_REDIRECTS, WebClient
+from apps.engine.webclient.rate_limits import BUSY_STATUSES, TOO_LONG, Backoff
 
-MAX_WAITS = 8  # for one page
-MAX_WAIT_SECONDS = 900  # for one page, in all
+MAX_QUOTED_LENGTH = 300
+MAX_MASKED_LENGTH = 100_000
+# How Shopify and GitHub say, with status 200, that a GraphQL client must wait.
+THROTTLED = (("extensions.code", "THROTTLED"), ("type", "RATE_LIMITED"))
 # Some services link to a next page however far past the end the request is.
 MAX_EMPTY_PAGES = 3
 # After this many empty pages in a row, a field that announces more pages must mean something else.
@@ -38,6 +39,14 @@ HOW_TO_PAGE = (
 )
 
 
+class StatusError(StepError):
+    """A page was answered with a status that is no success."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__("http_status", message, transient=status >= 500)
+        self.status = status
+
+
 class Pager:
     """One read of all pages."""
 
@@ -50,96 +59,117 @@ class Pager:
         self._spans_pages = False
         if "?" in self.name:
             raise StepError("bad_url", "`path` holds a `?`. Put the parameters in `query`, under `http`.")
-        query = dict(self.spec.query)
-        if self.spec.since_parameter and since is not None:
-            query[self.spec.since_parameter] = since
-        if self.spec.page_parameter:
-            query[self.spec.page_parameter] = str(self.spec.first_page)
-        if name := self.spec.offset_parameter:
-            if not str(start := query.setdefault(name, "0")).isdecimal():
-                raise StepError("bad_paging", f"{name} in `query` is the first offset, and must be a number.")
-            self._first_offset = int(str(start))
-        self.first = client.locate(quote(self.name, safe="/:@,=+$()'%")).copy_merge_params(query)
+        spec = self.spec
+        first = PageRequest.make(client.locate(quote(self.name, safe="/:@,=+$()'%")), spec)
+        for name in filter(None, (spec.since_parameter, spec.cursor and spec.cursor_parameter)):
+            first.set(name, "")  # A name that fits nowhere fails before the run that needs it.
+        if spec.since_parameter and since is not None:
+            first = first.set_text(spec.since_parameter, since)
+        if spec.limit:
+            first = first.set_text(spec.limit_parameter, str(spec.limit))
+        if spec.page_parameter:
+            first = first.set_text(spec.page_parameter, str(spec.first_page))
+        if offset := spec.offset_parameter:
+            if not (start := dict(first.list_parameters()).get(offset, "0")).isdecimal():
+                message = f"{offset} in `query` or the body is the first offset, and must be a number."
+                raise StepError("bad_paging", message)
+            self._first_offset, first = int(start), first.set_text(offset, start)
+        self.first = first
 
     def read(self) -> Iterator[tuple[list[JsonObject], list[str]]]:
         """Yield each page's records, both parsed and as lines of JSON."""
-        url: httpx.URL | None = self.first
+        request: PageRequest | None = self.first
         requested: set[int] = set()
         previous: list[str] = []
         may_end = False
-        while url is not None:
-            if (mark := hash(str(url))) in requested:
-                raise self._fail("paging_loop", "leads back to an earlier page, so the pages would never end")
+        while request is not None:
+            if (mark := hash((str(request.url), dump(request.body)))) in requested:
+                cause = "leads back to an earlier page, so the pages would never end"
+                raise self._fail("paging_loop", cause + self._advise_on_body())
             if self.count == self.spec.max_pages:
                 message = f"{self.name} has over {self.count:,} pages. Raise `max_pages`, or ask for less."
                 raise StepError("too_many_pages", message)
             requested.add(mark)
             self.count += 1
-            url, response = self._get(url, may_end=may_end)
-            page, lines = self._parse(url, response, may_end=may_end)
+            request, page, lines = self._get(request, may_end=may_end)
             if lines and lines == previous:
                 if may_end:
                     return
                 # Equal records can fill two pages, but a parameter that is ignored fills them all.
                 if not self.spec.allow_repeats:
                     cause = "repeats the page before it. Check the name of the page parameter"
-                    raise self._fail("paging_loop", cause)
+                    raise self._fail("paging_loop", cause + self._advise_on_body())
             previous = lines
             self.stats.add(self.count, page, lines)
-            if url := self._find_next(page):
-                self._note_position(page, url)
+            if following := self._find_next(request, page):
+                self._note_position(page, request, following)
                 may_end = self.spec.counts_pages and says_last(page, self.stats, self.count)
+            request = following
             yield page.records, lines
 
-    def _get(self, url: httpx.URL, *, may_end: bool) -> tuple[httpx.URL, httpx.Response]:
-        """Request a page, following redirects and rate limits. Return the final URL and its response."""
-        waits, waited, redirects = 0, 0.0, 0
+    def _get(self, request: PageRequest, *, may_end: bool) -> tuple[PageRequest, Page, list[str]]:
+        """Request a page, following redirects and rate limits. Return the last request with its page."""
+        backoff, redirects = Backoff(self.client.monitor), 0
         while True:
-            call = Call("GET", url, {"Accept": "application/json"}, follow_redirects=False)
-            response = self.client.send(call)
+            response = self.client.send(request.to_call(self.spec.headers))
             status = response.status_code
-            if status in (200, 206):
-                return url, response
-            if status == 204:
-                return url, httpx.Response(200, headers=response.headers, content=b"null")
-            if may_end and status in PAST_THE_END:
-                return url, httpx.Response(200, content=b"null")
-            if response.has_redirect_location and redirects < MAX_REDIRECTS:
-                url, redirects = self._follow(url, response.headers["Location"]), redirects + 1
+            # After a 301 or 302 a POST may only be repeated as a GET, without its filters.
+            is_followed = request.method == "GET" or status not in (301, 302)
+            if response.has_redirect_location and is_followed and redirects < MAX_REDIRECTS:
+                url, redirects = self._follow(request.url, response.headers["Location"]), redirects + 1
+                request = PageRequest(url) if status == 303 else replace(request, url=url)
                 continue
             result = f"was answered with {status} {httpx.codes.get_reason_phrase(status)}".strip()
-            if status not in (429, 503):
-                raise self._fail("http_status", f"{result}. {self._advise(status)}", transient=status >= 500)
-            seconds = _read_retry_after(response.headers.get("Retry-After", ""), 2.0**waits)
-            waits, waited = waits + 1, waited + seconds
-            if waits > MAX_WAITS or waited > MAX_WAIT_SECONDS:
-                limit = f"{MAX_WAITS} times and {MAX_WAIT_SECONDS // 60} minutes"
-                cause = f"{result} for longer than Towpath waits ({limit}). Run again later"
-                raise self._fail("rate_limited", cause, transient=True)
-            self.client.monitor.log(f"Page {self.count:,} {result}. Trying again in {seconds:g} s.")
-            self.client.monitor.stopped.wait(seconds)
+            if status == 204:
+                response = httpx.Response(200, headers=response.headers, content=b"null")
+            elif may_end and status in PAST_THE_END:
+                response = httpx.Response(200, content=b"null")
+            if response.status_code in (200, 206):
+                page, lines = self._parse(request, response)
+                errors = page.list_graphql_errors() if request.is_graphql else []
+                if not any(look_up(one, key) == code for one in errors for key, code in THROTTLED):
+                    self._check_records(page, errors, may_end=may_end)
+                    return request, page, lines
+                result = "was throttled"
+            elif status not in BUSY_STATUSES:
+                # Only the service can say what is wrong with a body.
+                said = response.text if request.body is not None and status in (400, 422) else ""
+                raise StatusError(self._explain(f"{result}. {self._advise(status)}", said), status)
+            if not backoff.wait(response, f"Page {self.count:,} {result}"):
+                raise self._fail("rate_limited", f"{result} {TOO_LONG}", transient=True)
 
     def _advise(self, status: int) -> str:
         if status in (401, 403):
             return "Check the connection's credentials"
         if status == 404 and self.spec.page_parameter and self.count > 1:
             return "If that is how this service ends its pages, follow its `next` key or Link header"
-        return "Run again later" if status >= 500 else "Check the `path` and `query`"
+        if status in (301, 302):
+            return "Give the `path` that it redirects to"
+        if status >= 500:
+            return "Run again later"
+        return "Check the `path` and `query`" + ", and the body" * (self.first.body is not None)
 
-    def _parse(self, url: httpx.URL, response: httpx.Response, *, may_end: bool) -> tuple[Page, list[str]]:
+    def _advise_on_body(self) -> str:
+        return "" if self.first.body is None else ". A parameter in the body is named like body.offset"
+
+    def _parse(self, request: PageRequest, response: httpx.Response) -> tuple[Page, list[str]]:
+        sent = request.list_parameters() + [("limit", str(self.spec.limit))] * bool(self.spec.limit)
         try:
             body = json.loads(
                 response.content, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=JsonObject
             )
-            page = Page(url, response, body, self.records_key)
-            self._check_records(page, may_end=may_end)
+            page = Page(request.url, response, body, self.records_key, sent)
             return page, [*map(dump, page.records)]
         except (ValueError, ArithmeticError):
             raise self._fail("invalid_json", "is not valid JSON. Check the `path`") from None
         except RecursionError:
             raise self._fail("invalid_json", "is nested too deeply") from None
 
-    def _check_records(self, page: Page, *, may_end: bool) -> None:
+    def _check_records(self, page: Page, errors: list[JsonObject], *, may_end: bool) -> None:
+        # GraphQL returns records even so, with null for each field that failed.
+        if errors and (page.records or not may_end):
+            said = dict(errors[0]).get("message")
+            raise self._fail("service_error", "reports `errors`", transient=True, said=str(said or ""))
         if not page.records and not may_end and (name := page.find_error()):
             cause = f"has no records, and reports a failure in {name}. Check the `path` and `query`"
             raise self._fail("service_error", cause, transient=True)
@@ -154,7 +184,7 @@ class Pager:
             cause = f"says in {field.name} that it is incomplete. Run again, or narrow the `query`"
             raise self._fail("partial_answer", cause, transient=True)
 
-    def _find_next(self, page: Page) -> httpx.URL | None:
+    def _find_next(self, request: PageRequest, page: Page) -> PageRequest | None:
         spec = self.spec
         if spec.one_page:
             return None
@@ -162,45 +192,47 @@ class Pager:
             return self._find_next_by_number(page)
         if key := spec.next or spec.cursor:
             value = page.get(key)
-            if value is None or value is False or value == "":
+            takes_json = spec.cursor and self.first.is_in_json(spec.cursor_parameter)
+            if value is None or value is False or value == "" or (takes_json and value == []):
                 self._check_is_last(page, has_ended=True)
                 return None
             if type(value) in (str, int) and spec.next:
-                return self._follow(page.url, str(value))
-            if type(value) in (str, int):
-                url = self.first.copy_set_param(spec.cursor_parameter, value)
+                return self._follow_link(request, str(value))
+            if type(value) in (str, int) or (takes_json and isinstance(value, list | Decimal)):
+                following = self.first.set(spec.cursor_parameter, value)
                 # Some services signal the end by returning the cursor that was sent.
                 is_exhausted = not page.records and not page.find(Signal.MORE)
-                return None if url == page.url and (is_exhausted or page.find(Signal.NO_MORE)) else url
+                is_last = following == request and (is_exhausted or page.find(Signal.NO_MORE))
+                return None if is_last else following
             if value is not MISSING:
                 raise self._fail("bad_paging", f"has neither a text nor a whole number under {key}")
         elif link := page.next_link:
-            return self._follow(page.url, link)
+            return self._follow_link(request, link)
         self._check_is_last(page, has_ended=self.count > 1)
         return None
 
-    def _find_next_by_number(self, page: Page) -> httpx.URL | None:
+    def _find_next_by_number(self, page: Page) -> PageRequest | None:
         spec = self.spec
         if spec.offset_parameter and page.records:
-            offset = self._first_offset + self.stats.received
-            return self.first.copy_set_param(spec.offset_parameter, offset)
+            # By what was received, since the service may return fewer records than `limit`.
+            return self.first.set_text(spec.offset_parameter, str(self._first_offset + self.stats.received))
         more, empty = page.find(Signal.MORE), self.count - self.stats.pages
         if spec.page_parameter and empty <= MAX_PROMISED_PAGES:
             pages = page.find(Signal.PAGES)
             is_promised = more or (pages and pages.value > self.count)
             if page.records or is_promised or (page.find(Signal.NEXT) and empty <= MAX_EMPTY_PAGES):
-                return self.first.copy_set_param(spec.page_parameter, spec.first_page + self.count)
+                return self.first.set_text(spec.page_parameter, str(spec.first_page + self.count))
         if more and spec.check_total:
             cause = f"is empty, yet says in {more.name} that there are more pages"
             raise self._fail("more_pages", f"{cause}. Follow them with `next` or `cursor`. {OR_IGNORE}")
         return None
 
-    def _note_position(self, page: Page, following: httpx.URL) -> None:
-        changed = set(following.params.multi_items()) - set(page.url.params.multi_items())
+    def _note_position(self, page: Page, request: PageRequest, following: PageRequest) -> None:
+        changed, path = set(following.list_parameters()) - set(request.list_parameters()), following.url.path
         self.is_positional |= (
             self.spec.counts_pages
             or any(value.isdigit() and not split_words(name) & KEYSET_WORDS for name, value in changed)
-            or (following.path != page.url.path and following.path.rstrip("/").rpartition("/")[2].isdigit())
+            or (path != page.url.path and path.rstrip("/").rpartition("/")[2].isdigit())
         )
         # A deletion can pull all of the second page onto the first, so one full page counts as several.
         is_full = len(page.records) >= SMALLEST_FULL_PAGE or page.find_full()
@@ -227,27 +259,30 @@ class Pager:
             advice += f". {OR_IGNORE}" if self.spec.check_total else ""
         raise self._fail("more_pages", f"{reason}. {advice}")
 
+    def _follow_link(self, request: PageRequest, link: str) -> PageRequest:
+        """A link to the same path still needs the body's filters. Any other leads to a stored result."""
+        url = self._follow(request.url, link)
+        is_same = url.path.rstrip("/") == request.url.path.rstrip("/")
+        return replace(request, url=url) if is_same else PageRequest(url)
+
     def _follow(self, url: httpx.URL, link: str) -> httpx.URL:
         try:
             found = url.join(link).copy_with(fragment=None)
         except (httpx.InvalidURL, ValueError):
             raise self._fail("bad_paging", "leads on to something that is not a URL") from None
-        if (found.scheme, found.netloc, found.userinfo) != (self.first.scheme, self.first.netloc, b""):
+        if (found.scheme, found.netloc, found.userinfo) != (
+            self.first.url.scheme,
+            self.first.url.netloc,
+            b"",
+        ):
             cause = "leads on to another host, port or scheme than the connection's, which is not followed"
             raise self._fail("paging_left_host", cause)
         return found
 
-    def _fail(self, code: str, cause: str, *, transient: bool = False) -> StepError:
-        return StepError(code, f"Page {self.count:,} of {self.name} {cause}.", transient=transient)
+    def _fail(self, code: str, cause: str, *, transient: bool = False, said: str = "") -> StepError:
+        return StepError(code, self._explain(cause, said), transient=transient)
 
-
-def _read_retry_after(text: str, default: float) -> float:
-    """Return the seconds to wait for a Retry-After header, which holds seconds or a date."""
-    with suppress(ValueError):
-        return seconds if (seconds := float(text)) >= 0 else default
-    with suppress(ValueError, OverflowError):
-        moment = parsedate_to_datetime(text)
-        wait = moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)
-        # The two clocks may differ, so a date in the past is no reason to retry at once.
-        return max(math.ceil(wait.total_seconds()), default)
-    return default
+    def _explain(self, cause: str, said: str) -> str:
+        said = " ".join(self.client.mask(said[:MAX_MASKED_LENGTH]).split())[:MAX_QUOTED_LENGTH]
+        ending = f". The service says{cite(said)}" if said else "."
+        return f"Page {self.count:,} of {self.name} {cause}{ending}"

@@ -5,7 +5,7 @@ header `X-Has-More` are all the same signal.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
@@ -75,8 +75,17 @@ class PagingField:
 
 
 class Page:
-    def __init__(self, url: httpx.URL, response: httpx.Response, body: Any, records_key: str | None) -> None:
+    def __init__(
+        self,
+        url: httpx.URL,
+        response: httpx.Response,
+        body: Any,
+        records_key: str | None,
+        sent: Sequence[tuple[str, str]] | None = None,
+    ) -> None:
+        """`sent` lists the request's parameters, where the URL does not have them all."""
         self.url, self.response, self.body = url, response, body
+        self._sent = url.params.multi_items() if sent is None else sent
         self.found = look_up(body, records_key) if records_key and body is not None else body
         self.records: list[JsonObject] = self.found if type(self.found) is list else []
         # Recognize total_orders as the record count of /orders.
@@ -113,22 +122,27 @@ class Page:
                 return key
         return None
 
+    def list_graphql_errors(self) -> list[JsonObject]:
+        errors = look_up(self.body, "errors")
+        return [one for one in errors if isinstance(one, JsonObject)] if type(errors) is list else []
+
     def find_full(self) -> str | None:
         """Return the name of the page size field or parameter, if the page has just that many records."""
         sizes = {field.name: field.value for field in self.fields if field.signal is Signal.SIZE}
-        for name, text in self.url.params.multi_items():
-            if (words := split_words(name)) & SIZE and words <= KNOWN:
+        for name, text in self._sent:
+            if (words := split_words(_strip_place(name))) & SIZE and words <= KNOWN:
                 sizes[name] = _to_number(text)
         if not sizes and SOCRATA_HEADER in self.response.headers:
             sizes["$limit"] = SOCRATA_LIMIT
         return next((name for name, size in sizes.items() if size and size == len(self.records)), None)
 
     def _read_body(self) -> Iterator[PagingField]:
+        sent = {_strip_place(name) for name, _ in self._sent}
         for name, value in walk(self.body):
             if value is self.found and type(value) is list:
                 continue
             # Some services echo the request's parameters, as in filters: {done: false}.
-            if type(value) is bool and name.rpartition(".")[2] in self.url.params:
+            if type(value) is bool and name.rpartition(".")[2] in sent:
                 continue
             *outer, words = (split_words(part) for part in name.split("."))
             if any(part & UNRELATED for part in outer):
@@ -177,6 +191,10 @@ class Page:
         else:
             signal = _classify_known(words, value) if words <= KNOWN else _classify_unknown(words, value)
         return PagingField(signal, name[:MAX_NAME_LENGTH], value) if signal else None
+
+
+def _strip_place(parameter: str) -> str:
+    return parameter.rpartition(".")[2] if parameter.startswith("body.") else parameter
 
 
 def _classify_flag(words: frozenset[str], value: bool) -> Signal | None:

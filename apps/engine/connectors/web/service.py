@@ -26,6 +26,8 @@ class WebService(Connector):
         self._fetched: dict[str, list[SourceFile]] = {}
 
     def describe(self) -> str:
+        if self.client.oauth:
+            self.client.oauth.renew()
         response = self.client.send(Call("HEAD", self.client.locate(""), seconds=10))
         if response.status_code == 401:
             message = f"Connection {self.endpoint.name} was answered with 401. Check its credentials."

@@ -89,7 +89,9 @@ class AddressForm(forms.Form):
         super().__init__(data)
         kinds = (kind for kind in list_kinds() if member.is_trusted or not kind.site_admins_only)
         self.fields["scheme"].choices = [(kind.scheme, kind.title) for kind in kinds]  # type: ignore[attr-defined]
-        self.fields.update(make_part_fields(forms.Textarea(), forms.PasswordInput(render_value=True)))
+        self.fields.update(
+            make_part_fields(forms.Textarea(), forms.PasswordInput(render_value=True), forms.TextInput())
+        )
 
     def clean(self) -> None:
         values = self.cleaned_data
