@@ -10,14 +10,19 @@ from django.views.decorators.http import require_POST
 
 from apps.connections import services
 from apps.connections.models import Allowance, Connection
-from apps.connections.web.forms import ConnectionForm, list_part_names, read_parts
+from apps.connections.web.forms import ConnectionForm, list_agent_choices, list_part_names, read_parts
 from apps.core.errors import Refused
 from apps.execution.worker.rpc_previews import try_connection
 from apps.permissions.models import Role
 from apps.tenants.admin import ServiceAdmin, act_in
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
-from apps.workflows.connections import add_connection, change_connection, delete_connection
+from apps.workflows.connections import (
+    add_connection,
+    change_connection,
+    delete_connection,
+    explain_dropped_secrets,
+)
 from apps.workflows.keep_or_reset import Unanswered
 
 
@@ -58,19 +63,39 @@ class ConnectionAdmin(ServiceAdmin):
         return super().render_change_form(request, context, *args, **kwargs)
 
     def get_fields(self, request: Any, obj: Connection | None = None) -> tuple[str, ...]:
-        return ("tenant", "name", "url", "password", *list_part_names(obj), "description")
+        return ("tenant", "name", *self._list_address_fields(request, obj), "description")
+
+    def _list_address_fields(self, request: Any, obj: Connection | None) -> tuple[str, ...]:
+        agent = ("agent",) if self._list_agents(request, obj) else ()
+        return ("url", *agent, "password", *list_part_names(obj))
+
+    def _list_agents(self, request: Any, obj: Connection | None) -> list[tuple[str, str]]:
+        if not hasattr(request, "agent_choices"):  # The admin asks for the fields many times.
+            tenant = obj.tenant_id if obj else request.tenant.pk if hasattr(request, "tenant") else None
+            request.agent_choices = list_agent_choices(tenant, obj.agent if obj else "")
+        return list(request.agent_choices)
+
+    def get_form(self, request: Any, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
+        form_class = super().get_form(request, obj, change, **kwargs)
+        if "agent" in form_class.base_fields:
+            field = form_class.base_fields["agent"] = deepcopy(form_class.base_fields["agent"])
+            field.choices = self._list_agents(request, obj)
+        return form_class
 
     def get_readonly_fields(self, request: HttpRequest, obj: Connection | None = None) -> tuple[str, ...]:
         return ("tenant", "name") if obj else ()  # Workflows refer to it by name.
 
     def save_model(self, request: HttpRequest, obj: Connection, form: Any, change: bool) -> None:
         member = act_in(obj.tenant, request)
-        values = {name: form.cleaned_data[name] for name in ("url", "password", "description")}
+        values = {name: form.cleaned_data[name] for name in ("url", "password", "agent", "description")}
         values["parts"] = read_parts(form.cleaned_data)
         values |= {name: request.POST.get(name, "") for name in ("watermarks", "confirmation")}
         try:
             if change:
-                change_connection(member=member, connection=obj, **values)
+                before = Connection.objects.get(pk=obj.pk)
+                changed = change_connection(member=member, connection=obj, **values)
+                if note := explain_dropped_secrets(before, changed):
+                    messages.warning(request, note)
             else:
                 obj.pk = add_connection(member=member, name=obj.name, **values).pk
         except Unanswered as question:
@@ -82,7 +107,7 @@ class ConnectionAdmin(ServiceAdmin):
 
     @admin.display(description="URL")
     def address(self, connection: Connection) -> str:
-        return connection.display_url
+        return connection.address.full_address if connection.agent else connection.display_url
 
 
 @admin.register(Connection, site=tenant_site)
@@ -97,7 +122,7 @@ class TenantConnectionAdmin(ConnectionAdmin):
         if obj and not self.has_change_permission(request, obj):
             return ("name", "address", "description")
         limits = ("is_limited", "role_names") if request.member.is_admin else ()
-        return ("name", "url", "password", *list_part_names(obj), "description", *limits)
+        return ("name", *self._list_address_fields(request, obj), "description", *limits)
 
     def get_form(self, request: TenantRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:  # type: ignore[override]
         roles = Role.objects.restrict(request.member, "view").filter(is_admin=False)

@@ -38,6 +38,18 @@ def load_endpoints(
     return {name: unseal(connection, access) for name, connection in connections.items()}
 
 
+def explain_other_agent(connection: str, pinned_to: str, agent: str | None) -> str:
+    """Return why a workflow that runs on `agent` may not use a connection, or "" if it may."""
+    if pinned_to in ("", agent):
+        return ""
+    advice = (
+        f"Change the workflow to `agent: {pinned_to}`. One workflow cannot use connections of two agents."
+        if agent
+        else f"Add `agent: {pinned_to}` to the workflow."
+    )
+    return f"Only the agent {pinned_to} can reach the connection `{connection}`. {advice}"
+
+
 def unseal(connection: Connection, access: Access) -> Endpoint:
     limit = SITE_DATABASE_BYTES if is_site_database(connection) else None
     return replace(

@@ -1,4 +1,5 @@
 import ipaddress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -82,17 +83,18 @@ class Connection(models.Model):
             username=self.username,
             path=self.path,
             options=self.options,
+            pinned_to=self.agent,
         )
 
     @property
     def location(self) -> str:
-        """The URL of the database, folder or service, without credentials and options."""
+        """The URL of the database, folder or service, without credentials and options, and its agent."""
         kind = get_kind(self.scheme)
         port = None if kind and self.port == kind.port else self.port
         # These give each user a folder or schema of their own.
         user = self.username if self.scheme in ("sftp", "oracle") else ""
         place = Endpoint("", self.scheme, self.host.lower(), port, self.database.rstrip("/"), user, self.path)
-        return place.display_url
+        return replace(place, pinned_to=self.agent).full_address
 
     @property
     def display_url(self) -> str:

@@ -19,6 +19,8 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.permissions.roles import find_role
+from apps.workflows.agents import explain_no_agent, is_remote
+from apps.workflows.models import DEFAULT_AGENT
 
 ADDRESS_FIELDS = ("scheme", "host", "port", "database", "username", "path", "options")
 # The texts that are given beside the URL, such as a certificate or a private key, by their names.
@@ -27,24 +29,39 @@ Parts = Mapping[str, str] | None
 
 @transaction.atomic
 def add_connection(
-    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None, description: str = ""
+    *,
+    member: Member,
+    name: str,
+    url: str,
+    password: str = "",
+    parts: Parts = None,
+    description: str = "",
+    agent: str = "",
 ) -> Connection:
     """Add a connection. The password can be given in `password` or in the URL."""
-    connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
+    connection = draft_connection(
+        member=member, name=name, url=url, password=password, parts=parts, agent=agent
+    )
     connection.description = description
     validate_and_save(connection)
-    audit.record(member, "connection.add", name, **_describe_address(connection))
+    audit.record(member, "connection.add", name, **describe_address(connection))
     return connection
 
 
 def draft_connection(
-    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None
+    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None, agent: str = ""
 ) -> Connection:
     """Return an unsaved connection whose address the guard allows."""
     member.require_any(Action.EDIT)
     connection = Connection(tenant=member.tenant, name=name)
-    _set_address(connection, member, attach(_parse(name, url, password), parts or {}))
+    _set_address(connection, member, _pin(attach(_parse(name, url, password), parts or {}), agent))
     return connection
+
+
+def describe_address(connection: Connection) -> dict[str, str]:
+    """Return where the connection's secrets are sent, for the audit trail."""
+    others = {"token_url": connection.options.get("token_url", ""), "agent": connection.agent}
+    return {"url": connection.display_url, **{name: value for name, value in others.items() if value}}
 
 
 def may_keep_databases() -> bool:
@@ -90,14 +107,15 @@ def change_connection(
     password: str = "",
     parts: Parts = None,
     description: str | None = None,
+    agent: str | None = None,
 ) -> Connection:
     """Change a connection. An omitted secret is kept only if the address is unchanged.
 
-    A certificate or host key is part of the address. A part that is given empty is removed.
+    A certificate, host key or agent is part of the address. A part that is given empty is removed.
     """
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
-    endpoint = revise_endpoint(connection, url=url, password=password, parts=parts)
+    endpoint = revise_endpoint(connection, url=url, password=password, parts=parts, agent=agent)
     if replace(endpoint, secrets={}) != connection.address:
         _set_address(connection, member, endpoint)
     elif endpoint.secrets != _read_secrets(connection):
@@ -106,7 +124,7 @@ def change_connection(
         connection.description = description
     validate_and_save(connection)
     drop_unreadable_tokens(connection.tenant_id, endpoint)
-    audit.record(member, "connection.change", connection, **_describe_address(connection))
+    audit.record(member, "connection.change", connection, **describe_address(connection))
     return connection
 
 
@@ -115,7 +133,9 @@ def read_endpoint(connection: Connection) -> Endpoint:
     return replace(connection.address, secrets=_read_secrets(connection))
 
 
-def revise_endpoint(connection: Connection, *, url: str, password: str = "", parts: Parts = None) -> Endpoint:
+def revise_endpoint(
+    connection: Connection, *, url: str, password: str = "", parts: Parts = None, agent: str | None = None
+) -> Endpoint:
     """Return the address and secrets that `change_connection` would store."""
     if connection.scheme == UPLOADS and (url != connection.display_url or password):
         raise Invalid(f"Connection {connection} holds the uploaded files, so its address cannot change.")
@@ -123,15 +143,17 @@ def revise_endpoint(connection: Connection, *, url: str, password: str = "", par
     parts = parts or {}
     public = [part.name for part in endpoint.kind.parts if part.name not in endpoint.kind.options]
     kept = {name: text for name, text in connection.options.items() if name in public}
-    endpoint = attach(endpoint, {**kept, **parts})
+    endpoint = _pin(attach(endpoint, {**kept, **parts}), connection.agent if agent is None else agent)
     if replace(endpoint, secrets={}) == connection.address:
         stored = {name: text for name, text in _read_secrets(connection).items() if name not in parts}
         return replace(endpoint, secrets={**stored, **endpoint.secrets})
-    if connection.sealed_secrets and not endpoint.secrets:
+    # A remote agent can hold the password itself, so a move to one may leave the portal without any.
+    may_drop = endpoint.pinned_to != connection.agent and is_remote(endpoint.pinned_to)
+    if connection.sealed_secrets and not endpoint.secrets and not may_drop:
         raise Invalid(f"The address has changed, so enter the {_name_secrets(connection, endpoint)} again.")
     # With only a client secret, the connection would silently read as the client, and not as its user.
     lost = _read_secrets(connection).keys() - parts.keys()
-    if "refresh_token" in lost and "token_url" in endpoint.options:
+    if "refresh_token" in lost and "token_url" in endpoint.options and (endpoint.secrets or not may_drop):
         raise Invalid("The address has changed, so enter the refresh token again too, or remove it.")
     return endpoint
 
@@ -183,12 +205,6 @@ def _read_secrets(connection: Connection) -> Mapping[str, str]:
         return {}  # Their key is lost, and the fix is to enter them again.
 
 
-def _describe_address(connection: Connection) -> dict[str, str]:
-    """Return where the connection's secrets are sent, for the audit trail."""
-    token_url = connection.options.get("token_url")
-    return {"url": connection.display_url, **({"token_url": token_url} if token_url else {})}
-
-
 def _name_secrets(connection: Connection, endpoint: Endpoint) -> str:
     titles = {"password": "password"} | {part.name: part.title.lower() for part in endpoint.kind.parts}
     return " and ".join(titles[name] for name in _read_secrets(connection) if name in titles) or "secrets"
@@ -202,22 +218,20 @@ def _parse(name: str, url: str, password: str) -> Endpoint:
     return replace(endpoint, secrets={**endpoint.secrets, "password": password}) if password else endpoint
 
 
+def _pin(endpoint: Endpoint, agent: str) -> Endpoint:
+    return replace(endpoint, pinned_to="" if agent.strip() == DEFAULT_AGENT else agent.strip())
+
+
 def _set_address(connection: Connection, member: Member, endpoint: Endpoint) -> None:
     if endpoint.kind.site_admins_only and not member.is_trusted:
         raise Invalid(
             f"Only a site admin can add a connection to {endpoint.kind.title}, or change its address."
         )
-    access = replace(find_access(member.tenant_id), trusted=member.is_trusted)
-    resolve = guard.resolve_path if endpoint.path else guard.resolve_server
-    try:
-        endpoint.kind.check_installed()
-        if oauth := endpoint.is_web and read_oauth(endpoint):
-            _check_token_server(replace(oauth.server, access=access))
-        resolve(replace(endpoint, access=access))
-    except StepError as error:
-        # A host that cannot be found now may exist later. The guard checks it again on every connect.
-        if not error.transient:
-            raise Invalid(error.message) from None
+    if endpoint.pinned_to:
+        _check_agent(member, endpoint)
+    else:
+        _check_reachable(member, endpoint)
+    connection.agent = endpoint.pinned_to
     for field in ADDRESS_FIELDS:
         setattr(connection, field, getattr(endpoint, field))
     _set_secrets(connection, endpoint)
@@ -234,9 +248,32 @@ def _check_token_server(server: Endpoint) -> None:
 
 def _set_secrets(connection: Connection, endpoint: Endpoint) -> None:
     try:
-        if endpoint.is_web:
+        # A remote agent may hold some of them itself, and checks them when it connects.
+        if endpoint.is_web and not (endpoint.pinned_to and is_remote(endpoint.pinned_to)):
             read_oauth(endpoint)
             read_secret_headers(endpoint)
     except StepError as error:
         raise Invalid(error.message) from None
     connection.sealed_secrets = encrypt(endpoint.secrets)
+
+
+def _check_agent(member: Member, endpoint: Endpoint) -> None:
+    """The host or folder is not judged here. It may exist only on the agent, whose guard does that."""
+    if reason := explain_no_agent(member.tenant_id, endpoint.pinned_to):
+        raise Invalid(reason)
+    if endpoint.scheme == UPLOADS or endpoint.path == str(locate_site_database(member.tenant_id)):
+        raise Invalid(f"The site keeps the data of {endpoint.name} itself, so it cannot have an agent.")
+
+
+def _check_reachable(member: Member, endpoint: Endpoint) -> None:
+    access = replace(find_access(member.tenant_id), trusted=member.is_trusted)
+    resolve = guard.resolve_path if endpoint.path else guard.resolve_server
+    try:
+        endpoint.kind.check_installed()
+        if oauth := endpoint.is_web and read_oauth(endpoint):
+            _check_token_server(replace(oauth.server, access=access))
+        resolve(replace(endpoint, access=access))
+    except StepError as error:
+        # A host that cannot be found now may exist later. The guard checks it again on every connect.
+        if not error.transient:
+            raise Invalid(error.message) from None

@@ -47,6 +47,7 @@ class Endpoint:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     access: Access = field(default_factory=Access)
     agent: str = ""  # the remote agent that opens it, whose own `localhost` and paths it then means
+    pinned_to: str = ""  # the one agent, remote or not, that its connection names; it is part of the address
     # Secrets that come to be known in use, such as access tokens, oldest first. `scrub` masks them too.
     obtained: list[str] = field(default_factory=list, repr=False, compare=False)
 
@@ -61,6 +62,11 @@ class Endpoint:
     @property
     def is_web(self) -> bool:
         return self.kind.address == "web"
+
+    @property
+    def full_address(self) -> str:
+        """The URL with its agent, since one URL leads to different places from different agents."""
+        return f"{self.display_url} on the agent {self.pinned_to}" if self.pinned_to else self.display_url
 
     @property
     def display_url(self) -> str:

@@ -14,6 +14,7 @@ from django.db.models import Count, Min, Q, QuerySet
 from django.db.models.functions import Now
 from django.utils import timezone
 
+from apps.connections.models import Connection
 from apps.core.db.locks import database_now
 from apps.core.errors import Refused
 from apps.core.formats import format_duration
@@ -183,6 +184,11 @@ def remove_agent(*, agent: Agent, by: Actor = None) -> None:
         raise Refused(f"The agent {agent} has workers. Stop them first.")
     if Run.objects.filter(agent=agent.name, status__in=ACTIVE).exists():
         raise Refused(f"The agent {agent} has unfinished runs. Stop them first.")
+    if connection := Connection.objects.filter(agent=agent.name).select_related("tenant").first():
+        raise Refused(
+            f"The connection {connection.tenant.slug}/{connection} is reached through the agent {agent}. "
+            "Move it to another, or remove it."
+        )
     save_agent(name=agent.name, tenants=[], by=by).delete()
     ProcessHeartbeat.objects.filter(agent=agent.name).delete()
     audit.record_on_site(by, "agent.delete", agent)

@@ -56,6 +56,16 @@ def delete_connection(*, member: Member, connection: Connection) -> None:
         _store(workflow, {step: _note_location(binding, connection) for step, binding in routes.items()})
 
 
+def explain_dropped_secrets(before: Connection, changed: Connection) -> str:
+    """Return a warning if a move to a remote agent has left the connection without its secrets."""
+    if before.agent == changed.agent or changed.sealed_secrets or not before.sealed_secrets:
+        return ""
+    return (
+        f"The password or key that was stored for {changed} has been erased. "
+        f"Enter it again, or keep it on the machine of the agent {changed.agent}."
+    )
+
+
 def find_user_of(connection: Connection) -> Workflow | None:
     """Return a workflow that needs the connection: for a step, an unfinished run or a kept watermark."""
     name = connection.name
@@ -219,4 +229,4 @@ def _save_former_connection(member: Member, before: Connection, name: str) -> No
     )
     before.pk, before.name, before.is_limited = None, name, True
     before.save(force_insert=True)
-    audit.record(member, "connection.add", name, url=before.display_url)
+    audit.record(member, "connection.add", name, **services.describe_address(before))

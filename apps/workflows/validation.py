@@ -6,6 +6,7 @@ from itertools import islice
 
 from django.conf import settings
 
+from apps.connections.endpoints import explain_other_agent
 from apps.connections.models import Connection
 from apps.core.errors import Invalid
 from apps.engine.catalogue import get_kind
@@ -63,7 +64,7 @@ def read_dependencies(member: Member) -> list[set[tuple[object, ...]]]:
     workflows = Workflow.objects.filter(tenant=member.tenant_id)
     return [
         set(workflows.values_list("pk", "version", "archived_at", "source_module", "managed_from")),
-        set(Connection.objects.restrict(member, Action.EDIT).values_list("name", "scheme")),
+        set(Connection.objects.restrict(member, Action.EDIT).values_list("name", "scheme", "agent")),
         set(WorkflowType.objects.values_list("name")),
         set(Agent.objects.open_to(member.tenant_id).values_list("name")),
     ]
@@ -77,7 +78,11 @@ def _check_type(member: Member, definition: Definition, document: Document) -> I
 
 
 def _check_connections(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
-    usable = dict(Connection.objects.restrict(member, Action.EDIT).values_list("name", "scheme"))
+    rows = list(Connection.objects.restrict(member, Action.EDIT).values_list("name", "scheme", "agent"))
+    usable = {name: scheme for name, scheme, _ in rows}
+    for name, _, agent in rows:
+        if name in definition.connections and (reason := explain_other_agent(name, agent, definition.agent)):
+            yield Problem(document.find_values("connection").get(name, 1), reason)
     missing = sorted(definition.connections.difference(usable, [REQUEST]))
     lines = document.find_values("connection") if missing else {}
     for name in missing:

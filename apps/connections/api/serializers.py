@@ -4,19 +4,21 @@ from rest_framework import serializers
 
 from apps.connections.credentials import MAX_CHARACTERS, list_parts
 from apps.connections.models import Connection, Upload
+from apps.engine.definition.base import NAME_PATTERN
 from apps.ui.api.base import InputSerializer
 from apps.workflows.api.serializers import AnswerSerializer
 
 
 class ConnectionSerializer(serializers.ModelSerializer[Connection]):
     url = serializers.CharField(source="display_url", help_text="Without its password.")
+    agent = serializers.CharField(allow_blank=True, help_text="The one agent that reaches it, if any.")
     has_password = serializers.BooleanField(source="sealed_secrets")
     parts = serializers.SerializerMethodField(help_text="The public parts, such as `ca_certificate`.")
     roles = serializers.SerializerMethodField(help_text="Null where every role may use it.")
 
     class Meta:
         model = Connection
-        fields = ("name", "description", "url", "has_password", "parts", "roles", "updated_at")
+        fields = ("name", "description", "url", "agent", "has_password", "parts", "roles", "updated_at")
 
     def get_parts(self, connection: Connection) -> dict[str, str]:
         options = connection.options
@@ -35,6 +37,9 @@ class ChangeConnectionSerializer(AnswerSerializer):
         write_only=True,
         help_text="Texts such as `ca_certificate`, `host_key` or `private_key`. An empty one is removed.",
     )
+    agent = serializers.CharField(
+        max_length=100, required=False, allow_blank=True, help_text="The one agent that reaches it, or empty."
+    )
     description = serializers.CharField(max_length=200, required=False, allow_blank=True)
     roles = serializers.ListField(
         child=serializers.CharField(max_length=100),
@@ -47,6 +52,12 @@ class ChangeConnectionSerializer(AnswerSerializer):
 
 class TryAddressSerializer(ChangeConnectionSerializer):
     url = serializers.CharField(max_length=2000)
+    name = serializers.RegexField(
+        NAME_PATTERN,
+        max_length=100,
+        default="untitled",
+        help_text="By which an agent finds its own password.",
+    )
     description = roles = watermarks = None  # type: ignore[assignment]
 
 

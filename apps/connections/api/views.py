@@ -54,7 +54,7 @@ class ConnectionViewSet(
         summary="Change a connection", request=ChangeConnectionSerializer, responses=ConnectionSerializer
     )
     def partial_update(self, request: Request, name: str) -> Response:
-        """A new URL needs the password again, and `watermarks` if steps have one there."""
+        """A new URL or agent needs the password again, and `watermarks` if steps have one there."""
         connection = self.get_object()
         body = read(ChangeConnectionSerializer, request.data)
         values = {key: body[key] for key in body if key != "roles"}
@@ -117,7 +117,7 @@ class TryAddress(APIView):
         member = get_member(request)
         member.require_any(Action.EDIT)
         body = read(serializers.TryAddressSerializer, request.data)
-        return Response(rpc_previews.try_address(member=member, name="untitled", **body))
+        return Response(rpc_previews.try_address(member=member, **body))
 
 
 class AddSiteDatabase(APIView):

@@ -4,6 +4,7 @@ from django import forms
 from unfold.widgets import (
     UnfoldAdminCheckboxSelectMultipleWidget,
     UnfoldAdminPasswordWidget,
+    UnfoldAdminSelectWidget,
     UnfoldAdminTextareaWidget,
     UnfoldAdminTextInputWidget,
 )
@@ -12,8 +13,20 @@ from apps.connections.credentials import MAX_CHARACTERS, list_parts
 from apps.connections.models import Connection
 from apps.connections.services import read_endpoint
 from apps.engine.catalogue import Part, get_kind, list_kinds
+from apps.workflows.models import DEFAULT_AGENT, Agent
 
 SECRET_HELP = "It is stored encrypted, and never shown again."
+AGENT_HELP = (
+    "For a system that only one agent can reach. Give its host or folder as that agent knows it. "
+    "A remote agent may keep the password on its own machine."
+)
+
+
+def list_agent_choices(tenant_id: int | None, current: str = "") -> list[tuple[str, str]]:
+    """Return the choices for a connection's agent, or none if there is only the default one."""
+    agents = Agent.objects.open_to(tenant_id) if tenant_id else Agent.objects.all()
+    names = sorted({*agents.values_list("name", flat=True), current} - {DEFAULT_AGENT, ""})
+    return [("", "None"), *((name, name) for name in names)] if names else []
 
 
 def make_part_fields(
@@ -77,6 +90,9 @@ class ConnectionForm(forms.ModelForm[Connection]):
     removed_parts = forms.MultipleChoiceField(
         label="Remove stored secrets", required=False, widget=UnfoldAdminCheckboxSelectMultipleWidget
     )
+    # The admin sets the choices.
+    agent = forms.ChoiceField(required=False, widget=UnfoldAdminSelectWidget, help_text=AGENT_HELP)
+
     # TenantConnectionAdmin sets the choices.
     role_names = forms.MultipleChoiceField(
         label="Roles",

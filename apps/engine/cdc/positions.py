@@ -183,7 +183,7 @@ class Positions:
 def hash_address(spec: ReplicateSpec, job: Job) -> str:
     """Return a hash that changes when the step may be reading another log."""
     about = [
-        find_endpoint(job.endpoints, spec.source.connection).display_url,
+        find_endpoint(job.endpoints, spec.source.connection).full_address,
         spec.log.slot,
         spec.log.publication,
     ]

@@ -57,7 +57,7 @@ class Baseline:
         self.target, self.spec, self.job, self.state = target, spec, job, state
         self.old: Mapping[str, Any] = state.get("baseline", {})
         self.digests = {
-            "address": _digest(source.endpoint.display_url),
+            "address": _digest(source.endpoint.full_address),
             "options": hash_options(spec, job),
             "source": _hash_source(source, spec, job),
         }

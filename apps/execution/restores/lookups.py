@@ -11,7 +11,6 @@ from apps.connections.calls import Call, answer_call
 from apps.engine.worker.requests import Reply
 from apps.execution.worker.rpc import tell
 from apps.workflows.agents import is_remote
-from apps.workflows.models import DEFAULT_AGENT
 
 KEEP = timedelta(days=7)  # A restored site is often started much later, and its agents later still.
 
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 def look_up(call: Call, agent: str, store: Callable[..., Iterator[str]], subject: str) -> Iterator[str]:
     """Pass the reply and the call's context to `store`, now or later, and yield notes for the admin."""
     connection = call.connection
-    if connection.agent in ("", DEFAULT_AGENT) and not is_remote(connection.agent or agent):
+    if not (connection.agent or is_remote(agent)):
         yield from store(answer_call(call), **call.context)
         return
     context = {"store": f"{store.__module__}:{store.__name__}", **call.context}

@@ -71,7 +71,7 @@ def ask(
     connection: Connection,
     handler: Callable[..., T],
     *,
-    agent: str = DEFAULT_AGENT,
+    agent: str = "",
     on_send: Callable[[], object] = lambda: None,
     fingerprint: str = "",
     then: Callable[..., None] | None = None,
@@ -112,7 +112,7 @@ def draft_row(call: Call, agent: str) -> RpcRequest:
     connection = call.connection
     request = RpcRequest(
         tenant_id=connection.tenant_id,
-        agent=connection.agent or agent,
+        agent=connection.agent or agent or DEFAULT_AGENT,
         question=call.handler.__name__,
         arguments=dump_arguments(call.handler, call.arguments),
         then=f"{call.then.__module__}:{call.then.__name__}" if call.then else "",

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from apps.connections.models import Connection
-from apps.connections.services import Parts, draft_connection
+from apps.connections.services import Parts, describe_address, draft_connection
 from apps.core.errors import Invalid
 from apps.core.validation import explain_first
 from apps.engine.definition.copy import SourceSpec
@@ -27,11 +27,13 @@ def try_connection(*, member: Member, connection: Connection) -> dict[str, Any]:
 
 
 def try_address(
-    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None
+    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None, agent: str = ""
 ) -> dict[str, Any]:
     """Test a connection before it is added."""
-    connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts)
-    record = partial(audit.record, member, "connection.test", name, url=connection.display_url)
+    connection = draft_connection(
+        member=member, name=name, url=url, password=password, parts=parts, agent=agent
+    )
+    record = partial(audit.record, member, "connection.test", name, **describe_address(connection))
     return dict(ask(member, connection, handlers.describe, on_send=record))
 
 
@@ -39,8 +41,10 @@ def list_sources(*, member: Member, connection: Connection, search: str = "") ->
     return dict(_ask_preview(member, connection, handlers.list_sources, search=search))
 
 
-def list_schemas(*, member: Member, connection: Connection, wanted: Sequence[str] = ()) -> dict[str, Any]:
-    return dict(_ask_preview(member, connection, handlers.list_schemas, wanted=list(wanted)))
+def list_schemas(
+    *, member: Member, connection: Connection, wanted: Sequence[str] = (), agent: str = ""
+) -> dict[str, Any]:
+    return dict(_ask_preview(member, connection, handlers.list_schemas, agent=agent, wanted=list(wanted)))
 
 
 def check_log(
@@ -53,8 +57,8 @@ def check_log(
     )
 
 
-def find_existing(*, member: Member, connection: Connection, names: list[str]) -> list[str]:
-    return list(_ask_preview(member, connection, handlers.find_existing, names=names))
+def find_existing(*, member: Member, connection: Connection, names: list[str], agent: str = "") -> list[str]:
+    return list(_ask_preview(member, connection, handlers.find_existing, agent=agent, names=names))
 
 
 def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,7 @@ def address_options(command: Callable[..., None]) -> Callable[..., None]:
         metavar="NAME=TEXT",
         help="A part that is no secret, such as scope=read.",
     )
+    @click.option("--agent", metavar="NAME", help="The one agent that can reach it. `default` means none.")
     @watermarks_option
     @in_tenant
     @wraps(command)
@@ -70,19 +71,22 @@ def add(member: "Member", name: str, **address: Any) -> None:
     """
     from apps.workflows.connections import add_connection
 
-    added = add_connection(member=member, name=name, **address)
-    click.echo(f"Added the connection {name}: {added.display_url}")
+    added = add_connection(member=member, name=name, **address | {"agent": address["agent"] or ""})
+    click.echo(f"Added the connection {name}: {added.address.full_address}")
 
 
 @connection.command()
 @address_options
 def change(member: "Member", name: str, **address: Any) -> None:
-    """Change a connection's address or password."""
-    from apps.workflows.connections import change_connection
+    """Change a connection's address, agent or password."""
+    from apps.workflows.connections import change_connection, explain_dropped_secrets
 
-    changed = change_connection(member=member, connection=find_connection(member, name), **address)
+    before = find_connection(member, name)
+    changed = change_connection(member=member, connection=before, **address)
     release_slots(member.tenant_id)
-    click.echo(f"Changed the connection {name}: {changed.display_url}")
+    click.echo(f"Changed the connection {name}: {changed.address.full_address}")
+    if note := explain_dropped_secrets(before, changed):
+        click.echo(note, err=True)
 
 
 @connection.command()
@@ -125,7 +129,10 @@ def list_connections(member: "Member") -> None:
     """List a tenant's connections, without their passwords."""
     from apps.connections.models import Connection
 
-    rows = [(one.name, one.display_url) for one in Connection.objects.restrict(member)]
+    rows = [
+        (one.name, one.address.full_address if one.agent else one.display_url)
+        for one in Connection.objects.restrict(member)
+    ]
     print_table(("Name", "URL"), rows, empty="No connections yet. Try `towpath connection add`.")
 
 

@@ -13,6 +13,7 @@ from apps.ops.provision.changes import Outcome, compare
 from apps.ops.provision.spec import AllowancesSpec, ConnectionSpec, TenantSpec
 from apps.permissions.models import Member
 from apps.workflows.connections import add_connection, change_connection, delete_connection, find_user_of
+from apps.workflows.models import DEFAULT_AGENT
 
 EVERY_ROLE = "all"
 
@@ -63,7 +64,8 @@ def prune_connections(outcome: Outcome, member: Member, others: list[Connection]
 def list_hosts(tenant: TenantSpec) -> Iterator[str]:
     for name, spec in (tenant.connections or {}).items():
         try:
-            yield parse_url(name, spec.url or "").host
+            if spec.agent in (None, "", DEFAULT_AGENT):
+                yield parse_url(name, spec.url or "").host
         except StepError:
             continue  # The rehearsal reports it.
 
@@ -79,10 +81,14 @@ def _create(outcome: Outcome, member: Member, name: str, spec: ConnectionSpec) -
             url=spec.url,
             password=spec.password or "",
             parts=spec.parts,
+            agent=spec.agent or "",
             description=spec.description or "",
             watermarks=outcome.request.watermarks,
         )
-        details += [connection.display_url, *_compare_parts(None, services.read_endpoint(connection))]
+        details += [
+            connection.address.full_address,
+            *_compare_parts(None, services.read_endpoint(connection)),
+        ]
         if limits := _compare_roles(connection, spec):
             details += limits
             _limit(member, connection, spec)
@@ -91,12 +97,18 @@ def _create(outcome: Outcome, member: Member, name: str, spec: ConnectionSpec) -
 def _update(outcome: Outcome, member: Member, connection: Connection, spec: ConnectionSpec) -> None:
     url, password = spec.url or connection.display_url, spec.password or ""
     before = services.read_endpoint(connection)
-    after = services.revise_endpoint(connection, url=url, password=password, parts=spec.parts)
+    after = services.revise_endpoint(
+        connection, url=url, password=password, parts=spec.parts, agent=spec.agent
+    )
+    if spec.agent is None and before.pinned_to and after.secrets and after != before:
+        # Otherwise it would be sent to whatever agent the tenant's members have chosen.
+        raise Invalid(f"The connection {connection} has the agent {connection.agent}. Give its `agent` too.")
     if not spec.url and after.secrets != before.secrets:
         # Otherwise it would be sent to whatever address the tenant's members have chosen.
         raise Invalid(f"Give the `url` of the connection {connection.name} beside its secret.")
     details = [
         *([] if before == after else compare({"url": before.display_url}, {"url": after.display_url})),
+        *compare({"agent": before.pinned_to or DEFAULT_AGENT}, {"agent": after.pinned_to or DEFAULT_AGENT}),
         *_compare_parts(before, after),
         *compare({"description": connection.description}, {"description": spec.description}),
     ]
@@ -111,6 +123,7 @@ def _update(outcome: Outcome, member: Member, connection: Connection, spec: Conn
                 url=url,
                 password=password,
                 parts=spec.parts,
+                agent=spec.agent,
                 description=spec.description,
                 watermarks=outcome.request.watermarks,
             )

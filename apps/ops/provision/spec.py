@@ -47,6 +47,7 @@ class RoleSpec(Entry):
 class ConnectionSpec(Entry):
     url: Text | None = Field(None, repr=False)
     password: Text | None = Field(None, repr=False)
+    agent: str | None = None
     description: str | None = None
     roles: Names | None = None
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from apps.connections.models import Connection
 from apps.core.errors import Invalid
 from apps.engine.definition.base import suggest
 from apps.engine.definition.variables import Variables
@@ -157,6 +158,10 @@ def _prune_agents(outcome: Outcome, member: Member, others: list[Agent], section
             one for one in workflows if (found := get_valid_definition(one)) and found.agent == agent.name
         )
         reason = next((f"the workflow {one} uses it" for one in pinned), "")
+        if not reason and (
+            connection := Connection.objects.restrict(member).filter(agent=agent.name).first()
+        ):
+            reason = f"the connection {connection} uses it"
         if outcome.may_remove("access to agent", agent.name, section=section, reason=reason):
             with outcome.change("access to agent", agent.name, "removed"):
                 set_access(member=member, agent=agent, granted=False)

@@ -142,6 +142,8 @@ def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, di
 
 def write_document(settings: dict[str, Any], steps: list[dict[str, Any]]) -> str:
     document = {"name": settings["name"], "type": settings["type"]}
+    if agent := settings["agent"]:
+        document["agent"] = agent
     if schedule := settings["schedule"]:
         document["schedule"] = schedule
     return yaml.safe_dump(

@@ -10,7 +10,7 @@ from apps.connections import services, uploads
 from apps.connections.credentials import list_parts
 from apps.connections.endpoints import is_site_database
 from apps.connections.models import Connection
-from apps.connections.web.forms import SECRET_HELP, make_part_fields
+from apps.connections.web.forms import AGENT_HELP, SECRET_HELP, list_agent_choices, make_part_fields
 from apps.engine.catalogue import Kind, find_kind, get_kind, list_kinds
 from apps.engine.definition.base import NAME_PATTERN
 from apps.engine.definition.schedule import ScheduleSpec
@@ -60,6 +60,7 @@ def list_address_labels(kind: Kind) -> dict[str, str]:
 class AddressForm(forms.Form):
     name = make_name_field("What workflows call it, such as shop.")
     scheme = forms.ChoiceField(label="Kind")
+    agent = forms.ChoiceField(required=False, help_text=AGENT_HELP)
     host = forms.CharField(required=False, max_length=255)
     port = forms.IntegerField(
         required=False, min_value=1, max_value=65535, help_text="Empty for the usual one."
@@ -89,6 +90,10 @@ class AddressForm(forms.Form):
         super().__init__(data)
         kinds = (kind for kind in list_kinds() if member.is_trusted or not kind.site_admins_only)
         self.fields["scheme"].choices = [(kind.scheme, kind.title) for kind in kinds]  # type: ignore[attr-defined]
+        if agents := list_agent_choices(member.tenant_id):
+            self.fields["agent"].choices = agents  # type: ignore[attr-defined]
+        else:
+            del self.fields["agent"]
         self.fields.update(
             make_part_fields(forms.Textarea(), forms.PasswordInput(render_value=True), forms.TextInput())
         )
@@ -168,9 +173,12 @@ class WorkflowForm(forms.Form):
         """The workflow is named after `subject`. `suggested` has the defaults of a subclass's fields."""
         self.member, self.draft = member, draft
         self.usable = {one.name: one for one in Connection.objects.restrict(member, Action.EDIT)}
+        source = self.usable.get(draft.connection)
+        self.source_agent = source.agent if source else ""
         self.targets = {name: one for name, one in self.usable.items() if not self.explain_unusable(one)}
         choices = [(name, name) for name in self.targets]
-        if services.may_keep_databases() and not any(map(is_site_database, self.usable.values())):
+        may_keep = services.may_keep_databases() and not self.source_agent
+        if may_keep and not any(map(is_site_database, self.usable.values())):
             choices.append((SITE_DATABASE, "A new SQLite database, kept by this site"))
         others = self.other_targets = [name for name, _ in choices if name != draft.connection]
         names = WorkflowType.objects.values_list("name", flat=True)
@@ -190,7 +198,20 @@ class WorkflowForm(forms.Form):
     def explain_unusable(self, connection: Connection) -> str:
         """Return why a connection cannot be the target, or "" if it can."""
         kind = get_kind(connection.scheme)
-        return "" if kind and kind.target else "It can only be read."
+        return self._explain_apart(connection) if kind and kind.target else "It can only be read."
+
+    def _explain_apart(self, target: Connection) -> str:
+        """Return why no one agent can reach both the source and a target, or "" if one can."""
+        source = self.usable.get(self.draft.connection)
+        if source is None or source.agent == target.agent:
+            return ""
+        # A path without an agent is one on the portal's own workers.
+        is_fixed = all(one.agent or one.path for one in (source, target))
+        return "The source is on another agent." if is_fixed else ""
+
+    @property
+    def elsewhere(self) -> list[str]:
+        return [name for name, one in self.usable.items() if self._explain_apart(one)]
 
     @property
     def unusable_by_reason(self) -> dict[str, list[str]]:
@@ -223,6 +244,7 @@ class WorkflowForm(forms.Form):
     def read_settings(self) -> dict[str, Any]:
         """Return the answers, with the schedule switched on if the member may run the workflow."""
         settings = dict(self.cleaned_data)
+        settings["agent"] = self.source_agent or self.targets[settings["connection"]].agent
         if settings["schedule"] and self.member.may(Action.RUN, settings["type"]):
             settings["schedule"] = {**settings["schedule"], "enabled": True}
         return settings
@@ -267,7 +289,7 @@ class LoadForm(WorkflowForm):
         free = choose_free(wanted, avoid, ending)
         if into and wanted:
             with suppress(Unanswered):  # The Review page checks again, and asks about any name that is taken.
-                free = targets.find_free(self.member, into, wanted, avoid, ending)
+                free = targets.find_free(self.member, into, wanted, avoid, ending, self.source_agent)
         changes = {}
         for table, name in zip(untouched, free, strict=True):
             draft.suggested[table.source] = name
@@ -300,7 +322,9 @@ class LoadForm(WorkflowForm):
         settings, loads = self.read_settings(), self._read_loads()
         named = {load["to"].get("table") or load["to"]["path"]: load for load in loads.values()}
         connection = self.targets[settings["connection"]]
-        existing = rpc_previews.find_existing(member=self.member, connection=connection, names=list(named))
+        existing = rpc_previews.find_existing(
+            member=self.member, connection=connection, names=list(named), agent=self.source_agent
+        )
         writers = targets.find_writers(self.member, connection)
         modes = {name: load["to"]["mode"] for name, load in named.items()}
         taken = [

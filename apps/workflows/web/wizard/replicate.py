@@ -132,7 +132,7 @@ class ReplicateForm(WorkflowForm):
             return "It is the source."
         if connection.scheme not in TARGET_SYSTEMS:
             return "Only PostgreSQL, MySQL, SQLite and DuckDB can hold a replica."
-        return ""
+        return self._explain_apart(connection)
 
     def clean(self) -> None:
         super().clean()
@@ -158,11 +158,16 @@ class ReplicateForm(WorkflowForm):
     def review(self) -> dict[str, Any]:
         member, draft, into = self.member, self.draft, self.targets[self.cleaned_data["connection"]]
         origin = self.usable[draft.connection]
-        source = rpc_previews.list_schemas(member=member, connection=origin, wanted=draft.schemas)
+        source = rpc_previews.list_schemas(
+            member=member, connection=origin, wanted=draft.schemas, agent=into.agent
+        )
         check_selection(source["tables"], draft.schemas, draft.exceptions)
         places = {one: self._place_copies(one) for one in draft.schemas}
         there = rpc_previews.list_schemas(
-            member=member, connection=into, wanted=[one for one, _ in places.values()]
+            member=member,
+            connection=into,
+            wanted=[one for one, _ in places.values()],
+            agent=self.source_agent,
         )
 
         def fold(schema: str, name: str) -> str:

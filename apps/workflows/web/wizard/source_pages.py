@@ -63,6 +63,7 @@ class AddConnection(Stage):
         if not form.is_valid():
             return self.show()
         values = {name: form.cleaned_data[name] for name in ("name", "url", "password")}
+        values["agent"] = form.cleaned_data.get("agent", "")
         values["parts"] = read_parts(form.cleaned_data)
         if self.pressed != "anyway":
             try:

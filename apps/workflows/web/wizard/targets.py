@@ -35,11 +35,13 @@ def _list_targets(workflow: Workflow) -> Iterator[tuple[str, str]]:
 
 
 def find_free(
-    member: Member, connection: Connection, wanted: list[str], avoid: set[str], ending: str
+    member: Member, connection: Connection, wanted: list[str], avoid: set[str], ending: str, agent: str
 ) -> list[str]:
     """Have a worker choose an unused name for each in `wanted`. `ending` is the file extension, if any."""
     member.require(Action.EDIT, connection)
-    free = ask(member, connection, handlers.find_free, wanted=wanted, avoid=sorted(avoid), ending=ending)
+    free = ask(
+        member, connection, handlers.find_free, agent=agent, wanted=wanted, avoid=sorted(avoid), ending=ending
+    )
     if len(free) != len(wanted):
         raise Unanswered(MALFORMED)
     return free
