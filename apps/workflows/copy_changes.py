@@ -10,6 +10,7 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.files import FileOptions
 from apps.engine.definition.formulas import find_references
 from apps.engine.definition.pagination import WAYS
+from apps.engine.definition.parent import ParentSpec
 from apps.engine.definition.placeholders import dump, find_formulas, list_bound_names
 from apps.engine.definition.workflow import Definition
 
@@ -62,6 +63,7 @@ def _describe_rows(copy: CopySpec) -> dict[str, Any]:
         **{key: getattr(copy, key) for key in ShapeOptions.model_fields if key != "diagnostics"},
         "query": _normalize_sql(source.query),
         "http": source.http.model_dump(include=PAGING_KEYS, exclude_defaults=True) if source.http else {},
+        "parent": _describe_parent(source.parent),
         "exclude": set(map(fold_name, copy.exclude)),
         "columns": copy.columns if copy.target.path else set(copy.columns),
         "cast": {name: declared.lower().replace(" ", "") for name, declared in copy.cast.items()},
@@ -73,6 +75,13 @@ def _describe_rows(copy: CopySpec) -> dict[str, Any]:
         "key": set(map(fold_name, copy.target.key)) - constants.keys(),
         "runs": incremental and runs and (_normalize_sql(runs.query), fold_name(incremental.column or "")),
     }
+
+
+def _describe_parent(parent: ParentSpec | None) -> tuple[object, ...]:
+    if parent is None:
+        return ()
+    http = parent.http and parent.http.model_dump(include={*PAGING_KEYS, "query"}, exclude_defaults=True)
+    return parent.path, parent.records, http or {}, set(parent.columns), _describe_parent(parent.parent)
 
 
 def _describe_deletions(copy: CopySpec) -> tuple[object, ...]:

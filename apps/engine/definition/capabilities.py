@@ -47,6 +47,8 @@ def _check_source(copy: CopySpec, kinds: Mapping[str, Kind]) -> Iterator[_Gap]:
             advice = _offer(tuple(one for one in kind.sources if one != "http"))
             yield _Gap(("copy", "from", key), name, key, f"be read with `{key}`", advice)
             return
+    if copy.source.parent and "http" not in kind.sources:
+        yield _Gap(("copy", "from", "parent"), name, "http", "be read with `parent`", "Name a web service.")
     for way in ("column", "files", "runs", "deletions"):
         if getattr(copy.incremental, way, None) and way not in kind.incremental:
             advice = _offer(kind.incremental) or "Remove `incremental`."

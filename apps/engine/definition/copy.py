@@ -15,6 +15,7 @@ from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import SEPARATOR, FileOptions, FileTargetOptions, KeyPath, ReadHints
 from apps.engine.definition.incremental import IncrementalSpec
 from apps.engine.definition.pagination import PagingSpec
+from apps.engine.definition.parent import ParentSpec, check_references, list_references, name_parent_column
 
 if TYPE_CHECKING:
     from apps.engine.definition.replicate import ReplicateSpec
@@ -53,6 +54,8 @@ class SourceSpec(ArrivalOptions, FileOptions):
     """A file in the connection's folder, or a wildcard such as `orders-*.csv`, or a web service's path."""
     http: PagingSpec | None = None
     """How to ask a web service for the pages of that path."""
+    parent: ParentSpec | None = None
+    """The records for each of which the request is sent, as for the path `orders/{id}/items`."""
 
     @model_validator(mode="after")
     def check_one_source(self) -> Self:
@@ -61,12 +64,18 @@ class SourceSpec(ArrivalOptions, FileOptions):
             raise ValueError("Say what to read: add `table`, `query` or `path`.")
         if len(given) > 1:
             raise ValueError(f"A copy has one source. Keep only one of `{'` and `'.join(given)}`.")
-        if self.http and self.path is None:
-            raise ValueError("`http` goes with the `path` of a web service.")
+        if (self.http or self.parent) and self.path is None:
+            raise ValueError(f"`{'http' if self.http else 'parent'}` goes with the `path` of a web service.")
+        if self.parent:
+            check_references(self.path or "", self.http)
         for option, info in (FileOptions.model_fields | ArrivalOptions.model_fields).items():
             if self.path is None and getattr(self, option) != info.get_default(call_default_factory=True):
                 raise ValueError(f"`{option}` applies only to files. Remove it, or read from a `path`.")
         return self
+
+    @property
+    def since_parameter(self) -> str | None:
+        return (self.http and self.http.since_parameter) or (self.parent and self.parent.since_parameter)
 
     @property
     def label(self) -> str:
@@ -168,7 +177,7 @@ class CopySpec(ShapeOptions, StepSpec):
 
     @model_validator(mode="after")
     def check_incremental(self) -> Self:
-        if self.source.http and self.source.http.since_parameter and not self.takes_range:
+        if self.source.since_parameter and not self.takes_range:
             raise ValueError("`since_parameter` needs `incremental` with a `column`.")
         if not (incremental := self.incremental):
             return self
@@ -183,6 +192,28 @@ class CopySpec(ShapeOptions, StepSpec):
             raise ValueError("`runs` and `deletions` need a database as the source.")
         if incremental.deletions and self.target.mode != "merge":
             raise ValueError("`deletions` finds rows by their key. Use `mode: merge`.")
+        return self
+
+    @model_validator(mode="after")
+    def check_parent(self) -> Self:
+        source, parent = self.source, self.source.parent
+        if not (parent and self.incremental and self.incremental.column):
+            return self
+        if self.target.mode != "merge":
+            raise ValueError("A new parent may have old records, so `incremental` needs `mode: merge` here.")
+        keys = (*list_references(source.path or "", source.http), *parent.columns)
+        is_parents = fold_name(self.incremental.column) in {
+            fold_name(name_parent_column(key)) for key in keys
+        }
+        if parent.since_parameter and not is_parents:
+            raise ValueError(
+                "The parent's `since_parameter` needs a cursor of the parent's. Add its key to the parent's "
+                "`columns`, and follow it as in `column: _parent_updated_at`."
+            )
+        if is_parents and source.http and source.http.since_parameter:
+            raise ValueError(
+                "The cursor is the parent's, so `since_parameter` belongs in the parent's `http`."
+            )
         return self
 
     @model_validator(mode="after")

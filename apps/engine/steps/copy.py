@@ -69,6 +69,8 @@ def has_work(spec: CopySpec, job: Job) -> bool:
     """Return False only where a run would surely load nothing. A failure is left for the run to report."""
     if not spec.incremental or job.window or job.reload or job.is_repair:
         return True
+    if spec.source.parent:  # Looking would take as many requests as loading.
+        return True
     spec = spec.with_scope_columns()
     with (
         suppress(StepError),

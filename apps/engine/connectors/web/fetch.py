@@ -1,19 +1,17 @@
 """Reads all pages of one request into a temporary file, again if need be, until it has every record once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, compress
 from tempfile import NamedTemporaryFile
 from typing import IO
 
-from apps.engine.columns import fold_name
 from apps.engine.connectors.web.consistency import count_complete_reads, find_inconsistency
 from apps.engine.connectors.web.pagination import Pager
 from apps.engine.connectors.web.record_hashes import mark_newest
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import StepError
-from apps.engine.formats.read.records import JsonObject, dump
 from apps.engine.webclient import WebClient
 
 MAX_TOTAL_BYTES = 5_000_000_000
@@ -31,13 +29,13 @@ def fetch_pages(
     source: SourceSpec,
     *,
     since: str | None = None,
-    known: Sequence[str] = (),
     sample_rows: int = 0,
+    name: str = "",
     log: Callable[[str], object] = lambda text: None,
 ) -> Fetched:
     """Read the source's `path`, with its `records` and `http`. Calls that share a client share its token.
 
-    `known` lists the keys that earlier runs saw. If no record has one of them, it is read as NULL.
+    Messages call the request by `name`, where its path holds a value that they must not show.
     """
     reads: list[Pager] = []
     files: list[IO[bytes]] = []
@@ -45,9 +43,9 @@ def fetch_pages(
     with ExitStack() as closing:
         closing.callback(lambda: [file.close() for file in files])
         while True:
-            reads.append(pager := Pager(client, source, since))
+            reads.append(pager := Pager(client, source, since, name))
             files.append(file := _make_file())
-            reached_end = _spool(pager, file, known, sample_rows)
+            reached_end = _spool(pager, file, sample_rows)
             if sample_rows:
                 if reached_end and (error := find_inconsistency(pager)):
                     raise error
@@ -78,16 +76,9 @@ def _make_file() -> IO[bytes]:
     return NamedTemporaryFile(prefix="towpath-pages-")
 
 
-def _spool(pager: Pager, file: IO[bytes], known: Sequence[str], sample_rows: int) -> bool:
+def _spool(pager: Pager, file: IO[bytes], sample_rows: int) -> bool:
     """Write each record to the file as a line. Return False if it stopped early, past `sample_rows`."""
-    for records, lines in pager.read():
-        if records and known:
-            # Pad a page's last record, since the very last record is never dropped as a repeat.
-            there = {fold_name(key) for key, _ in records[-1]}
-            padded = JsonObject(
-                [*records[-1], *((name, None) for name in known if fold_name(name) not in there)]
-            )
-            lines = [*lines[:-1], dump(padded)]
+    for _, lines in pager.read():
         # A lone surrogate is escaped again, so that the reader rejects only its record.
         file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
         if file.tell() > MAX_TOTAL_BYTES:

@@ -50,19 +50,21 @@ class StatusError(StepError):
 class Pager:
     """One read of all pages."""
 
-    def __init__(self, client: WebClient, source: SourceSpec, since: str | None) -> None:
+    def __init__(self, client: WebClient, source: SourceSpec, since: str | None, name: str = "") -> None:
         self.client, self.records_key, self.spec = client, source.records, source.http or PagingSpec()
-        self.name, self.count = source.path or "", 0
+        path = source.path or ""
+        self.name, self.count = name or path, 0
+        self.page: Page | None = None  # the last that was read
         self.stats = ReadStats(self.spec.key)
         # Whether pages are requested by position, so that a change at the source shifts records between them.
         self.is_positional = False
         self._spans_pages = False
-        if "?" in self.name:
+        if "?" in path:
             raise StepError("bad_url", "`path` holds a `?`. Put the parameters in `query`, under `http`.")
         spec = self.spec
-        first = PageRequest.make(client.locate(quote(self.name, safe="/:@,=+$()'%")), spec)
-        for name in filter(None, (spec.since_parameter, spec.cursor and spec.cursor_parameter)):
-            first.set(name, "")  # A name that fits nowhere fails before the run that needs it.
+        first = PageRequest.make(client.locate(quote(path, safe="/:@,=+$()'%")), spec)
+        for parameter in filter(None, (spec.since_parameter, spec.cursor and spec.cursor_parameter)):
+            first.set(parameter, "")  # A name that fits nowhere fails before the run that needs it.
         if spec.since_parameter and since is not None:
             first = first.set_text(spec.since_parameter, since)
         if spec.limit:
@@ -99,7 +101,7 @@ class Pager:
                 if not self.spec.allow_repeats:
                     cause = "repeats the page before it. Check the name of the page parameter"
                     raise self._fail("paging_loop", cause + self._advise_on_body())
-            previous = lines
+            previous, self.page = lines, page
             self.stats.add(self.count, page, lines)
             if following := self._find_next(request, page):
                 self._note_position(page, request, following)
@@ -159,6 +161,8 @@ class Pager:
                 response.content, parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=JsonObject
             )
             page = Page(request.url, response, body, self.records_key, sent)
+            if isinstance(page.found, JsonObject) and self.records_key and self.spec.one_page:
+                page.found = page.records = [page.found]
             return page, [*map(dump, page.records)]
         except (ValueError, ArithmeticError):
             raise self._fail("invalid_json", "is not valid JSON. Check the `path`") from None

@@ -13,6 +13,7 @@ from typing import Any
 
 import httpx
 
+from apps.engine.formats.read.jsondocument import TOP
 from apps.engine.formats.read.records import JsonObject
 
 MISSING = object()
@@ -86,7 +87,9 @@ class Page:
         """`sent` lists the request's parameters, where the URL does not have them all."""
         self.url, self.response, self.body = url, response, body
         self._sent = url.params.multi_items() if sent is None else sent
-        self.found = look_up(body, records_key) if records_key and body is not None else body
+        if records_key == TOP:  # The whole answer is one record, so none of its keys is about paging.
+            self.body, records_key = [body] if isinstance(body, JsonObject) else body, None
+        self.found = look_up(body, records_key) if records_key and body is not None else self.body
         self.records: list[JsonObject] = self.found if type(self.found) is list else []
         # Recognize total_orders as the record count of /orders.
         nouns = split_words(records_key or "") | split_words(url.path.rstrip("/").rpartition("/")[2])
