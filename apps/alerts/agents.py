@@ -39,11 +39,10 @@ def _find_absent(now: datetime) -> dict[Agent, str]:
 
 
 def _list_pinned(agent: Agent) -> list[Workflow]:
-    workflows = Workflow.objects.filter(
-        tenant__in=agent.tenants.all(), archived_at=None, version__source__contains=agent.name
-    )
-    found = ((one, get_valid_definition(one)) for one in workflows.select_related("version"))
-    return [one for one, definition in found if definition and definition.agent == agent.name]
+    workflows = Workflow.objects.filter(tenant__in=agent.tenants.all(), archived_at=None)
+    mentioning = workflows.filter(version__source__contains=agent.name)  # which saves parsing the others
+    valid = filter(get_valid_definition, mentioning.select_related("version"))
+    return [one for one in valid if one.agent == agent.name]
 
 
 def _is_confirmed(now: datetime) -> bool:

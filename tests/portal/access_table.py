@@ -4,6 +4,8 @@ Statuses are for viewer, operator, editor, admin, and a role that may do everyth
 Anonymous users, outsiders and hidden rows need no entry: test_access.py works out what they must get.
 """
 
+from uuid import UUID
+
 from tests.support.cast import LOAD_PRICES
 
 
@@ -494,7 +496,14 @@ ROOT = [
     ("GET", "api/openapi.json", (200, 200)),
     ("GET", "metrics", (404, 404)),
     ("GET", "healthz", (200, 200)),
-    *(("POST", f"agent/v1/{call}", (401, 401)) for call in ("poll", "sign-off", "nothing")),
+    *(
+        ("POST", f"agent/v1/{call}", (401, 401))
+        for call in ("poll", "sign-off", "requests/1/answer", "requests/1/calls/take_turn", "nothing")
+    ),
+    *(
+        ("POST", f"agent/v1/claims/1/{UUID(int=1)}/{call}", (401, 401))
+        for call in ("order", "calls/beat", "ending")
+    ),
     ("GET", "schema/workflow.json", (200, 200)),
     ("GET", "sign-in/", (200, 302)),
     ("POST", "sign-in/", (200, 302)),

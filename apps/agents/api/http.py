@@ -20,8 +20,8 @@ from apps.core.db import outages
 from apps.core.db.locks import Busy
 from apps.engine.errors import StepError, Stopped
 from apps.engine.worker import wire
+from apps.engine.worker.portal import BadReport, ClaimLost, PortalUnreachable
 from apps.engine.worker.wire import Code, Failure
-from apps.execution.worker.claims import ClaimLost
 from apps.portal.api.throttles import meter
 from apps.portal.web.middleware.proxies import is_from_this_machine
 from apps.workflows.models import Agent
@@ -42,7 +42,7 @@ def endpoint(view: View) -> View:
         try:
             response = view(request, _admit(request), **names)
         except Exception as error:
-            failure = _explain(error, view.__name__)
+            failure = explain(error, view.__name__)
             response = reply(Failure, failure, status=wire.STATUSES[failure.code])
             if failure.retry_after:
                 response["Retry-After"] = str(math.ceil(failure.retry_after))
@@ -115,7 +115,8 @@ def _admit(request: HttpRequest) -> Agent:
     return agent
 
 
-def _explain(error: Exception, call: str) -> Failure:
+def explain(error: Exception, call: str) -> Failure:
+    """Return what to tell the agent about an error, and log it if it is the portal's own."""
     match error:
         case Failure():
             return error
@@ -125,16 +126,17 @@ def _explain(error: Exception, call: str) -> Failure:
             return Failure(Code.STOPPED, "The step was told to stop.")
         case StepError():
             return Failure(Code.STEP_ERROR, error.message, step_code=error.code, is_transient=error.transient)
-        case Busy():
-            return Failure(Code.UNAVAILABLE, "The portal is busy with this run. Try again.")
-    if outages.is_temporary(error):
+        case BadReport():
+            return Failure(Code.INVALID, str(error))
+    if is_outage := outages.is_temporary(error):
         outages.note(error)
+    if is_outage or isinstance(error, Busy | PortalUnreachable):
         return Failure(Code.UNAVAILABLE, "The portal cannot use its database just now. Try again shortly.")
-    log_error(error, call)
+    _log_error(error, call)
     return Failure(Code.SERVER_ERROR, "The portal had an internal error, and its log says where.")
 
 
-def log_error(error: Exception, call: str) -> None:
+def _log_error(error: Exception, call: str) -> None:
     """Log where an error arose, but not its message, which may quote a password or a row."""
     trace = "".join(traceback.format_tb(error.__traceback__))
     logger.error("An agent's call of %s failed with %s:\n%s", call, type(error).__name__, trace)

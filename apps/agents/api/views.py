@@ -1,12 +1,15 @@
 """The calls of remote agents. apps/engine/worker/wire.py describes them."""
 
-from django.http import HttpRequest, HttpResponse
+from django.http import FileResponse, HttpRequest, HttpResponse, HttpResponseBase
 
 from apps.agents.api.http import count_call, endpoint, read_body, reply
 from apps.agents.poll import answer_poll, give_back
 from apps.agents.processes import forget_process
+from apps.engine.secret_store import SecretStore
 from apps.engine.worker import wire
+from apps.engine.worker.requests import Reply
 from apps.engine.worker.wire import Code, Failure, Poll, Work
+from apps.execution.worker.rpc_remote import find_token_store, record_reply
 from apps.workflows.models import Agent
 
 
@@ -24,9 +27,49 @@ def sign_off(request: HttpRequest, agent: Agent) -> HttpResponse:
 
 
 @endpoint
+def answer(request: HttpRequest, agent: Agent, question: str) -> HttpResponse:
+    """Record a request's reply. If it is refused, whoever waits for it is told why."""
+    _open_store(agent, question)
+    try:
+        record_reply(agent.name, question, wire.decode(Reply, read_body(request)))
+    except Failure as failure:
+        if not failure.may_retry:
+            error = f"The portal refused the answer of the agent {agent}. {failure}"
+            record_reply(agent.name, question, Reply.refuse("malformed_answer", error))
+        raise
+    return reply(None, None)
+
+
+@endpoint
+def call_store(request: HttpRequest, agent: Agent, question: str, name: str) -> HttpResponseBase:
+    return _call(request, SecretStore, _open_store(agent, question), name)
+
+
+@endpoint
 def refuse_unknown(request: HttpRequest, agent: Agent) -> HttpResponse:
     _count_for(agent)
-    raise Failure(Code.NOT_FOUND, f"There is no such call. The portal runs Towpath {wire.get_version()}.")
+    raise _describe_unknown()
+
+
+def _describe_unknown() -> Failure:
+    return Failure(Code.NOT_FOUND, f"There is no such call. The portal runs Towpath {wire.get_version()}.")
+
+
+def _call(request: HttpRequest, protocol: type, target: object, name: str) -> HttpResponseBase:
+    if (method := wire.list_methods(protocol).get(name)) is None:
+        raise _describe_unknown()
+    result = getattr(target, name)(**method.decode_arguments(read_body(request)))
+    if method.returns_file:
+        return FileResponse(result, content_type="application/octet-stream", filename="file")
+    return reply(method.result, result)
+
+
+def _open_store(agent: Agent, question: str) -> SecretStore:
+    """Return the tokens of the request's connection, which also proves that the agent was given it."""
+    _count_for(agent)
+    if (store := find_token_store(agent.name, question)) is None:
+        raise Failure(Code.NOT_FOUND, "This agent was not given that request.")
+    return store
 
 
 def _read_poll(request: HttpRequest, agent: Agent) -> Poll:
