@@ -8,7 +8,7 @@ from apps.connections.credentials import attach
 from apps.connections.encryption import decrypt, encrypt
 from apps.connections.endpoints import find_access, locate_site_database
 from apps.connections.models import UPLOADS, Allowance, Connection
-from apps.connections.token_store import drop_unreadable_tokens
+from apps.connections.token_store import reset_unreadable_tokens
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.engine import guard
@@ -123,7 +123,7 @@ def change_connection(
     if description is not None:
         connection.description = description
     validate_and_save(connection)
-    drop_unreadable_tokens(connection.tenant_id, endpoint)
+    reset_unreadable_tokens(connection.tenant_id, endpoint)
     audit.record(member, "connection.change", connection, **describe_address(connection))
     return connection
 

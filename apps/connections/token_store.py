@@ -78,11 +78,14 @@ def delete_unused_tokens(tenant_id: int) -> None:
     old.exclude(digest__in=used).delete()
 
 
-def drop_unreadable_tokens(tenant_id: int, endpoint: Endpoint) -> None:
+def reset_unreadable_tokens(tenant_id: int, endpoint: Endpoint) -> None:
     """Once a connection's secrets are entered again, forget its tokens if their key is lost."""
-    if not (digest := _find_grant(endpoint)):
-        return
-    for grant in OAuthGrant.objects.filter(tenant=tenant_id, digest=digest):
+    if digest := _find_grant(endpoint):
+        drop_unreadable_tokens(OAuthGrant.objects.filter(tenant=tenant_id, digest=digest))
+
+
+def drop_unreadable_tokens(grants: QuerySet[OAuthGrant]) -> None:
+    for grant in grants:
         try:
             decrypt(grant.sealed_tokens, owner="")
         except StepError:

@@ -101,7 +101,7 @@ class Monitor:
         self.stopped = threading.Event()
         self.has_time_limit = False
         self.pool: ConnectionPool | None = None  # set if the worker's next step may use the same connections
-        self.secret_store: SecretStore | None = None  # without one, no refresh token is used
+        self.secret_store: SecretStore | None = None  # without one, OAuth 2 is refused
         self.programs: Programs | None = None  # what the tenant is offered; without them, no tap runs
         self._cancellers: list[Callable[[], object]] = []
         self._guard = threading.Lock()

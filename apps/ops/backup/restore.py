@@ -19,7 +19,8 @@ from pydantic import ValidationError
 
 from apps.connections.endpoints import locate_site_database
 from apps.connections.mask_keys import drop_unreadable_mask_keys
-from apps.connections.models import Connection
+from apps.connections.models import Connection, OAuthGrant
+from apps.connections.token_store import drop_unreadable_tokens
 from apps.core.errors import Refused
 from apps.execution.restores.ids import set_last_id
 from apps.execution.restores.reconcile import accept_move, reconcile
@@ -140,6 +141,7 @@ def _reencrypt_secrets(manifest: Manifest, lose_secrets: bool) -> list[str]:
             "If they are gone for good, add --lose-secrets."
         )
     notes = [f"{problem} Enter them again."]
+    drop_unreadable_tokens(OAuthGrant.objects.all())
     if tenants := drop_unreadable_mask_keys():
         notes.append(f"Masked values of {', '.join(tenants)} will get other hashes. Load their tables again.")
     return notes
