@@ -103,6 +103,8 @@ class Monitor:
         self.pool: ConnectionPool | None = None  # set if the worker's next step may use the same connections
         self.secret_store: SecretStore | None = None  # without one, OAuth 2 is refused
         self.programs: Programs | None = None  # what the tenant is offered; without them, no tap runs
+        # In monotonic time. Until then a stopped step is not abandoned, since it may be renewing a token.
+        self.grace_until = 0.0
         self._cancellers: list[Callable[[], object]] = []
         self._guard = threading.Lock()
 

@@ -119,7 +119,8 @@ class ConnectionForm(forms.ModelForm[Connection]):
             self.initial["role_names"] = [role.name for role in self.instance.roles.all()]
         if self.instance.sealed_secrets:
             stored = "Leave this empty to keep what is stored. If you change the address, enter it again."
-            self.fields["password"].help_text = stored
+            if "token_url" not in self.instance.options:
+                self.fields["password"].help_text = stored
             parts = list_stored_parts(self.instance)
             self.fields["removed_parts"].choices = [(part.name, part.title) for part in parts]  # type: ignore[attr-defined]
             for name in {part.name for part in parts} & self.fields.keys():

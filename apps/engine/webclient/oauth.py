@@ -69,6 +69,7 @@ class OAuthSession:
                     renewed = self._read(answers[-1], stored, started)
             finally:
                 store.end_turn(name, self.settings.grant, turn, renewed)
+                self.monitor.grace_until = 0
             if renewed and renewed.access_token:
                 self.monitor.log(f"Obtained an access token for connection {name}.")
                 return renewed
@@ -98,6 +99,7 @@ class OAuthSession:
             # This extends the turn, and shows whether another took it while this process was frozen.
             if store.take_turn(self.connection.name, settings.grant, turn) != stored:
                 return []
+            self.monitor.grace_until = time.monotonic() + TURN_SECONDS * bool(settings.refresh_token)
             if basic := call.headers.get("Authorization"):
                 self.connection.note_secret(basic.removeprefix("Basic "))
             answers.append(TokenAnswer.parse(self._send(call)))
