@@ -19,7 +19,9 @@ pytest_plugins = [
     "tests.support.servers",
     "tests.support.s3",
     "tests.support.sftp",
-    "tests.support.backfills",  # last, since it imports some of the others
+    "tests.support.backfills",  # these last, since they import some of the others
+    "tests.support.bastion",
+    "tests.support.network",
 ]
 
 # Tests write a file and load it at once. Those about files that still grow take this away.

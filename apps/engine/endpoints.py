@@ -5,7 +5,8 @@ import json
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from urllib.parse import SplitResult, quote, quote_plus, unquote, urlencode, urlsplit
@@ -16,6 +17,8 @@ from apps.engine.errors import StepError
 MASK = "***"
 # Masking a shorter secret wherever its letters occur would make logs unreadable, and so give it away.
 SHORT_SECRET_LENGTH = 4
+HOST_PATTERN = r"[\w.:-]{1,255}"
+SSH = "ssh"  # the scheme of a bastion, which is no kind of connection
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,23 @@ class Endpoint:
         return f"{self.display_url} on the agent {self.pinned_to}" if self.pinned_to else self.display_url
 
     @property
+    def bastion(self) -> "Endpoint | None":
+        """The SSH server that it is reached through, with the parts that begin with `via_` as its own."""
+        if not (url := self.options.get("via")):
+            return None
+        options, secrets = (
+            {name.removeprefix("via_"): text for name, text in parts.items() if name.startswith("via_")}
+            for parts in (self.options, self.secrets)
+        )
+        return replace(parse_bastion(self.name, url), options=options, secrets=secrets, access=self.access)
+
+    @property
+    def via(self) -> str:
+        """What must follow its address to make it unique, since each bastion has its own 10.0.0.5."""
+        bastion = self.bastion
+        return f" via {replace(bastion, username='').display_url.rstrip('/')}" if bastion else ""
+
+    @property
     def display_url(self) -> str:
         """The URL without its secrets and the parts that are given beside it. `parse_url` reads it back."""
         # A connection is still listed after the package of its connector has been removed.
@@ -105,6 +125,21 @@ def parse_url(name: str, url: str) -> Endpoint:
         return _parse_server(name, kind, urlsplit(url))
     except ValueError:
         raise _refuse(kind, f"has a host or port that cannot be read. {_ESCAPING}") from None
+
+
+def parse_bastion(name: str, url: str) -> Endpoint:
+    """Parse `ssh://user:password@host:22`, of which only the user and the host are needed."""
+    scheme, _, rest = url.strip().rpartition("://")
+    with suppress(ValueError):
+        parts = urlsplit(f"//{rest.removesuffix('/')}")
+        user, host = unquote(parts.username or ""), parts.hostname or ""
+        is_whole = re.fullmatch(r"[^\s,]+", user) and user.isprintable() and re.fullmatch(HOST_PATTERN, host)
+        has_more = parts.path or parts.query or parts.fragment
+        if scheme.lower() in ("", SSH) and is_whole and not has_more and parts.port != 0:
+            secrets = {"password": unquote(parts.password)} if parts.password else {}
+            return Endpoint(name, SSH, host, parts.port or 22, username=user, secrets=secrets)
+    message = f"The bastion must look like ssh://user@host:22, with one user and one host. {_ESCAPING}."
+    raise StepError("bad_url", message)
 
 
 _ESCAPING = "In a password, write / as %2F, ? as %3F, # as %23, [ as %5B and ] as %5D"

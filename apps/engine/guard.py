@@ -2,9 +2,10 @@
 
 import ipaddress
 import os
+import re
 import socket
 import sysconfig
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -15,7 +16,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from apps.engine import allowlist
 from apps.engine.catalogue import get_kind
-from apps.engine.endpoints import Endpoint
+from apps.engine.endpoints import HOST_PATTERN, SSH, Endpoint
 from apps.engine.errors import StepError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -27,6 +28,10 @@ THIS_MACHINE = "this machine"
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 # Clouds hand out their machines' credentials here, as they do on link-local addresses.
 METADATA = frozenset(map(ipaddress.ip_address, ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")))
+METADATA_NAMES = re.compile(r"(metadata|instance-data)(\.goog|\..*internal|\.tencentyun\.com)?")
+METADATA_PORT = 80
+# Tunnels through bastions listen here, and no connection may name them.
+TUNNELS = ipaddress.ip_network("127.222.0.0/16")
 # PostgreSQL ignores the rest of a longer name.
 DATABASE_NAME_BYTES = 63
 # Each of Towpath's processes keeps its temporary files, which hold any tenant's rows, in a folder named so.
@@ -48,6 +53,8 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
 
     Connect to these and never to the name, which could lead elsewhere when it is looked up again.
     """
+    if endpoint.bastion:
+        raise _refuse(endpoint, "has a bastion, and cannot be used here without it")
     if _is_socket(endpoint.host):
         if not endpoint.access.trusted:
             raise _refuse(endpoint, "is a socket on the server. Only a site admin can add such a connection")
@@ -60,7 +67,7 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
         owner = f" of connection {endpoint.name}" if endpoint.name else ""
         raise StepError(
             "unknown_host",
-            f"The host {endpoint.host}{owner} was not found. Check its spelling.",
+            f"The {'bastion' if endpoint.scheme == SSH else 'host'} {endpoint.host}{owner} was not found. Check its spelling.",
             transient=getattr(error, "errno", None) == socket.EAI_AGAIN,
         ) from None
     for address in addresses:
@@ -68,6 +75,51 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
     _check_not_portal(endpoint, addresses)
     _check_listed(endpoint, addresses)
     return [str(address) for address in addresses]
+
+
+def resolve_bastion(endpoint: Endpoint) -> list[str]:
+    """Return the IP addresses of an endpoint's bastion, if it is allowed and so is the server behind it.
+
+    That server may be private, and the bastion looks its name up, so what the name means here is only a hint.
+    """
+    assert endpoint.bastion
+    if not re.fullmatch(HOST_PATTERN, endpoint.host):
+        raise _refuse(endpoint, "has a bastion, so it needs a host's name or address, and not a socket")
+    found = resolve_server(endpoint.bastion)
+    bastion = [_unwrap(ipaddress.ip_address(address)) for address in found]
+    host = endpoint.host.lower().removesuffix(".")
+    literal = _parse_address(host)
+    addresses = [literal] if literal else [*map(_unwrap, _look_up_if_known(host))]
+    for address in addresses:
+        _check_not_forbidden(endpoint, address)
+    if not literal and (METADATA_NAMES.fullmatch(host) or endpoint.port == METADATA_PORT):
+        raise _refuse(endpoint, "may lead its bastion to a metadata service. Give the server's IP address")
+
+    is_loopback = host == "localhost" or bool(literal and (literal.is_loopback or literal.is_unspecified))
+    # Anyone can reach a public bastion, so Towpath lends it nothing. Another may be on the portal's network.
+    is_near = not all(address.is_global for address in bastion)
+
+    def may_be(portal_host: str) -> bool:
+        machines = _find_machines(portal_host)
+        if not machines.isdisjoint(map(_name_machine, bastion)):
+            return True
+        if is_loopback:
+            return is_near and THIS_MACHINE in machines
+        is_named = host == portal_host or not machines.isdisjoint(map(_name_machine, addresses))
+        return is_named or (is_near and not literal)
+
+    if service := _find_portal_service(endpoint, may_be):
+        advice = "If it is another server, give that server's IP address"
+        raise _refuse(endpoint, f"may lead its bastion to Towpath's own {service}. {advice}")
+    _check_listed(endpoint, [literal] if literal else [])
+    return found
+
+
+def _parse_address(host: str) -> Address | None:
+    """Read an address in any form that a bastion would, such as 0x7f.1."""
+    with suppress(OSError, ValueError):
+        return _unwrap(ipaddress.ip_address(host if ":" in host else socket.inet_aton(host)))
+    return None
 
 
 def resolve_path(endpoint: Endpoint) -> Path:
@@ -100,6 +152,8 @@ def refuse_outside(endpoint: Endpoint, name: str) -> StepError:
 def _refuse(endpoint: Endpoint, cause: str) -> StepError:
     code = "path_refused" if endpoint.path else "address_refused"
     subject = f"Connection {endpoint.name}" if endpoint.name else f"The host {endpoint.host}"
+    if endpoint.scheme == SSH:
+        subject = f"The bastion of connection {endpoint.name}"
     return StepError(code, f"{subject} {cause}.")
 
 
@@ -199,11 +253,17 @@ def _unwrap(address: Address) -> Address:
     return address.ipv4_mapped or address.sixtofour or address
 
 
-def _check_address(endpoint: Endpoint, address: Address) -> None:
+def _check_not_forbidden(endpoint: Endpoint, address: Address) -> None:
     if address.is_link_local or address.is_multicast or address in METADATA:
         raise _refuse(
             endpoint, "leads to a link-local, multicast or metadata address, which is never allowed"
         )
+    if address in TUNNELS:
+        raise _refuse(endpoint, f"leads to {TUNNELS}, which Towpath keeps for its tunnels")
+
+
+def _check_address(endpoint: Endpoint, address: Address) -> None:
+    _check_not_forbidden(endpoint, address)
     public = address.is_global and not address.is_reserved and not getattr(address, "is_site_local", False)
     networks = (ipaddress.ip_network(network, strict=False) for network in endpoint.access.networks)
     if not (public or endpoint.access.trusted or any(address in network for network in networks)):
@@ -242,6 +302,16 @@ def _find_machines(host: str) -> set[str]:
 
 
 def _check_not_portal(endpoint: Endpoint, addresses: list[Address]) -> None:
+    def is_at(host: str) -> bool:
+        return host == endpoint.host or not _find_machines(host).isdisjoint(map(_name_machine, addresses))
+
+    if service := _find_portal_service(endpoint, is_at):
+        advice = "Check the host and port" if service == "broker" else "Keep your data in another database"
+        raise _refuse(endpoint, f"leads to Towpath's own {service}. {advice}")
+
+
+def _find_portal_service(endpoint: Endpoint, is_at: Callable[[str], bool]) -> str | None:
+    """Return "broker" or "database" if the endpoint is the portal's. `is_at` judges that service's host."""
     kind = get_kind(endpoint.scheme)
     port = endpoint.port or (kind.port if kind else None)
     for url in endpoint.access.portal_urls:
@@ -249,12 +319,12 @@ def _check_not_portal(endpoint: Endpoint, addresses: list[Address]) -> None:
         query = dict(parse_qsl(parts.query))
         if port != int(query.get("port") or parts.port or PORTAL_PORTS.get(parts.scheme, 0)):
             continue
-        host = query.get("host") or unquote(parts.hostname or "")
-        if host != endpoint.host and _find_machines(host).isdisjoint(map(_name_machine, addresses)):
+        if not is_at(query.get("host") or unquote(parts.hostname or "")):
             continue
         if PORTAL_PORTS.get(parts.scheme) != PORTAL_PORTS["postgresql"]:
-            raise _refuse(endpoint, "leads to Towpath's own broker. Check the host and port")
+            return "broker"
         own = unquote(parts.path.removeprefix("/") or parts.username or "")
         asked = endpoint.database or endpoint.username if endpoint.scheme == "postgresql" else ""
         if not asked or own.encode()[:DATABASE_NAME_BYTES] == asked.encode()[:DATABASE_NAME_BYTES]:
-            raise _refuse(endpoint, "leads to Towpath's own database. Keep your data in another database")
+            return "database"
+    return None

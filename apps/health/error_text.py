@@ -15,11 +15,12 @@ CONNECTION_CODES = ("connection_failed", "login_failed", "unknown_host", "too_ma
 CONNECTION_CAUSES = [
     (re.compile(pattern, re.IGNORECASE), cause)
     for pattern, cause in (
+        (r"^the bastion .* refused the login", "has a bastion that refused the login"),
         (r"connection ?refused", "refused the connection"),
         (r"password has expired", "has an expired password"),
         (
             r"password authentication failed|access denied for user|refused the user or password"
-            r"|was refused\. check its user",
+            r"|(?:was refused|refused the login)\. check its user",
             "refused the user or password",
         ),
         (r"timeout expired|timed out|timeouterror|did not answer within", "did not answer in time"),
@@ -49,6 +50,7 @@ _MASKS = [
         (rf"\b({_OWNERS}) ([\"'`])[^\"'`]*\2(?:@'[^']*')?", rf"\1 {GAP}"),
         (rf"\b(for schema|for database|no bucket|The host|made to|answer from) {_HOST}", rf"\1 {GAP}"),
         (rf"\b(certificate of|answer of|exchange with) {_HOST}", rf"\1 {GAP}"),
+        (rf"\b(bastion(?= \S+ of connection)|port \d+ of|fault is at) {_HOST}", rf"\1 {GAP}"),
         (rf"^{_HOST}(?= answered | did not answer | redirects )", GAP),
         (r"(?<![\w.…-])[\w…-]+(?:\.[\w…-]+)+(?=:\d)", GAP),  # a host, before its port
         # A table's schema. Elsewhere than after these words, a short last part may be a file's suffix.

@@ -1,8 +1,5 @@
-import os
 import sys
-from pathlib import Path
 
-import psycopg
 import pytest
 from click.testing import CliRunner
 
@@ -20,7 +17,6 @@ from tests.support.api import make_client
 from tests.support.cast import apply, connect
 from tests.support.pages import client_for
 from tests.support.programs import free_port
-from tests.support.waiting import wait_for
 from tests.support.web import make_certificate
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nhush-hush\n-----END OPENSSH PRIVATE KEY-----"
@@ -134,33 +130,14 @@ def test_what_a_connector_cannot_do_is_refused_at_its_line(
     assert cause in problem.message
 
 
-@pytest.fixture
-def authority(postgres_server, postgres_url, tmp_path):
-    """The server speaks TLS for one test, with this certificate."""
-    with psycopg.connect(postgres_url, autocommit=True) as session:
-        folder = Path(session.execute("SHOW data_directory").fetchone()[0])
-        files = make_certificate(folder / "server")
-        for file in files:
-            os.chown(file, folder.stat().st_uid, -1)
-
-        def switch(value):
-            session.execute(f"ALTER SYSTEM SET ssl = {value}")
-            session.execute("SELECT pg_reload_conf()")
-            wait_for(lambda: session.execute("SHOW ssl").fetchone() == (value,))
-
-        switch("on")
-        yield files[0].read_text()
-        switch("off")
-
-
-def test_postgresql_is_verified_against_a_private_ca(acme, postgres_url, authority, tmp_path):
+def test_postgresql_is_verified_against_a_private_ca(acme, postgres_url, postgres_authority, tmp_path):
     def describe_over_tls(name, certificate, query=""):
         parts = {"ca_certificate": certificate}
         add_connection(member=command_line_member(acme), name=name, url=postgres_url + query, parts=parts)
         return check_connection(read(acme, name))
 
-    assert "PostgreSQL" in describe_over_tls("right", authority)
+    assert "PostgreSQL" in describe_over_tls("right", postgres_authority)
     with pytest.raises(StepError, match="certificate verify failed"):
         describe_over_tls("wrong", make_certificate(tmp_path / "other")[0].read_text())
     with pytest.raises(StepError, match="allows unverified"):
-        describe_over_tls("lax", authority, "?sslmode=prefer")
+        describe_over_tls("lax", postgres_authority, "?sslmode=prefer")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from apps.engine import guard
+from apps.engine import allowlist, guard
 from apps.engine.endpoints import Access, Endpoint, parse_url
 from apps.engine.errors import StepError
 
@@ -100,3 +100,62 @@ def test_the_workers_temporary_files_are_refused_inside_an_allowed_folder(tmp_pa
         guard.resolve_inside(around, "towpath-scratch-1/body/rows.csv")
     given = Endpoint("request", "file", path=str(body), access=Access(folders=(body,)))
     assert guard.resolve_inside(given, "rows.csv") == body / "rows.csv"
+
+
+def decide_behind(bastion, url, **access):
+    routed = replace(endpoint(url, **access), options={"via": f"ssh://me@{bastion}"})
+    return guard.resolve_bastion(routed)
+
+
+def test_the_guard_judges_the_bastion_and_what_is_behind_it_may_be_private_or_unknown():
+    for place in ("10.9.9.9/shop", "inner.test/towpath", "localhost/towpath", "10.0.0.5/shop"):
+        assert decide_behind("public.test", f"postgresql://me@{place}") == ["8.8.8.8"]
+    near = {"networks": ("10.1.0.0/16",)}
+    for place in ("inner.test/shop", "10.9.9.9/towpath", "localhost/towpath"):
+        assert decide_behind("10.1.0.1", f"postgresql://me@{place}", **near) == ["10.1.0.1"]
+    for bastion, cause in (
+        ("both.test", "private"),
+        ("169.254.1.1", "link-local"),
+        ("nowhere.test", "not found"),
+    ):
+        with pytest.raises(StepError, match=f"The bastion .*{cause}"):
+            decide_behind(bastion, "postgresql://me@public.test/shop")
+
+
+@pytest.mark.parametrize(
+    ("bastion", "url", "cause"),
+    [
+        ("public.test", "mysql://me@169.254.169.254/db", "metadata"),
+        ("public.test", "mysql://me@0xa9fea9fe/db", "metadata"),
+        ("public.test", "mysql://me@[::ffff:169.254.169.254]/db", "metadata"),
+        ("public.test", "mysql://me@Metadata.Google.Internal./db", "metadata"),
+        ("10.1.0.1", "mysql://me@inner.test:80/db", "metadata"),
+        ("public.test", "postgresql://me@%2Frun/db", "not a socket"),
+        ("public.test", "postgresql://me@portal.test/towpath", "own database"),
+        ("public.test", "postgresql://me@10.5/towpath", "own database"),
+        ("10.1.0.1", "postgresql://me@inner.test/towpath", "own database"),
+        ("10.1.0.1", "sqlalchemy+postgresql://me@inner.test:5432/shop", "own database"),
+        ("portal.test", "postgresql://me@localhost/towpath", "own database"),
+        ("portal.test", "postgresql://me@172.17.0.1/towpath", "own database"),
+        ("127.0.0.1", "sftp://me@inner.test:6379", "own broker"),
+        ("10.1.0.1", "mysql://me@0:6379/db", "own broker"),
+        ("127.0.0.1:6379", "mysql://me@inner.test/db", "own broker"),
+        ("127.0.0.1", "mysql://me@127.222.3.4/db", "tunnels"),
+    ],
+)
+def test_a_bastion_is_no_way_round_the_guard(bastion, url, cause):
+    with pytest.raises(StepError, match=cause):
+        decide_behind(bastion, url, trusted=True)
+
+
+def test_an_agent_must_list_both_the_bastion_and_the_server(monkeypatch):
+    def decide_with(*listed):
+        monkeypatch.setattr(
+            allowlist, "current", allowlist.Allowlist([*map(allowlist.parse_address_rule, listed)])
+        )
+        return decide_behind("public.test", "mysql://me@inner.test/db")
+
+    assert decide_with("public.test:22", "inner.test:3306")
+    for only in ("public.test:22", "inner.test:3306"):
+        with pytest.raises(StepError, match="--allow-address"):
+            decide_with(only)

@@ -18,6 +18,7 @@ import pytest
 
 from tests.support.programs import find_program, free_port, is_listening
 from tests.support.waiting import wait_for
+from tests.support.web import make_certificate
 
 
 class Postgres:
@@ -64,9 +65,12 @@ class Postgres:
             # Reading the log waits for it to be flushed.
             serve += " -c max_replication_slots=50 -c wal_writer_delay=10ms"
             serve += "".join(f" -c {name}={value}" for name, value in self.settings.items())
-            self.process = ServerProcess([postgres, *serve.split()], self._answers, signal.SIGQUIT, **options)
+            self.process = self._make_process([postgres, *serve.split()], **options)
             with self.process:
                 yield self
+
+    def _make_process(self, command, **options):
+        return ServerProcess(command, self._answers, signal.SIGQUIT, **options)
 
     def run_program(self, name, *arguments):
         """Run one of PostgreSQL's programs, or of the system's, in the folder that holds `data`."""
@@ -213,6 +217,25 @@ def make_postgres_database(postgres_server):
 @pytest.fixture
 def postgres_url(make_postgres_database):
     return make_postgres_database()
+
+
+@pytest.fixture
+def postgres_authority(postgres_url):
+    """The server speaks TLS for one test, with this certificate."""
+    with psycopg.connect(postgres_url, autocommit=True) as session:
+        folder = Path(session.execute("SHOW data_directory").fetchone()[0])
+        files = make_certificate(folder / "server")
+        for file in files:
+            os.chown(file, folder.stat().st_uid, -1)
+
+        def switch(value):
+            session.execute(f"ALTER SYSTEM SET ssl = {value}")
+            session.execute("SELECT pg_reload_conf()")
+            wait_for(lambda: session.execute("SHOW ssl").fetchone() == (value,))
+
+        switch("on")
+        yield files[0].read_text()
+        switch("off")
 
 
 @pytest.fixture

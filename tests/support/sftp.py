@@ -42,6 +42,17 @@ class SftpServer:
         (self.home / "settings").write_text(SETTINGS.format(port=self.port, home=home))
         self.hand_over(self.home)
 
+    def make_process(
+        self, settings="settings", is_ready=None, wrap=lambda command, **options: (command, options)
+    ):
+        """`wrap` may change how it is started."""
+        options = {"user": self.user, "group": self.user, "extra_groups": []} if os.geteuid() == 0 else {}
+        command = [find_program("sshd", also_in=["/usr/sbin"]), "-D", "-e", "-f", str(self.home / settings)]
+        command, options = wrap(command, cwd=self.home, **options)
+        return ServerProcess(
+            command, is_ready or (lambda: is_listening(self.port)), signal.SIGTERM, **options
+        )
+
     def read(self, name):
         return (self.home / name).read_text()
 
@@ -64,10 +75,7 @@ class SftpServer:
 
 @pytest.fixture(scope="session")
 def sftp_server():
-    sshd = find_program("sshd", also_in=["/usr/sbin"])
     with tempfile.TemporaryDirectory(prefix="towpath-sftp-") as home:
         server = SftpServer(home)
-        options = {"user": server.user, "group": server.user, "extra_groups": []} if os.geteuid() == 0 else {}
-        command = [sshd, "-D", "-e", "-f", f"{home}/settings"]
-        with ServerProcess(command, lambda: is_listening(server.port), signal.SIGTERM, cwd=home, **options):
+        with server.make_process():
             yield server

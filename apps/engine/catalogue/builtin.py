@@ -11,6 +11,19 @@ CA_CERTIFICATE = Part(
     help="In PEM form, for a server whose certificate a private authority signed.",
     pattern="-----BEGIN CERTIFICATE-----",
 )
+VIA = Part(
+    "via",
+    "SSH bastion",
+    is_line=True,
+    help="Such as ssh://user@host:22. The connection's own host and port are then as the bastion sees them.",
+)
+BASTION_PARTS = (
+    VIA,
+    Part("via_host_key", "Bastion's host key", help="What ssh-keyscan prints, or a SHA256: fingerprint."),
+    Part("via_private_key", "Bastion's private key", secret=True, pattern="PRIVATE KEY-----"),
+    Part("via_passphrase", "Bastion key's passphrase", secret=True, is_password=True),
+    Part("via_password", "Bastion's password", secret=True, is_password=True, help="In place of a key."),
+)
 SECONDS = "[1-9][0-9]?"
 TABLES = ("table", "query")
 BY_ROWS = ("column", "runs", "deletions")
@@ -37,7 +50,7 @@ POSTGRESQL = _database(
         "channel_binding": "disable|prefer|require",
         "connect_timeout": SECONDS,
     },
-    parts=(CA_CERTIFICATE,),
+    parts=(CA_CERTIFICATE, *BASTION_PARTS),
     alter=True,
     rehearsal=True,
 )
@@ -51,7 +64,7 @@ MYSQL = _database(
     reasons={"rehearsal": "New tables, new columns and AUTO_INCREMENT do not roll back there."},
     alter=True,
     alter_commits=True,
-    parts=(CA_CERTIFICATE,),
+    parts=(CA_CERTIFICATE, *BASTION_PARTS),
 )
 SQLITE = _database(
     schemes=("sqlite", "sqlite3"),
@@ -128,6 +141,7 @@ SFTP = _file_store(
             is_password=True,
             help="Of the private key, if it has one.",
         ),
+        *BASTION_PARTS,
     ),
     modules=("paramiko",),
     extra="sftp",
@@ -196,6 +210,7 @@ SQLALCHEMY = Kind(
         "TrustServerCertificate": "yes|no",
         "sslmode": "disable|prefer|require|verify-ca|verify-full",
     },
+    parts=BASTION_PARTS,
     sources=TABLES,
     incremental=BY_ROWS,
 )

@@ -57,4 +57,4 @@ def connect_store(endpoint: Endpoint, monitor: Monitor | None = None) -> "FileSt
 def check_connection(endpoint: Endpoint, monitor: Monitor | None = None) -> str:
     """Connect to an endpoint and return a description of what answered, or raise StepError."""
     with connect(endpoint, monitor) as connector:
-        return connector.describe()
+        return connector.describe() + (f",{endpoint.via}" if endpoint.bastion else "")

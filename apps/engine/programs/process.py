@@ -13,6 +13,7 @@ from pathlib import Path
 from apps.engine.errors import StepError
 from apps.engine.programs.catalog import Program
 from apps.engine.programs.transcript import Transcript
+from apps.engine.ssh.tunnel import Tunnel
 
 REAPER = str(Path(__file__).with_name("reaper.py"))
 POLL_SECONDS = 0.05
@@ -36,6 +37,7 @@ def run_process(
     files: Sequence[int] = (),
     take_output: Callable[[bytes], None] | None = None,
     tick: Callable[[], None] = lambda: None,
+    tunnel: Tunnel | None = None,
 ) -> int:
     """Log the program's output, and return its exit code once all that it started has ended.
 
@@ -63,6 +65,8 @@ def run_process(
     with reaper, closing(transcript):
         pipes = (reaper.stdout, take_output or transcript.add), (reaper.stderr, transcript.add)
         try:
+            if tunnel:
+                tunnel.admit(reaper.pid, with_descendants=True)
             _read_pipes(reaper, {pipe.fileno(): take for pipe, take in pipes if pipe}, transcript, tick)
         except BaseException:
             _tell_to_stop(reaper)

@@ -275,9 +275,14 @@ def _is_same_database(one: Connector, other: Database) -> bool:
         return isinstance(one, EmbeddedDatabase) and one.path == other.path
     if not isinstance(one, SqlSource):
         ours, theirs = one.endpoint, other.endpoint
-        is_same_server = (ours.host, ours.port) == (theirs.host, theirs.port or theirs.kind.port)
+        is_same_server = (ours.host, ours.port, ours.via) == (
+            theirs.host,
+            theirs.port or theirs.kind.port,
+            theirs.via,
+        )
         return is_same_server and (other.system == "mysql" or ours.database == theirs.database)
-    if one.system != other.system or one.identify_server() != other.identify_server():
+    # One server may be reached both through a bastion and without.
+    if one.system != other.system or len({_identify_without_bastion(side) for side in (one, other)}) > 1:
         return False
     if one.system != "postgresql":
         return True
@@ -285,6 +290,10 @@ def _is_same_database(one: Connector, other: Database) -> bool:
     sql = "SELECT pg_is_in_recovery(), extract(epoch FROM pg_postmaster_start_time())"
     [(is_standby, started)] = one.query(sql)
     return bool(is_standby or started == other.query(sql)[0][1])
+
+
+def _identify_without_bastion(database: SqlSource) -> str:
+    return database.identify_server().removesuffix(database.endpoint.via)
 
 
 def _abridge(names: list[str]) -> str:

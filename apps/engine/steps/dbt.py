@@ -19,6 +19,7 @@ from apps.engine.job import Job, Report, Result, Table
 from apps.engine.monitor import Monitor
 from apps.engine.programs.catalog import DbtProject
 from apps.engine.programs.process import make_scratch
+from apps.engine.ssh.tunnel import Tunnel
 from apps.engine.steps import program
 
 END_SESSIONS_SECONDS = 3
@@ -39,13 +40,22 @@ def find_tables(spec: DbtSpec, job: Job) -> list[Table]:
 
 def run(spec: DbtSpec, job: Job) -> Result:
     project = _check(spec, job)
+    with program.open_tunnel(spec.connection, job) as tunnel:
+        return _run(spec, project, tunnel, job)
+
+
+def _run(spec: DbtSpec, project: DbtProject, tunnel: Tunnel | None, job: Job) -> Result:
     target, identify = (None, None) if project.profiles else _inspect(spec, job)
+    if target and tunnel:
+        target = replace(target, address=tunnel.address, endpoint=replace(target.endpoint, port=tunnel.port))
     with make_scratch() as folder:
         scratch = Path(folder)
-        environment = program.make_environment(project, spec.connection, folder, job)
+        environment = program.make_environment(project, spec.connection, folder, job, tunnel)
         environment = prepare_environment(environment, project, target, scratch)
         command = build_command(spec, project, scratch)
-        exit_code = program.supervise(command, "dbt", project, job, folder, environment, head=LIVE_LINES)
+        exit_code = program.supervise(
+            command, "dbt", project, job, folder, environment, head=LIVE_LINES, tunnel=tunnel
+        )
         if target and exit_code:
             _end_sessions(spec, target, job)
         is_freshness = spec.command == "source freshness"

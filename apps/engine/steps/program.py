@@ -1,6 +1,8 @@
 """Runs a task's, a command's or dbt's process, with the step's connection in its environment."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 
 from apps.engine import ledger
 from apps.engine.connectors import connect, find_endpoint
@@ -15,6 +17,7 @@ from apps.engine.programs.catalog import Program
 from apps.engine.programs.environment import build_environment
 from apps.engine.programs.process import make_scratch, run_process
 from apps.engine.programs.transcript import HEAD_LINES, Transcript, mask_lines
+from apps.engine.ssh.tunnel import Tunnel
 
 
 def find_tables(spec: ProgramSpec | DbtSpec, job: Job) -> list[Table]:
@@ -38,21 +41,40 @@ def run_program(
     command: Sequence[str], spec: ProgramSpec, program: Program, job: Job, *, files: Sequence[int] = ()
 ) -> None:
     """Return once the program has succeeded, and all that it started has ended."""
-    with make_scratch() as scratch:
-        environment = make_environment(program, spec.connection, scratch, job)
-        exit_code = supervise(command, spec.name, program, job, scratch, environment, files=files)
-    if exit_code:
-        job.monitor.check()
-        raise explain_exit(spec.name, exit_code)
+    with open_tunnel(spec.connection, job) as tunnel, make_scratch() as scratch:
+        environment = make_environment(program, spec.connection, scratch, job, tunnel)
+        exit_code = supervise(
+            command, spec.name, program, job, scratch, environment, files=files, tunnel=tunnel
+        )
+        if exit_code:
+            job.monitor.check()
+            raise explain_exit(spec.name, exit_code)
+
+
+@contextmanager
+def open_tunnel(connection: str | None, job: Job) -> Iterator[Tunnel | None]:
+    """Yield a tunnel for one program, if its connection has a bastion. An error gains the tunnel's own."""
+    if not (connection and (endpoint := find_endpoint(job.endpoints, connection)).bastion):
+        yield None
+        return
+    with closing(job.monitor.connect(partial(Tunnel, endpoint))) as tunnel:
+        try:
+            yield tunnel
+        except StepError as error:
+            if failure := tunnel.find_failure():
+                raise StepError(failure.code, f"{failure.message} {error.message}") from None
+            raise
 
 
 def explain_exit(name: str, exit_code: int) -> StepError:
     return StepError("program_failed", f"{name} ended with exit code {exit_code}. Its output is in the log.")
 
 
-def make_environment(program: Program, connection: str | None, scratch: str, job: Job) -> dict[str, str]:
+def make_environment(
+    program: Program, connection: str | None, scratch: str, job: Job, tunnel: Tunnel | None
+) -> dict[str, str]:
     endpoint = find_endpoint(job.endpoints, connection) if connection else None
-    return _add_reporting(build_environment(program, endpoint, scratch, job.run_id), job)
+    return _add_reporting(build_environment(program, endpoint, scratch, job.run_id, tunnel), job)
 
 
 def supervise(
@@ -65,11 +87,12 @@ def supervise(
     *,
     files: Sequence[int] = (),
     head: int = HEAD_LINES,
+    tunnel: Tunnel | None = None,
 ) -> int:
     """Log the program's output, and return its exit code once all that it started has ended."""
     job.monitor.activity = Activity.SCRIPT
     transcript = Transcript(job.monitor, make_mask(program, job), head)
-    return run_process(command, name, program, scratch, environment, transcript, files=files)
+    return run_process(command, name, program, scratch, environment, transcript, files=files, tunnel=tunnel)
 
 
 def _add_reporting(environment: dict[str, str], job: Job) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,6 +20,7 @@ from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
+from apps.engine.ssh.tunnel import Tunnel, blame_hop, open_tunnel
 
 DRIVERS = {"mssql": "mssql+pymssql", "oracle": "oracle+oracledb"}
 # These take the database's name for a file's.
@@ -53,13 +55,23 @@ def build_url(endpoint: Endpoint) -> sa.URL:
             "bad_url",
             f"Connection {endpoint.name} needs a host, a user and a database, each a plain name.",
         )
-    options = {key: value.replace("+", " ") for key, value in endpoint.options.items()}
+    allowed = endpoint.kind.options
+    options = {key: value.replace("+", " ") for key, value in endpoint.options.items() if key in allowed}
     database: str | None = endpoint.database
     if driver.startswith("oracle"):
         options["service_name"], database = endpoint.database, None
     password = endpoint.secrets.get("password")
     port = endpoint.port or endpoint.kind.port
     return sa.URL.create(driver, endpoint.username, password, endpoint.host, port, database, options)
+
+
+def route_url(url: sa.URL, tunnel: Tunnel) -> sa.URL:
+    """Point a URL at a tunnel. A driver that cannot be told the real name fails to verify a certificate."""
+    driver, real_name = url.get_driver_name(), url.host or ""
+    if driver.startswith("psycopg"):
+        return url.set(port=tunnel.port).update_query_dict({"hostaddr": tunnel.address})
+    names = {"HostNameInCertificate": real_name} if url.drivername in ("mssql", "mssql+pyodbc") else {}
+    return url.set(host=tunnel.address, port=tunnel.port).update_query_dict(names)
 
 
 def _keep_json(text: str | bytes) -> str:
@@ -79,21 +91,30 @@ class AlchemySource(Connector):
             raise StepError("address_refused", message)
         if url.port is None:
             raise StepError("bad_url", f"Connection {self.endpoint.name} names no port. Add it to the URL.")
-        guard.resolve_server(self.endpoint)
+        with self._translating():
+            connection = self.monitor.connect(partial(self._open, url))
+        self._driver = connection.connection.driver_connection
+        return connection
+
+    def _open(self, url: sa.URL) -> sa.Connection:
+        if not self.endpoint.bastion:
+            guard.resolve_server(self.endpoint)
+            return self._create_engine(url).connect()
+        with open_tunnel(self.endpoint) as tunnel:
+            return self._create_engine(url, tunnel).connect()
+
+    def _create_engine(self, url: sa.URL, tunnel: Tunnel | None = None) -> sa.Engine:
         try:
             takes_json = "json_deserializer" in sa.util.get_cls_kwargs(url.get_dialect())
             extra = {"json_deserializer": _keep_json} if takes_json else {}
-            engine = sa.create_engine(url, poolclass=sa.NullPool, hide_parameters=True, **extra)
+            routed = route_url(url, tunnel) if tunnel else url
+            return sa.create_engine(routed, poolclass=sa.NullPool, hide_parameters=True, **extra)
         except (sa.exc.NoSuchModuleError, ImportError):
             raise StepError(
                 "missing_driver",
                 f"The SQLAlchemy dialect or driver {url.drivername} is not installed. "
                 "A site admin can install it with pip on each server and worker.",
             ) from None
-        with self._translating():
-            connection = self.monitor.connect(engine.connect)
-        self._driver = connection.connection.driver_connection
-        return connection
 
     @contextmanager
     def calling(self) -> Iterator[sa.Connection]:
@@ -127,7 +148,8 @@ class AlchemySource(Connector):
             return refuse_busy(self.endpoint, text)
         if self._connection is None or getattr(error, "connection_invalidated", False):
             message = f"Connection {self.endpoint.name} failed: {text}. Check its address, user and password."
-            return StepError("connection_failed", message, transient=self._connection is not None)
+            failure = StepError("connection_failed", message, transient=self._connection is not None)
+            return blame_hop(self.endpoint, failure)
         if isinstance(error, sa.exc.DataError) or re.search("conver|invalid input", text, re.IGNORECASE):
             # These quote a value.
             text = re.sub(r"""["'].*["']""", "(hidden)", text)

@@ -11,6 +11,7 @@ from pymysql.converters import encoders
 from apps.engine import guard
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.ssh import tunnel
 from apps.engine.tls import make_tls_context
 
 # A copy's own dates are checked beforehand, and an old table may have a zero date as a column's default.
@@ -101,7 +102,10 @@ def connect(endpoint: Endpoint, *, seconds: int | None = None) -> Any:
     elif mode != "disable" and getattr(connection, "_ssl_required", None) is not True:
         message = f"The installed PyMySQL cannot be relied on to encrypt connection {endpoint.name}."
         raise StepError("unsupported_driver", f"{message} Install Towpath again, with its own dependencies.")
-    connection.connect(_open_socket(endpoint, timeout))
+    if endpoint.bastion:
+        connection.connect(tunnel.open_socket(endpoint, seconds=seconds))
+    else:
+        connection.connect(_open_socket(endpoint, timeout))
     # The driver has no timeout for the greeting alone.
     connection._read_timeout = seconds
     return connection

@@ -6,6 +6,7 @@ from apps.engine.connectors.busy import refuse_busy
 from apps.engine.connectors.database import RowRefused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
+from apps.engine.ssh.tunnel import blame_hop
 
 _MISFIT = ("invalid_value", "The column's type or character set cannot hold the value exactly.")
 _CHECK = ("check_violation", "The row breaks a check constraint of the table.")
@@ -78,7 +79,7 @@ def explain(number: int, text: str, endpoint: Endpoint) -> StepError:
             advice = "A certificate that MySQL made for itself names no host, and needs `sslmode=verify-ca`."
         lasting = number in REFUSED or "CERTIFICATE" in text
         message = f"Connection {endpoint.name} failed: {text}. {advice}"
-        return StepError("connection_failed", message, transient=not lasting)
+        return blame_hop(endpoint, StepError("connection_failed", message, transient=not lasting))
     if number in ROW_ERRORS:
         code, reason = ROW_ERRORS[number]
         named = re.search(r"[`']([^`']+)[`'] (?:at row \d+|cannot be null)$|FOREIGN KEY \(`([^`]+)`", text)

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -17,10 +17,12 @@ import psycopg
 from psycopg import pq
 
 from apps.engine import guard
+from apps.engine.catalogue.builtin import POSTGRESQL
 from apps.engine.connectors.postgresql.errors import POOL_IS_FULL
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
+from apps.engine.ssh.tunnel import Tunnel, open_tunnel
 
 # An empty value would make libpq look in the home folder.
 NO_FILE = f"{os.devnull}/none"
@@ -103,9 +105,10 @@ class PostgreSQLConnection(psycopg.Connection[Any]):
             raw.shutdown(socket.SHUT_RDWR)
 
 
-def build_parameters(endpoint: Endpoint) -> dict[str, str]:
+def build_parameters(endpoint: Endpoint, tunnel: Tunnel | None = None) -> dict[str, str]:
     """Return every libpq parameter, since libpq fills gaps from the worker's environment and files."""
-    addresses = guard.resolve_server(endpoint)
+    # libpq connects to the address, also to cancel, and verifies the certificate by the host's name.
+    addresses = [tunnel.address] if tunnel else guard.resolve_server(endpoint)
     if not endpoint.username and not endpoint.access.trusted:
         raise StepError("bad_url", f"Connection {endpoint.name} names no user. Add one to its URL.")
     known = {option.keyword.decode(): option for option in pq.Conninfo.get_defaults()}
@@ -114,8 +117,8 @@ def build_parameters(endpoint: Endpoint) -> dict[str, str]:
         for keyword, option in known.items()
         if option.envvar and keyword != "service"
     }
-    options = dict(endpoint.options)
-    has_authority = options.pop("ca_certificate", None)
+    options = {name: value for name, value in endpoint.options.items() if name in POSTGRESQL.options}
+    has_authority = endpoint.options.get("ca_certificate")
     if has_authority and options.setdefault("sslmode", "verify-full") in ("disable", "allow", "prefer"):
         message = (
             f"Connection {endpoint.name} has a CA certificate, but its sslmode allows unverified servers."
@@ -125,7 +128,7 @@ def build_parameters(endpoint: Endpoint) -> dict[str, str]:
     ours = {
         "host": ",".join([endpoint.host] * max(len(addresses), 1)),
         "hostaddr": ",".join(addresses),
-        "port": str(endpoint.port or 5432),
+        "port": str(tunnel.port if tunnel else endpoint.port or 5432),
         "dbname": endpoint.database,
         "user": endpoint.username,
         "password": endpoint.secrets.get("password", ""),
@@ -154,8 +157,12 @@ def open_connection(endpoint: Endpoint, monitor: Monitor | None = None) -> Postg
 
 
 def _open(endpoint: Endpoint) -> PostgreSQLConnection:
-    parameters = build_parameters(endpoint)
-    if not (authority := endpoint.options.get("ca_certificate")):
+    with open_tunnel(endpoint) if endpoint.bastion else nullcontext() as tunnel:
+        return _connect_trusting(endpoint.options.get("ca_certificate"), build_parameters(endpoint, tunnel))
+
+
+def _connect_trusting(authority: str | None, parameters: dict[str, str]) -> PostgreSQLConnection:
+    if not authority:
         return _connect(parameters)
     # libpq takes only a file, and reads it again for each cancel, so it stays as long as the session.
     file = NamedTemporaryFile(prefix="towpath-ca-", buffering=0)  # noqa: SIM115

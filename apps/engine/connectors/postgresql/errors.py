@@ -8,6 +8,7 @@ from apps.engine.connectors.busy import refuse_busy
 from apps.engine.connectors.database import RowRefused
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
+from apps.engine.ssh.tunnel import blame_hop
 
 # By SQLSTATE or its class: lost connections, deadlocks, exhausted resources, lock timeouts and restarts.
 TRANSIENT = ("08", "40", "53", "55P03", "57P", "25P03")
@@ -53,7 +54,7 @@ def translate(error: psycopg.Error, endpoint: Endpoint) -> StepError:
         if "certif" in cause:
             advice = "Check the server's certificate, and the `sslmode` in the URL."
         message = f"Connection {endpoint.name} failed: {cause}. {advice}"
-        return StepError("connection_failed", message, transient=not lasting)
+        return blame_hop(endpoint, StepError("connection_failed", message, transient=not lasting))
 
     code = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(error).__name__).lower()
     copying = re.search(r"^COPY .*?, line \d+(?:, column (.*?): )?", error.diag.context or "", re.MULTILINE)

@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from operator import methodcaller
 from stat import S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 from tempfile import TemporaryFile
@@ -18,10 +18,11 @@ from paramiko.sftp import CMD_EXTENDED
 
 from apps.engine import guard
 from apps.engine.connectors.files.remote import RESPONSE_SECONDS, Entry, RemoteStore
-from apps.engine.connectors.sftp.connect import authenticate
 from apps.engine.connectors.store import OWN_FOLDER, FileInfo
 from apps.engine.errors import StepError
 from apps.engine.formats.read.source import refuse_changed
+from apps.engine.ssh import tunnel
+from apps.engine.ssh.login import Login, sign_in
 
 LOST = (paramiko.SSHException, paramiko.SFTPError, EOFError, TimeoutError, ConnectionError)
 REQUEST_BYTES = 32_768
@@ -39,11 +40,13 @@ class SFTP(RemoteStore):
         return True
 
     def _connect(self) -> Any:
+        at = self.endpoint
+        secrets = {name: at.secrets.get(name, "") for name in ("private_key", "passphrase", "password")}
+        host_key = at.options.get("host_key", "")
+        login = Login(f"connection {at.name}", at.host, self.port, at.username, host_key, **secrets)
         try:
-            transport = paramiko.Transport(self.open_socket(self.find_addresses()))
-            self._closing.callback(transport.close)
             with self.stoppable():
-                authenticate(self.endpoint, transport)
+                transport = sign_in(login, self._open_transport)
                 client: Any = paramiko.SFTPClient.from_transport(transport)
             transport.set_keepalive(KEEPALIVE_SECONDS)
             client.get_channel().settimeout(RESPONSE_SECONDS)
@@ -51,6 +54,19 @@ class SFTP(RemoteStore):
             self.monitor.check()
             raise self.refuse_lost(error) from None
         return client
+
+    def _open_transport(self) -> paramiko.Transport:
+        if self.endpoint.bastion:
+            opened = self.monitor.connect(partial(tunnel.open_socket, self.endpoint))
+            self.track_socket(opened)
+        else:
+            opened = self.open_socket(self.find_addresses())
+        transport = paramiko.Transport(opened)
+        self._closing.callback(transport.close)
+        return transport
+
+    def refuse_lost(self, error: Exception) -> StepError:
+        return tunnel.blame_hop(self.endpoint, super().refuse_lost(error))
 
     def _request(self, request: Callable[[Any], T]) -> T:
         """Make a read-only request, and retry it on a new connection if the old one was dropped.
@@ -63,7 +79,8 @@ class SFTP(RemoteStore):
             with self._using_client() as client:
                 return request(client)
         except StepError as error:
-            if error.code != "connection_failed" or not was_connected or self.monitor.stopped.is_set():
+            is_lost = error.code in ("connection_failed", "bastion_failed")
+            if not (is_lost and was_connected) or self.monitor.stopped.is_set():
                 raise
         self._client.get_channel().get_transport().close()
         self._client = self._connect()
@@ -127,7 +144,8 @@ class SFTP(RemoteStore):
 
     def address(self, name: str) -> str:
         # Without the user, so that two accounts on one server share their locks.
-        return f"sftp://{self.endpoint.host.lower()}:{self.port}{self._resolve_path(name)}"
+        server = f"{self.endpoint.host.lower()}:{self.port}{self.endpoint.via}"
+        return f"sftp://{server}{self._resolve_path(name)}"
 
     def stat(self, name: str) -> FileInfo | None:
         return _to_info(self._lstat(self._resolve_path(name)))

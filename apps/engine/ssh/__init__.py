@@ -1,0 +1,1 @@
+"""Signing in to SSH servers, and tunnels through bastions."""

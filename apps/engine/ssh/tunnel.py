@@ -1,0 +1,186 @@
+"""Tunnels through a connection's bastion. Each is a relay process that listens on a loopback address."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any
+
+from apps.engine import guard
+from apps.engine.catalogue.builtin import SFTP
+from apps.engine.endpoints import Endpoint
+from apps.engine.errors import StepError
+
+LOGIN_SECONDS = 45
+SILENT_SECONDS = 30
+# A step connects several times, and so does the next table's. Firewalls limit how often one may sign in.
+IDLE_SECONDS = 2
+POLL_SECONDS = 0.5
+# paramiko can do without `invoke`, which takes a third of the relay's time to start.
+RELAY = "import sys; sys.modules['invoke'] = None; from apps.engine.ssh.relay import main; main()"
+
+# The last tunnel of each endpoint. One that has ended stays, to say why.
+_shared: dict[bytes, "Tunnel"] = {}
+
+
+def check_installed() -> None:
+    replace(SFTP, title="SSH bastions").check_installed()
+
+
+class Tunnel:
+    """Leads from `address` and `port` to an endpoint's server, for the one process that it has admitted."""
+
+    def __init__(self, endpoint: Endpoint, *, seconds: float | None = None) -> None:
+        check_installed()
+        self._subject = _name_bastion(endpoint)
+        # So many addresses that a driver which connects again, after the tunnel has gone, finds no other.
+        self.address = str(guard.TUNNELS[1 + secrets.randbelow(guard.TUNNELS.num_addresses - 2)])
+        settings = _make_settings(endpoint, self._subject) | {"listen": self.address}
+        self._owner: dict[str, Any] = {}
+        self._status: dict[str, Any] = {}
+        self._lock = threading.RLock()
+        self._holds, self._used_at = 0, time.monotonic()
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", RELAY],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                env={"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        self._replies = self._control.makefile("rb")
+        self._exchange(settings, seconds or LOGIN_SECONDS)
+        if self._status["has_ended"]:
+            raise self.find_failure() or AssertionError
+        self.port: int = self._status["port"]
+
+    def admit(self, pid: int, *, with_descendants: bool = False) -> None:
+        self._owner = {"pid": pid, "with_descendants": with_descendants}
+        self._refresh()
+
+    def find_failure(self) -> StepError | None:
+        """Return why the tunnel has failed, or why the last connection did not get through it."""
+        if failure := self._refresh()["failure"]:
+            return StepError(failure[0], failure[1], transient=failure[2])
+        return None
+
+    def close(self) -> None:
+        with self._lock:
+            self._status |= {"has_ended": True, "is_working": False}
+            self._process.kill()
+            self._process.wait()
+            self._replies.close()
+            self._control.close()
+
+    def hold(self) -> bool:
+        """Keep the tunnel open until `release`, though nothing has connected. Return False if it is gone."""
+        with self._lock:
+            is_working: bool = self._refresh()["is_working"]
+            self._holds += is_working
+            return is_working
+
+    def release(self) -> None:
+        with self._lock:
+            self._holds, self._used_at = self._holds - 1, time.monotonic()
+
+    def close_when_idle(self) -> None:
+        while not self._status["has_ended"]:
+            time.sleep(POLL_SECONDS)
+            with self._lock:
+                if self._refresh()["is_used"] or self._holds:
+                    self._used_at = time.monotonic()
+                elif time.monotonic() - self._used_at >= IDLE_SECONDS:
+                    self.close()
+
+    def _refresh(self) -> dict[str, Any]:
+        with self._lock:
+            if self._owner and not self._status["has_ended"]:
+                self._exchange(self._owner, SILENT_SECONDS)
+            return self._status
+
+    def _exchange(self, message: dict[str, Any], seconds: float) -> None:
+        self._control.settimeout(seconds)
+        with suppress(OSError):  # A relay that has ended has left its last status to be read.
+            self._control.sendall(json.dumps(message).encode() + b"\n")
+        try:
+            self._status = json.loads(self._replies.readline())
+        except (OSError, ValueError) as error:
+            if isinstance(error, TimeoutError):
+                cause = f"did not answer in {seconds:g} seconds. Check the bastion."
+            else:
+                cause = "ended, since its process on the worker was killed or failed."
+            failure = ["bastion_failed", f"The tunnel to {self._subject} {cause}", True]
+            self._status = {"has_ended": True, "is_used": False, "failure": failure}
+        if self._status["has_ended"]:
+            self.close()
+
+
+@contextmanager
+def open_tunnel(endpoint: Endpoint, *, seconds: float | None = None) -> Iterator[Tunnel]:
+    """Yield this process's tunnel to an endpoint. Connect inside the block.
+
+    The tunnel stays for as long as a connection through it is open, and closes by itself afterwards.
+    """
+    key = _identify(endpoint)
+    if not ((tunnel := _shared.get(key)) and tunnel.hold()):
+        tunnel = _shared[key] = Tunnel(endpoint, seconds=seconds)
+        tunnel.admit(os.getpid())
+        threading.Thread(target=tunnel.close_when_idle, name="towpath-tunnel", daemon=True).start()
+        if not tunnel.hold():
+            raise tunnel.find_failure() or AssertionError
+    try:
+        yield tunnel
+    finally:
+        tunnel.release()
+
+
+def open_socket(endpoint: Endpoint, *, seconds: float | None = None) -> socket.socket:
+    """Connect to an endpoint's server through its bastion."""
+    with open_tunnel(endpoint, seconds=seconds) as tunnel:
+        opened = socket.create_connection((tunnel.address, tunnel.port), seconds or LOGIN_SECONDS)
+    opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return opened
+
+
+def blame_hop(endpoint: Endpoint, error: StepError) -> StepError:
+    """Given the error for a connection that failed or was lost, return one that says at which hop."""
+    if not endpoint.bastion or not (tunnel := _shared.get(_identify(endpoint))):
+        return error
+    if failure := tunnel.find_failure():
+        return failure
+    message = f"{error.message} The bastion works, so the fault is at {endpoint.host} or on the way there."
+    return StepError(error.code, message.replace(tunnel.address, endpoint.host), transient=error.transient)
+
+
+def _identify(endpoint: Endpoint) -> bytes:
+    """A tunnel is shared only where the guard's verdict and the login would be the same."""
+    hidden = dict(endpoint.secrets), endpoint.access.portal_urls
+    return sha256(repr((os.getpid(), endpoint, hidden)).encode()).digest()
+
+
+def _name_bastion(endpoint: Endpoint) -> str:
+    assert endpoint.bastion
+    return f"the bastion {endpoint.bastion.host} of connection {endpoint.name}"
+
+
+def _make_settings(endpoint: Endpoint, subject: str) -> dict[str, Any]:
+    bastion = endpoint.bastion
+    assert bastion
+    login = {"subject": subject, "host": bastion.host, "port": bastion.port, "username": bastion.username}
+    return {
+        "login": {**login, **bastion.options, **bastion.secrets},
+        "addresses": guard.resolve_bastion(endpoint),
+        "host": endpoint.host,
+        "port": endpoint.port or endpoint.kind.port,
+        # Before the driver gives up, which would not know at which hop.
+        "connect_seconds": int(endpoint.options.get("connect_timeout", 10)) * 0.9,
+        "silent_seconds": SILENT_SECONDS,
+    }
