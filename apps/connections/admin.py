@@ -107,7 +107,7 @@ class ConnectionAdmin(ServiceAdmin):
 
     @admin.display(description="URL")
     def address(self, connection: Connection) -> str:
-        return connection.address.full_address if connection.agent else connection.display_url
+        return connection.full_address
 
 
 @admin.register(Connection, site=tenant_site)

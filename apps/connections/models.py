@@ -88,13 +88,18 @@ class Connection(models.Model):
 
     @property
     def location(self) -> str:
-        """The URL of the database, folder or service, without credentials and options, and its agent."""
+        """The URL of the database, folder or service, without credentials and options, and the way there."""
         kind = get_kind(self.scheme)
         port = None if kind and self.port == kind.port else self.port
         # These give each user a folder or schema of their own.
         user = self.username if self.scheme in ("sftp", "oracle") else ""
         place = Endpoint("", self.scheme, self.host.lower(), port, self.database.rstrip("/"), user, self.path)
-        return replace(place, pinned_to=self.agent).full_address
+        via = {"via": self.options["via"]} if "via" in self.options else {}
+        return replace(place, options=via, pinned_to=self.agent).full_address
+
+    @property
+    def full_address(self) -> str:
+        return self.display_url if self.scheme == UPLOADS else self.address.full_address
 
     @property
     def display_url(self) -> str:

@@ -12,8 +12,9 @@ from apps.connections.token_store import reset_unreadable_tokens
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.engine import guard
-from apps.engine.endpoints import Endpoint, parse_url
+from apps.engine.endpoints import BASTION_PREFIX, Endpoint, parse_url
 from apps.engine.errors import StepError
+from apps.engine.ssh import tunnel
 from apps.engine.web_credentials import read_oauth, read_secret_headers
 from apps.permissions import audit
 from apps.permissions.actions import Action
@@ -60,7 +61,8 @@ def draft_connection(
 
 def describe_address(connection: Connection) -> dict[str, str]:
     """Return where the connection's secrets are sent, for the audit trail."""
-    others = {"token_url": connection.options.get("token_url", ""), "agent": connection.agent}
+    others = {name: connection.options.get(name, "") for name in ("token_url", "via")}
+    others["agent"] = connection.agent
     return {"url": connection.display_url, **{name: value for name, value in others.items() if value}}
 
 
@@ -111,7 +113,7 @@ def change_connection(
 ) -> Connection:
     """Change a connection. An omitted secret is kept only if the address is unchanged.
 
-    A certificate, host key or agent is part of the address. A part that is given empty is removed.
+    A certificate, host key, bastion or agent is part of the address. A part that is given empty is removed.
     """
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
@@ -143,14 +145,16 @@ def revise_endpoint(
     parts = parts or {}
     public = [part.name for part in endpoint.kind.parts if part.name not in endpoint.kind.options]
     kept = {name: text for name, text in connection.options.items() if name in public}
+    if "via" in connection.options and "via" in parts and not parts["via"].strip():
+        parts = {**parts, "via_host_key": ""}  # It goes with its bastion, though a form still holds it.
     endpoint = _pin(attach(endpoint, {**kept, **parts}), connection.agent if agent is None else agent)
     if replace(endpoint, secrets={}) == connection.address:
         stored = {name: text for name, text in _read_secrets(connection).items() if name not in parts}
         return replace(endpoint, secrets={**stored, **endpoint.secrets})
     # A remote agent can hold the password itself, so a move to one may leave the portal without any.
     may_drop = endpoint.pinned_to != connection.agent and is_remote(endpoint.pinned_to)
-    if connection.sealed_secrets and not endpoint.secrets and not may_drop:
-        raise Invalid(f"The address has changed, so enter the {_name_secrets(connection, endpoint)} again.")
+    if not may_drop and (missing := _name_missing_secrets(connection, endpoint)):
+        raise Invalid(f"The address has changed, so enter the {missing} again.")
     # With only a client secret, the connection would silently read as the client, and not as its user.
     lost = _read_secrets(connection).keys() - parts.keys()
     if "refresh_token" in lost and "token_url" in endpoint.options and (endpoint.secrets or not may_drop):
@@ -205,9 +209,18 @@ def _read_secrets(connection: Connection) -> Mapping[str, str]:
         return {}  # Their key is lost, and the fix is to enter them again.
 
 
-def _name_secrets(connection: Connection, endpoint: Endpoint) -> str:
+def _name_missing_secrets(connection: Connection, endpoint: Endpoint) -> str:
+    """Name the stored secrets of the server, and of its bastion, unless that one is given another."""
+    if not (stored := _read_secrets(connection)):
+        return "secrets" if connection.sealed_secrets and not endpoint.secrets else ""
+
+    def name_hop(secret: str) -> str:
+        return "bastion" if secret.startswith(BASTION_PREFIX) else "server"
+
+    hops = {"server", "bastion"} if endpoint.bastion else {"server"}
+    missing = [name for name in stored if name_hop(name) in hops - set(map(name_hop, endpoint.secrets))]
     titles = {"password": "password"} | {part.name: part.title.lower() for part in endpoint.kind.parts}
-    return " and ".join(titles[name] for name in _read_secrets(connection) if name in titles) or "secrets"
+    return " and ".join(dict.fromkeys(titles.get(name, "secrets") for name in missing))
 
 
 def _parse(name: str, url: str, password: str) -> Endpoint:
@@ -267,9 +280,12 @@ def _check_agent(member: Member, endpoint: Endpoint) -> None:
 
 def _check_reachable(member: Member, endpoint: Endpoint) -> None:
     access = replace(find_access(member.tenant_id), trusted=member.is_trusted)
-    resolve = guard.resolve_path if endpoint.path else guard.resolve_server
+    resolve_server = guard.resolve_bastion if endpoint.bastion else guard.resolve_server
+    resolve = guard.resolve_path if endpoint.path else resolve_server
     try:
         endpoint.kind.check_installed()
+        if endpoint.bastion:
+            tunnel.check_installed()
         if oauth := endpoint.is_web and read_oauth(endpoint):
             _check_token_server(replace(oauth.server, access=access))
         resolve(replace(endpoint, access=access))

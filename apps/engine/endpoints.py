@@ -18,6 +18,7 @@ MASK = "***"
 # Masking a shorter secret wherever its letters occur would make logs unreadable, and so give it away.
 SHORT_SECRET_LENGTH = 4
 HOST_PATTERN = r"[\w.:-]{1,255}"
+BASTION_PREFIX = "via_"
 SSH = "ssh"  # the scheme of a bastion, which is no kind of connection
 
 
@@ -68,8 +69,8 @@ class Endpoint:
 
     @property
     def full_address(self) -> str:
-        """The URL with its agent, since one URL leads to different places from different agents."""
-        return f"{self.display_url} on the agent {self.pinned_to}" if self.pinned_to else self.display_url
+        """The URL with its bastion and agent, since one URL leads to different places from each."""
+        return self.display_url + self.via + (f" on the agent {self.pinned_to}" if self.pinned_to else "")
 
     @property
     def bastion(self) -> "Endpoint | None":
@@ -77,7 +78,11 @@ class Endpoint:
         if not (url := self.options.get("via")):
             return None
         options, secrets = (
-            {name.removeprefix("via_"): text for name, text in parts.items() if name.startswith("via_")}
+            {
+                name.removeprefix(BASTION_PREFIX): text
+                for name, text in parts.items()
+                if name.startswith(BASTION_PREFIX)
+            }
             for parts in (self.options, self.secrets)
         )
         return replace(parse_bastion(self.name, url), options=options, secrets=secrets, access=self.access)

@@ -65,9 +65,10 @@ def resolve_server(endpoint: Endpoint) -> list[str]:
         addresses = _look_up(endpoint.host)
     except (OSError, UnicodeError) as error:
         owner = f" of connection {endpoint.name}" if endpoint.name else ""
+        what = "bastion" if endpoint.scheme == SSH else "host"
         raise StepError(
             "unknown_host",
-            f"The {'bastion' if endpoint.scheme == SSH else 'host'} {endpoint.host}{owner} was not found. Check its spelling.",
+            f"The {what} {endpoint.host}{owner} was not found. Check its spelling.",
             transient=getattr(error, "errno", None) == socket.EAI_AGAIN,
         ) from None
     for address in addresses:

@@ -12,13 +12,24 @@ from apps.workflows.api.serializers import AnswerSerializer
 class ConnectionSerializer(serializers.ModelSerializer[Connection]):
     url = serializers.CharField(source="display_url", help_text="Without its password.")
     agent = serializers.CharField(allow_blank=True, help_text="The one agent that reaches it, if any.")
+    via = serializers.CharField(source="options.via", default="", help_text="Its SSH bastion, if any.")
     has_password = serializers.BooleanField(source="sealed_secrets")
     parts = serializers.SerializerMethodField(help_text="The public parts, such as `ca_certificate`.")
     roles = serializers.SerializerMethodField(help_text="Null where every role may use it.")
 
     class Meta:
         model = Connection
-        fields = ("name", "description", "url", "agent", "has_password", "parts", "roles", "updated_at")
+        fields = (
+            "name",
+            "description",
+            "url",
+            "via",
+            "agent",
+            "has_password",
+            "parts",
+            "roles",
+            "updated_at",
+        )
 
     def get_parts(self, connection: Connection) -> dict[str, str]:
         options = connection.options
@@ -37,6 +48,9 @@ class ChangeConnectionSerializer(AnswerSerializer):
         write_only=True,
         help_text="Texts such as `ca_certificate`, `host_key` or `private_key`. An empty one is removed.",
     )
+    via = serializers.CharField(
+        max_length=2000, required=False, allow_blank=True, help_text="An SSH bastion: `ssh://user@host:22`."
+    )
     agent = serializers.CharField(
         max_length=100, required=False, allow_blank=True, help_text="The one agent that reaches it, or empty."
     )
@@ -48,6 +62,11 @@ class ChangeConnectionSerializer(AnswerSerializer):
         allow_null=True,
         help_text="For admins: limit it to these roles, or with null open it to all.",
     )
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        if "via" in attrs:
+            attrs["parts"] = {**attrs.get("parts", {}), "via": attrs.pop("via")}
+        return dict(super().validate(attrs))
 
 
 class TryAddressSerializer(ChangeConnectionSerializer):

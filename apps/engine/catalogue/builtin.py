@@ -17,12 +17,13 @@ VIA = Part(
     is_line=True,
     help="Such as ssh://user@host:22. The connection's own host and port are then as the bastion sees them.",
 )
+_of_bastion = partial(Part, needs=VIA.name)
 BASTION_PARTS = (
     VIA,
-    Part("via_host_key", "Bastion's host key", help="What ssh-keyscan prints, or a SHA256: fingerprint."),
-    Part("via_private_key", "Bastion's private key", secret=True, pattern="PRIVATE KEY-----"),
-    Part("via_passphrase", "Bastion key's passphrase", secret=True, is_password=True),
-    Part("via_password", "Bastion's password", secret=True, is_password=True, help="In place of a key."),
+    _of_bastion("via_host_key", "Bastion's host key", help="What ssh-keyscan prints, or its fingerprint."),
+    _of_bastion("via_private_key", "Bastion's private key", secret=True, pattern="PRIVATE KEY-----"),
+    Part("via_passphrase", "Bastion's passphrase", secret=True, is_password=True, needs="via_private_key"),
+    _of_bastion("via_password", "Bastion's password", secret=True, is_password=True, help="If it takes one."),
 )
 SECONDS = "[1-9][0-9]?"
 TABLES = ("table", "query")

@@ -166,7 +166,7 @@ class NewRows(Selection):
     def _digest(self, read: SourceSpec | FeedSpec) -> str:
         """Return a digest of what is read. The file's path is left out, since it may change each day."""
         at = self.source.endpoint
-        parts = [at.scheme, at.host, at.database, at.path, read.table, (read.query or "").split()]
+        parts = [at.scheme, at.host + at.via, at.database, at.path, read.table, (read.query or "").split()]
         parts += [at.pinned_to] if at.pinned_to else []
         return sha256(json.dumps([*parts, self.altered_at]).encode()).hexdigest()[:16]
 

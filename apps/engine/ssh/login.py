@@ -50,7 +50,7 @@ def sign_in(login: Login, open_transport: Callable[[], paramiko.Transport]) -> p
             transport.auth_publickey(login.username, key)
     if login.password and not transport.is_authenticated():
         with suppress(paramiko.AuthenticationException):
-            transport.auth_password(login.username, login.password)
+            transport.auth_password(login.username, login.password.rstrip("\r\n"))
     if transport.is_authenticated():
         return transport
     if not (login.private_key or login.password):

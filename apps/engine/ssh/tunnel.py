@@ -47,7 +47,7 @@ class Tunnel:
         self._owner: dict[str, Any] = {}
         self._status: dict[str, Any] = {}
         self._lock = threading.RLock()
-        self._holds, self._used_at = 0, time.monotonic()
+        self._holds, self._used_at = 1, time.monotonic()  # It begins as held by whoever made it.
         self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -134,8 +134,6 @@ def open_tunnel(endpoint: Endpoint, *, seconds: float | None = None) -> Iterator
         tunnel = _shared[key] = Tunnel(endpoint, seconds=seconds)
         tunnel.admit(os.getpid())
         threading.Thread(target=tunnel.close_when_idle, name="towpath-tunnel", daemon=True).start()
-        if not tunnel.hold():
-            raise tunnel.find_failure() or AssertionError
     try:
         yield tunnel
     finally:

@@ -39,6 +39,7 @@ def address_options(command: Callable[..., None]) -> Callable[..., None]:
         metavar="NAME=TEXT",
         help="A part that is no secret, such as scope=read.",
     )
+    @click.option("--via", metavar="URL", help="An SSH bastion: ssh://user@host:22. Empty removes it.")
     @click.option("--agent", metavar="NAME", help="The one agent that can reach it. `default` means none.")
     @watermarks_option
     @in_tenant
@@ -46,6 +47,8 @@ def address_options(command: Callable[..., None]) -> Callable[..., None]:
     def parse(url: str, password_stdin: bool, parts: tuple[str, ...], watermarks: str, **rest: Any) -> None:
         rest |= {"password": read_password() if password_stdin else "", "watermarks": watermarks or ""}
         texts = _read_texts(rest.pop("texts"))
+        if (via := rest.pop("via")) is not None:
+            texts["via"] = via
         with explain_watermarks_option():
             command(url=_read_url(url), parts=_read_parts(parts) | texts, **rest)
 
@@ -67,6 +70,7 @@ def add(member: "Member", name: str, **address: Any) -> None:
     sqlite:////absolute/path/file.db
     file:///absolute/folder, or just the path of a folder
     sftp://user@host/folder --part private_key=FILE --part host_key=FILE
+    mysql://user@host/database --via ssh://user@bastion --part via_private_key=FILE --part via_host_key=FILE
     https://host/base --set token_url=URL --set client_id=ID --part client_secret=FILE
     """
     from apps.workflows.connections import add_connection
@@ -129,10 +133,7 @@ def list_connections(member: "Member") -> None:
     """List a tenant's connections, without their passwords."""
     from apps.connections.models import Connection
 
-    rows = [
-        (one.name, one.address.full_address if one.agent else one.display_url)
-        for one in Connection.objects.restrict(member)
-    ]
+    rows = [(one.name, one.full_address) for one in Connection.objects.restrict(member)]
     print_table(("Name", "URL"), rows, empty="No connections yet. Try `towpath connection add`.")
 
 

@@ -7,7 +7,7 @@ from apps.connections.endpoints import is_site_database
 from apps.connections.models import UPLOADS, Allowance, Connection
 from apps.core.errors import Invalid
 from apps.engine.catalogue import get_kind
-from apps.engine.endpoints import Endpoint, parse_url
+from apps.engine.endpoints import Endpoint, parse_bastion, parse_url
 from apps.engine.errors import StepError
 from apps.ops.provision.changes import Outcome, compare
 from apps.ops.provision.spec import AllowancesSpec, ConnectionSpec, TenantSpec
@@ -66,6 +66,8 @@ def list_hosts(tenant: TenantSpec) -> Iterator[str]:
         try:
             if spec.agent in (None, "", DEFAULT_AGENT):
                 yield parse_url(name, spec.url or "").host
+                if via := spec.parts.get("via"):
+                    yield parse_bastion(name, via).host
         except StepError:
             continue  # The rehearsal reports it.
 
@@ -103,12 +105,15 @@ def _update(outcome: Outcome, member: Member, connection: Connection, spec: Conn
     if spec.agent is None and before.pinned_to and after.secrets and after != before:
         # Otherwise it would be sent to whatever agent the tenant's members have chosen.
         raise Invalid(f"The connection {connection} has the agent {connection.agent}. Give its `agent` too.")
+    if "via" not in spec.parts and after.bastion and after.secrets and after != before:
+        raise Invalid(f"The connection {connection} has an SSH bastion. Give its `via` too.")
     if not spec.url and after.secrets != before.secrets:
         # Otherwise it would be sent to whatever address the tenant's members have chosen.
         raise Invalid(f"Give the `url` of the connection {connection.name} beside its secret.")
     details = [
         *([] if before == after else compare({"url": before.display_url}, {"url": after.display_url})),
         *compare({"agent": before.pinned_to or DEFAULT_AGENT}, {"agent": after.pinned_to or DEFAULT_AGENT}),
+        *compare({"via": before.options.get("via", "none")}, {"via": after.options.get("via", "none")}),
         *_compare_parts(before, after),
         *compare({"description": connection.description}, {"description": spec.description}),
     ]
@@ -142,7 +147,7 @@ def _compare_parts(before: Endpoint | None, after: Endpoint) -> Iterator[str]:
 
 def _read_parts(endpoint: Endpoint) -> dict[str, str]:
     in_url = kind.options if (kind := get_kind(endpoint.scheme)) else ()
-    beside_url = {name: text for name, text in endpoint.options.items() if name not in in_url}
+    beside_url = {name: text for name, text in endpoint.options.items() if name not in (*in_url, "via")}
     return {**endpoint.secrets, **beside_url}
 
 

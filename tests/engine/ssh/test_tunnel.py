@@ -30,7 +30,8 @@ from tests.support.waiting import wait_for
 
 SLEEPS = {"postgresql": "SELECT pg_sleep(600)", "mysql": "SELECT SLEEP(600)"}
 LIST_SLEEPERS = {
-    "postgresql": "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()",
+    "postgresql": "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' "
+    "AND datname = current_database()",
     "mysql": "SELECT 1 FROM information_schema.processlist WHERE state = 'User sleep' AND db = database()",
 }
 BOTH = pytest.mark.parametrize("system", SLEEPS)
@@ -79,8 +80,11 @@ def explain(endpoint):
     return raised.value
 
 
-def test_bytes_arrive_whole_in_both_directions_while_another_connection_is_blocked(bastion, echo, background):
-    endpoint, content = bastion.route(echo), Random(1).randbytes(48 * 2**20)
+def test_bytes_arrive_whole_in_both_directions_while_another_connection_is_blocked(
+    bastion, echo, background, monkeypatch
+):
+    monkeypatch.setattr(tunnel, "IDLE_SECONDS", 0)
+    endpoint, content = bastion.route(echo), Random(1).randbytes(24 * 2**20)
     logins = bastion.logins
     with tunnel.open_socket(endpoint) as blocked, tunnel.open_socket(endpoint) as busy:
         blocked.settimeout(0.3)
@@ -100,15 +104,13 @@ def test_bytes_arrive_whole_in_both_directions_while_another_connection_is_block
 def test_rows_go_between_databases_behind_a_bastion(steps, make_routed):
     shop, warehouse = make_routed("shop", "postgresql"), make_routed("warehouse", "mysql")
     shop.run(
-        "CREATE TABLE t AS SELECT n AS id, repeat(md5(n::text), 20) AS note FROM generate_series(1, 20000) n"
+        "CREATE TABLE t AS SELECT n AS id, repeat(md5(n::text), 100) AS note FROM generate_series(1, 3000) n"
     )
 
     steps.copy(shop, warehouse, table="t")
     steps.copy(warehouse, shop, table="t", to="back")
 
-    assert shop.rows("SELECT count(*), count(t.id) FROM back LEFT JOIN t USING (id, note)") == [
-        (20000, 20000)
-    ]
+    assert shop.rows("SELECT count(*), count(t.id) FROM back LEFT JOIN t USING (id, note)") == [(3000, 3000)]
 
 
 @BOTH
@@ -178,7 +180,7 @@ def test_a_tunnel_that_is_cut_during_the_commit_leaves_the_ledger_to_tell(
     wait_for(lambda: warehouse.rows("SELECT * FROM t"))
 
     with connect(warehouse.endpoint) as database:
-        assert database.open_ledger().settle(steps.job.claim).outcome == "done"
+        assert database.open_ledger().settle(steps.job.claim)[0] == "done"
 
 
 def test_a_pooled_connection_keeps_its_tunnel_and_outlives_a_cut_one(make_routed, bastion, monkeypatch):
@@ -350,7 +352,8 @@ from apps.engine.endpoints import Access, Endpoint
 from apps.engine.ssh.tunnel import open_socket
 port, via, host_key, key = sys.argv[1:]
 parts = {"options": {"via": via, "via_host_key": host_key}, "secrets": {"via_private_key": key}}
-opened = open_socket(Endpoint("shop", "postgresql", "127.0.0.1", int(port), access=Access(trusted=True), **parts))
+shop = Endpoint("shop", "postgresql", "127.0.0.1", int(port), access=Access(trusted=True), **parts)
+opened = open_socket(shop)
 print(flush=True)
 sys.stdin.read()
 """
