@@ -14,6 +14,7 @@ from apps.core.validation import validate_and_save
 from apps.engine import guard
 from apps.engine.endpoints import BASTION_PREFIX, Endpoint, parse_url
 from apps.engine.errors import StepError
+from apps.engine.programs.tap_settings import check_secrets, make_config
 from apps.engine.ssh import tunnel
 from apps.engine.web_credentials import read_oauth, read_secret_headers
 from apps.permissions import audit
@@ -118,7 +119,9 @@ def change_connection(
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
     endpoint = revise_endpoint(connection, url=url, password=password, parts=parts, agent=agent)
-    if replace(endpoint, secrets={}) != connection.address:
+    # A tap's settings hold its addresses, so whoever changes them must not inherit a site admin's trust.
+    has_new_settings = endpoint.kind.address == "tap" and endpoint.secrets != _read_secrets(connection)
+    if has_new_settings or replace(endpoint, secrets={}) != connection.address:
         _set_address(connection, member, endpoint)
     elif endpoint.secrets != _read_secrets(connection):
         _set_secrets(connection, endpoint)
@@ -265,6 +268,8 @@ def _set_secrets(connection: Connection, endpoint: Endpoint) -> None:
         if endpoint.is_web and not (endpoint.pinned_to and is_remote(endpoint.pinned_to)):
             read_oauth(endpoint)
             read_secret_headers(endpoint)
+        if endpoint.kind.address == "tap":
+            check_secrets(endpoint)
     except StepError as error:
         raise Invalid(error.message) from None
     connection.sealed_secrets = encrypt(endpoint.secrets)
@@ -288,7 +293,11 @@ def _check_reachable(member: Member, endpoint: Endpoint) -> None:
             tunnel.check_installed()
         if oauth := endpoint.is_web and read_oauth(endpoint):
             _check_token_server(replace(oauth.server, access=access))
-        resolve(replace(endpoint, access=access))
+        if endpoint.kind.address == "tap":
+            tap = settings.TOWPATH_PROGRAMS.offer_to(member.tenant.slug).find_tap(endpoint.database)
+            make_config(tap, replace(endpoint, access=access))
+        else:
+            resolve(replace(endpoint, access=access))
     except StepError as error:
         # A host that cannot be found now may exist later. The guard checks it again on every connect.
         if not error.transient:

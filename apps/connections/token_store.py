@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 
+from django.conf import settings
 from django.db.models import Q, QuerySet
 
 from apps.connections.encryption import decrypt, encrypt
@@ -12,8 +13,10 @@ from apps.connections.endpoints import unseal
 from apps.connections.models import Connection, OAuthGrant
 from apps.core.db import outages
 from apps.core.db.locks import database_now
+from apps.engine.catalogue.builtin import SINGER
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
+from apps.engine.programs.tap_settings import name_grant
 from apps.engine.secret_store import TURN_SECONDS, Tokens
 from apps.engine.web_credentials import read_oauth
 
@@ -93,5 +96,8 @@ def drop_unreadable_tokens(grants: QuerySet[OAuthGrant]) -> None:
 
 
 def _find_grant(endpoint: Endpoint) -> str:
+    if endpoint.scheme == SINGER.scheme:
+        tap = settings.TOWPATH_PROGRAMS.taps.get(endpoint.database)
+        return name_grant(tap, endpoint) if tap and tap.renews else ""
     oauth = read_oauth(endpoint) if "token_url" in endpoint.options else None
     return oauth.grant if oauth else ""

@@ -44,7 +44,7 @@ class Endpoint:
     scheme: str
     host: str = ""  # a name, an address, or the folder of a unix socket
     port: int | None = None
-    database: str = ""  # or a folder on the host, or a web service's base path, as written in its URL
+    database: str = ""  # or a folder on the host, a web service's base path as written, or a tap's name
     username: str = ""
     path: str = ""
     options: Mapping[str, str] = field(default_factory=dict)
@@ -102,6 +102,8 @@ class Endpoint:
         if self.path:
             root = "/" if address == "file" else ""
             return f"{self.scheme}://{root}{quote(self.path)}"
+        if address == "tap":
+            return f"{self.scheme}://{self.database}"
         user = f"{quote(self.username, safe='')}@" if self.username else ""
         host = f"[{self.host}]" if ":" in self.host else quote(self.host, safe="")
         port = f":{self.port}" if self.port else ""
@@ -126,6 +128,10 @@ def parse_url(name: str, url: str) -> Endpoint:
         raise _refuse(kind, "holds a control character")
     if kind.is_on_disk:
         return Endpoint(name, kind.scheme, path=_parse_path(kind, url.partition("://")[2]))
+    if kind.address == "tap":
+        if not (tap := re.fullmatch(r"([\w.-]{1,100})/?", url.partition("://")[2], re.ASCII)):
+            raise _refuse(kind, "takes only the name under which the site installed the tap")
+        return Endpoint(name, kind.scheme, database=tap[1])
     try:
         return _parse_server(name, kind, urlsplit(url))
     except ValueError:

@@ -106,9 +106,10 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
             connector.set_read_only()
             if isinstance(connector, SqlSource):
                 found |= _find_constraints(connector, spec)
-            found |= _read(
-                connector.read_sample(spec, MAX_ROWS), reads_on=bool(spec.path) and not endpoint.is_web
-            )
+            reader = connector.read_sample(spec, MAX_ROWS)
+            if spec.stream and reader.key:
+                found["keys"] = [list(reader.key)]
+            found |= _read(reader, reads_on=bool(spec.path) and not endpoint.is_web)
     except StepError as error:
         message = scrub(error.message, [endpoint])
         named = dict.fromkeys(re.findall(r"`(\w+)", message)) if spec.path else {}

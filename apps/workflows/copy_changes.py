@@ -64,6 +64,8 @@ def _describe_rows(copy: CopySpec) -> dict[str, Any]:
         "query": _normalize_sql(source.query),
         "http": source.http.model_dump(include=PAGING_KEYS, exclude_defaults=True) if source.http else {},
         "parent": _describe_parent(source.parent),
+        "fields": set(source.fields),
+        "parent_streams": set(source.parent_streams),
         "exclude": set(map(fold_name, copy.exclude)),
         "columns": copy.columns if copy.target.path else set(copy.columns),
         "cast": {name: declared.lower().replace(" ", "") for name, declared in copy.cast.items()},
@@ -126,6 +128,10 @@ def _explain_new_cursor(old: CopySpec, new: CopySpec) -> str:
 def _name_cursor(copy: CopySpec) -> str:
     if not (incremental := copy.incremental):
         return "all rows"
+    if incremental.state:
+        return (
+            f"the tap's new rows by `{key}`" if (key := incremental.replication_key) else "the tap's new rows"
+        )
     if incremental.runs:
         return f"new runs by `{incremental.runs.column}`"
     return "new files" if incremental.files else f"new rows by `{incremental.column}`"

@@ -322,7 +322,7 @@ def _make_binding(definition: Definition, step: str) -> StreamBinding:
     source, runs = copy.source, copy.incremental and copy.incremental.runs
     asked = f"?{urlencode(sorted(source.http.query.items()), doseq=True)}" if source.http else ""
     path = source.path and source.path + asked.rstrip("?")
-    reads = [source.connection, source.table, source.query, path, copy.where]
+    reads = [source.connection, source.table or source.stream, source.query, path, copy.where]
     around = (definition.steps_by_id.get(one) for _, one in definition.outline.places[step].chain)
     loops = [f"loop {one.for_each.key or ''}" for one in around if one and one.for_each]
     own = sorted(name for name, parameter in definition.parameters.items() if parameter.own_watermark)

@@ -113,7 +113,9 @@ class NameSearchSerializer(InputSerializer):
 
 
 class SourceListSerializer(serializers.Serializer[Any]):
-    kind = serializers.CharField(allow_null=True, help_text="`table` or `path`: the key that takes a name.")
+    kind = serializers.CharField(
+        allow_null=True, help_text="The key that takes a name: `table`, `path` or `stream`."
+    )
     names = serializers.ListField(child=serializers.CharField())
     count = serializers.IntegerField(help_text="The number of matches, listed or not.")
 
@@ -121,6 +123,7 @@ class SourceListSerializer(serializers.Serializer[Any]):
 class AskPreviewSerializer(InputSerializer):
     table = serializers.CharField(max_length=1024, required=False)
     path = serializers.CharField(max_length=1024, required=False)
+    stream = serializers.CharField(max_length=1024, required=False)
     options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
 
 

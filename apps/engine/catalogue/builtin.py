@@ -187,6 +187,17 @@ HTTP = replace(
     port=80,
     parts=WEB_PARTS,
 )
+SINGER = Kind(
+    schemes=("singer",),
+    title="Singer tap",
+    example="singer://tap-name",
+    connector="apps.engine.connectors.singer.source:TapSource",
+    category="other",
+    address="tap",
+    parts=(Part("settings", "Settings", secret=True, help="The tap's config, as a JSON object."),),
+    sources=("stream",),
+    incremental=("state",),
+)
 # The portal provides this one.
 UPLOADS = Kind(
     schemes=("uploads",),
@@ -248,5 +259,6 @@ KINDS = (
     SFTP,
     HTTPS,
     HTTP,
+    SINGER,
     UPLOADS,
 )

@@ -35,8 +35,8 @@ class Kind:
     connector: str  # as module:Class, so that a driver is loaded only when a connection needs it
     category: Literal["database", "files", "other"] = "database"
     # What follows the scheme: a host and a database, a host and a folder (which may be left out), a host and
-    # a base path, or the path of a file or a folder on this machine.
-    address: Literal["server", "remote_folder", "web", "file", "folder"] = "server"
+    # a base path, or the path of a file or a folder on this machine, or the name of a tap.
+    address: Literal["server", "remote_folder", "web", "file", "folder", "tap"] = "server"
     port: int | None = None
     # Each option that a URL may carry, with its allowed values as a pattern. A driver's other options can
     # name files and credentials of the server.
@@ -48,10 +48,10 @@ class Kind:
     packages: str = ""  # or else what to ask pip for
     site_admins_only: bool = False
 
-    sources: tuple[str, ...] = ()  # the keys under `from` that it reads: table, query, path, http
+    sources: tuple[str, ...] = ()  # the keys under `from` that it reads: table, query, path, http, stream
     target: Literal["table", "path"] | None = None  # the key under `to` that it writes
     modes: tuple[str, ...] = ()
-    incremental: tuple[str, ...] = ()  # as a source: column, files, runs, deletions
+    incremental: tuple[str, ...] = ()  # as a source: column, files, runs, deletions, state
     sql: bool = False  # it runs `sql` steps
     alter: bool = False
     alter_commits: bool = False  # a change of columns cannot be part of a transaction

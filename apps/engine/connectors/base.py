@@ -33,7 +33,7 @@ class Connector(ABC):
     """One session with one system. Its methods raise StepError or Stopped, never a driver's error."""
 
     # The key under `from` that takes a name from `list_sources`. With None, the wizard does not offer it.
-    source_key: Literal["table", "path"] | None = None
+    source_key: Literal["table", "path", "stream"] | None = None
 
     def __init__(self, endpoint: Endpoint, monitor: Monitor) -> None:
         self.endpoint = endpoint

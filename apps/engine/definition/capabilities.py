@@ -42,14 +42,14 @@ def _list_gaps(step: Step, kinds: Mapping[str, Kind]) -> Iterator[_Gap]:
 def _check_source(copy: CopySpec, kinds: Mapping[str, Kind]) -> Iterator[_Gap]:
     if not (kind := kinds.get(name := copy.source.connection)):
         return
-    for key in ("table", "query", "path", "http"):
+    for key in ("table", "query", "path", "http", "stream"):
         if getattr(copy.source, key) is not None and key not in kind.sources:
             advice = _offer(tuple(one for one in kind.sources if one != "http"))
             yield _Gap(("copy", "from", key), name, key, f"be read with `{key}`", advice)
             return
     if copy.source.parent and "http" not in kind.sources:
         yield _Gap(("copy", "from", "parent"), name, "http", "be read with `parent`", "Name a web service.")
-    for way in ("column", "files", "runs", "deletions"):
+    for way in ("column", "files", "runs", "deletions", "state"):
         if getattr(copy.incremental, way, None) and way not in kind.incremental:
             advice = _offer(kind.incremental) or "Remove `incremental`."
             yield _Gap(("copy", "incremental", way), name, way, f"find new rows by `{way}`", advice)

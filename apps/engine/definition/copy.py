@@ -16,6 +16,7 @@ from apps.engine.definition.files import SEPARATOR, FileOptions, FileTargetOptio
 from apps.engine.definition.incremental import IncrementalSpec
 from apps.engine.definition.pagination import PagingSpec
 from apps.engine.definition.parent import ParentSpec, check_references, list_references, name_parent_column
+from apps.engine.definition.singer import StreamOptions
 
 if TYPE_CHECKING:
     from apps.engine.definition.replicate import ReplicateSpec
@@ -41,8 +42,8 @@ class Replica:
     item: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
-class SourceSpec(ArrivalOptions, FileOptions):
-    """Where the rows come from: a table, a query or files."""
+class SourceSpec(StreamOptions, ArrivalOptions, FileOptions):
+    """Where the rows come from: a table, a query, files or a tap's stream."""
 
     connection: Name
     """The connection to read from."""
@@ -59,15 +60,19 @@ class SourceSpec(ArrivalOptions, FileOptions):
 
     @model_validator(mode="after")
     def check_one_source(self) -> Self:
-        given = [name for name in ("table", "query", "path") if getattr(self, name) is not None]
+        given = [name for name in ("table", "query", "path", "stream") if getattr(self, name) is not None]
         if not given:
-            raise ValueError("Say what to read: add `table`, `query` or `path`.")
+            raise ValueError("Say what to read: add `table`, `query` or `path`, or a tap's `stream`.")
         if len(given) > 1:
             raise ValueError(f"A copy has one source. Keep only one of `{'` and `'.join(given)}`.")
         if (self.http or self.parent) and self.path is None:
             raise ValueError(f"`{'http' if self.http else 'parent'}` goes with the `path` of a web service.")
         if self.parent:
             check_references(self.path or "", self.http)
+        if (self.fields or self.parent_streams) and self.stream is None:
+            raise ValueError(
+                "`fields` and `parent_streams` go with the `stream` of a tap. For others, use `columns`."
+            )
         for option, info in (FileOptions.model_fields | ArrivalOptions.model_fields).items():
             if self.path is None and getattr(self, option) != info.get_default(call_default_factory=True):
                 raise ValueError(f"`{option}` applies only to files. Remove it, or read from a `path`.")
@@ -79,7 +84,7 @@ class SourceSpec(ArrivalOptions, FileOptions):
 
     @property
     def label(self) -> str:
-        return self.path or self.table or "the query"
+        return self.path or self.table or self.stream or "the query"
 
 
 class TargetSpec(TableOptions, FileTargetOptions):
@@ -186,6 +191,17 @@ class CopySpec(ShapeOptions, StepSpec):
                 "An incremental replace would keep only the newest rows. "
                 "Use `mode: merge` or `mode: append`, or remove `incremental`."
             )
+        if incremental.state != (self.source.stream is not None):
+            raise ValueError(
+                "`state` needs the `stream` of a Singer tap. For other sources, use `column`."
+                if incremental.state
+                else "A tap keeps its own place. Use `incremental: {state: true}`."
+            )
+        if incremental.state and self.target.mode == "append" and not incremental.allow_repeats:
+            raise ValueError(
+                "A tap may send again the rows at its bookmark, and an append would double them. Use "
+                "`mode: merge`. If the target may hold repeats, add `allow_repeats: true` to `incremental`."
+            )
         if incremental.files and self.source.path is None:
             raise ValueError("`files` needs a `path` to read. For a table or a query, use `column`.")
         if self.source.path and (incremental.runs or incremental.deletions):
@@ -227,7 +243,8 @@ class CopySpec(ShapeOptions, StepSpec):
 
     @model_validator(mode="after")
     def check_masked(self) -> Self:
-        cursors = [self.incremental.column] if self.incremental and self.incremental.column else []
+        cursor = self.incremental and (self.incremental.column or self.incremental.replication_key)
+        cursors = [cursor] if cursor else []
         self.check_masks(key=self.target.key, cursors=cursors, scope=self.target.scope)
         return self
 
@@ -314,6 +331,8 @@ class CopySpec(ShapeOptions, StepSpec):
         """Return why the target cannot be compared with the source, or "" if it can."""
         if self.source.path is not None:
             return "It reads files or a web service, which need not hold the rows that it has loaded."
+        if self.source.stream is not None:
+            return "It reads a Singer tap, which cannot be asked for single rows, and need not send all."
         if self.target.table is None:
             return "It writes files, and only a table can be compared with its source."
         if self.target.mode == "append":

@@ -35,7 +35,7 @@ class DeletionsSpec(FeedSpec):
 
 
 class IncrementalSpec(Spec):
-    """Read only what is new: by a cursor column, by run id, or file by file."""
+    """Read only what is new: by a cursor column, by run id, file by file, or from a tap's state."""
 
     column: Text | None = None
     """The cursor: a time, number or row version that grows. With `runs`, the column that holds the run id."""
@@ -51,6 +51,23 @@ class IncrementalSpec(Spec):
     """True if something empties the target on purpose. Otherwise an emptied target stops the step."""
     deletions: DeletionsSpec | None = None
     """A table or query that lists deleted keys. They are deleted from the target too."""
+    state: bool = False
+    """Give a Singer tap the state that it sent last, so that it resumes there."""
+    replication_key: Text | None = None
+    """With `state`, the field that the tap is to follow, if its catalog names none."""
+    allow_repeats: bool = False
+    """With `state`, allow an append, though the tap may send some rows again."""
+
+    @model_validator(mode="after")
+    def check_state(self) -> Self:
+        if self.state and (self.column or self.lookback or self.runs or self.files or self.deletions):
+            raise ValueError(
+                "With `state`, the tap finds what is new. Remove `column`, `lookback`, `runs`, `files` and "
+                "`deletions`. To name the field that it follows, use `replication_key`."
+            )
+        if not self.state and (self.replication_key or self.allow_repeats):
+            raise ValueError("`replication_key` and `allow_repeats` need `state: true`.")
+        return self
 
     @model_validator(mode="after")
     def check_one_way(self) -> Self:
@@ -58,8 +75,8 @@ class IncrementalSpec(Spec):
             raise ValueError(
                 "`files` takes whole files. Remove `column`, `lookback`, `runs` and `deletions`."
             )
-        if not self.files and not self.column:
-            raise ValueError("Say what is new: add `column`, or `files: true`.")
+        if not (self.files or self.column or self.state):
+            raise ValueError("Say what is new: add `column`, or `files: true`, or for a tap `state: true`.")
         if self.changed_files and not self.files:
             raise ValueError("`changed_files` needs `files: true`.")
         if self.runs and self.lookback:

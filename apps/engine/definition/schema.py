@@ -16,7 +16,7 @@ SHORT_PARTS: dict[str, Schema] = {
     "Parameter": {"type": ["string", "number", "boolean", "null"]},
 }
 ONE_FOR_A_LIST = {"needs", "key", "columns", "exclude", "writes", "expect", "tables", "except", "cursor"}
-ONE_FOR_A_LIST |= {"flatten"}
+ONE_FOR_A_LIST |= {"flatten", "fields", "parent_streams"}
 # The parser reads "5" as a number and `yes` as true, and a file for many tenants may hold a variable there.
 NUMBER_AS_TEXT = r"^\s*[-+]?[0-9._]+([eE][-+]?[0-9]+)?\s*$"
 SWITCH_AS_TEXT = (

@@ -154,8 +154,11 @@ class Definition(Spec):
 
     @cached_property
     def compares(self) -> bool:
-        """Whether a step compares its source with its target, and so must run to learn if it has work."""
-        return bool(self.replicates) or any(copy.deletes != "keep" for copy in self.copies.values())
+        """Whether a step must run to learn if it has work, since it compares or resumes a tap."""
+        return bool(self.replicates) or any(
+            copy.deletes != "keep" or (copy.incremental and copy.incremental.state)
+            for copy in self.copies.values()
+        )
 
     @cached_property
     def after_loads(self) -> set[str] | None:

@@ -113,6 +113,8 @@ class Stream:
     def way(self) -> str:
         if not (incremental := self.spec.incremental):
             return "all rows"
+        if incremental.state:
+            return "a tap's state"
         return "files" if incremental.files else "runs" if incremental.runs else "a column"
 
     @property
@@ -254,7 +256,8 @@ class Stream:
                 "connection's user see all rows. If it should not, add `allow_filtered: true` to the copy.",
             )
 
-    def select(self, source: Connector, job: Job) -> Selection:
+    def check_state(self) -> dict[str, Any]:
+        """Return the state to go on from, or raise if it does not hold for the target or the step."""
         self.check_table()
         self._check_not_emptied()
         state, earlier = self.state, self.state.get("way", self.way)
@@ -269,6 +272,10 @@ class Stream:
         elif earlier != self.way:
             message = f"The watermark follows {earlier}, but the step now follows {self.way}. {RESET}"
             raise StepError("cursor_changed", message)
+        return state
+
+    def select(self, source: Connector, job: Job) -> Selection:
+        state = self.check_state()
         if isinstance(source, WebService) and self.way == "a column":
             return NewRecords(source, self.spec, job, state, self.parts)
         if self.way == "files":
@@ -290,7 +297,7 @@ class Stream:
             if self.spec.replica and (before := self.state.get("watermark")):
                 entry.add_mark(Mark(self.step, self.destination, seq, self.state["column"], before, None))
             return
-        column = (incremental.runs or incremental).column or "files"
+        column = (incremental.runs or incremental).column or ("state" if incremental.state else "files")
         about = {"step": self.step, "target": self.destination, "column": column, "way": self.way}
         found = {
             "has_table": self.has_table,

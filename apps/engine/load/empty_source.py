@@ -19,11 +19,11 @@ def load_empty_source(
     reader.select({})
     for _ in reader.batches():  # so that the files are counted, and checked for changes
         pass
-    job.monitor.log(f"{spec.source.path} holds no rows.")
+    job.monitor.log(f"{spec.source.label} holds no rows.")
     if spec.deletes != "keep":
         job.monitor.warn(
-            f"No rows of {spec.target.table} were deleted, since {spec.source.path} has no rows and names no "
-            "columns. To empty the table, use `mode: replace` with `allow_empty: true`."
+            f"No rows of {spec.target.table} were deleted, since {spec.source.label} has no rows and names "
+            "no columns. To empty the table, use `mode: replace` with `allow_empty: true`."
         )
     if spec.target.mode != "replace":
         return
@@ -38,4 +38,4 @@ def load_empty_source(
     elif had_rows := holds_rows(target, spec.target):
         empty_file(target, spec.target)
     if had_rows and not spec.allow_empty:
-        raise refuse_empty_source(spec.source.path, spec.target.table or spec.target.path)
+        raise refuse_empty_source(spec.source.label, spec.target.table or spec.target.path)

@@ -13,7 +13,11 @@ from apps.engine.ssh.tunnel import Tunnel
 
 
 def build_environment(
-    program: Program, endpoint: Endpoint | None, scratch: str, run_id: int, tunnel: Tunnel | None = None
+    program: Program,
+    endpoint: Endpoint | None,
+    scratch: str,
+    run_id: int | None,
+    tunnel: Tunnel | None = None,
 ) -> dict[str, str]:
     basics = {
         "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
@@ -22,7 +26,7 @@ def build_environment(
         "LANG": "C.UTF-8",
         "NO_COLOR": "1",
         "PYTHONUNBUFFERED": "1",
-        "TOWPATH_RUN_ID": str(run_id),
+        **({} if run_id is None else {"TOWPATH_RUN_ID": str(run_id)}),
     }
     connection = _describe(endpoint, scratch, tunnel) if endpoint else {}
     return basics | program.environment | program.secrets | connection
@@ -36,7 +40,7 @@ def _describe(endpoint: Endpoint, scratch: str, tunnel: Tunnel | None) -> dict[s
     parts = {"NAME": endpoint.name, "SCHEME": endpoint.scheme, "URL": endpoint.display_url}
     if endpoint.path:
         parts["PATH"] = str(guard.resolve_path(endpoint))
-    else:
+    elif endpoint.host:
         parts |= {
             "HOST": endpoint.host,
             "SERVER_NAME": server_name,

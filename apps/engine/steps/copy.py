@@ -17,6 +17,7 @@ from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import Database, SqlSource
 from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.singer.source import TapSource
 from apps.engine.connectors.sql.sql_lineage import find_read_tables
 from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import CopySpec
@@ -34,6 +35,7 @@ from apps.engine.incremental.retries import Retries
 from apps.engine.incremental.rows import NewRows, open_rows
 from apps.engine.incremental.stream import Stream
 from apps.engine.incremental.sync import CursorSync, has_key_changes
+from apps.engine.incremental.tap_records import TapRecords
 from apps.engine.job import Job, Result, Table
 from apps.engine.load.empty_source import load_empty_source
 from apps.engine.load.fingerprint import Fingerprint
@@ -67,7 +69,7 @@ def find_tables(spec: CopySpec, job: Job) -> list[Table]:
 
 def has_work(spec: CopySpec, job: Job) -> bool:
     """Return False only where a run would surely load nothing. A failure is left for the run to report."""
-    if not spec.incremental or job.window or job.reload or job.is_repair:
+    if not spec.incremental or job.window or job.reload or job.is_repair or spec.source.stream:
         return True
     if spec.source.parent:  # Looking would take as many requests as loading.
         return True
@@ -92,7 +94,7 @@ def has_work(spec: CopySpec, job: Job) -> bool:
 
 def run(spec: CopySpec, job: Job) -> Result:
     monitor, counts = job.monitor, job.monitor.counts
-    monitor.activity = Activity.EXTRACTING
+    monitor.activity, monitor.programs = Activity.EXTRACTING, job.programs
     spec = spec.with_scope_columns()
     try:
         with (
@@ -206,6 +208,8 @@ class _Copy:
             self._reload()
         elif job.window:
             self._load_range()
+        elif isinstance(self.source, TapSource):
+            self._load_tap(TapRecords(self.source, self.stream))
         elif self.stream.is_ahead_of(job.for_date):
             self._load_earlier_date()
         elif spec.incremental and spec.replica:
@@ -219,7 +223,7 @@ class _Copy:
             if job.stream:
                 self._advance(self._describe_for_log())
         else:
-            self._load_all()
+            self._load_all(self._read_source(), {})
         # A file that one tenant has to itself needs no history, and its name may be new every day.
         history = self.stream.history
         is_shared = history.state.get("cleared_at") or history.state.get("cleared_for")
@@ -231,10 +235,10 @@ class _Copy:
             self._load(rows, compares=True)
         self._advance(rows.conclude(self.plan))
 
-    def _load_all(self) -> None:
+    def _load_all(self, reader: Reader, state: dict[str, Any]) -> None:
         """Load the whole source, and note if its rows are those of the last load, as counts cannot show."""
         self.fingerprint = Fingerprint(self.spec, self.source)
-        self._load(self._read_source(), compares=None)
+        self._load(reader, compares=None)
         counts, last = self.job.monitor.counts, self.stream.fingerprint
         # The target may take rows that it refused last time.
         found = self.fingerprint.value and f"{self.fingerprint.value} {counts.failed}"
@@ -243,7 +247,17 @@ class _Copy:
         elif found and found == last:
             self.entry.result = replace(self.entry.result, is_repeat=True)
             self.job.monitor.log("These are the same rows as in the last load, so they are not new data.")
-        self._advance({"fingerprint": found})
+        self._advance(state | {"fingerprint": found})
+
+    def _load_tap(self, records: TapRecords) -> None:
+        if not self.spec.incremental:
+            self._load_all(records.reader, records.conclude())
+            return
+        if records.reader.names:
+            compares = records.is_whole and self.spec.deletes != "keep"
+            self._load(records.reader, records.deletions, refills=True, compares=compares)
+        self._move_watermark(records.conclude())
+        self._warn_of_passed_rejects()
 
     def _describe_for_log(self) -> dict[str, Any]:
         if not (self.spec.replica and self.spec.replica.log_state):
@@ -271,7 +285,7 @@ class _Copy:
         return CursorSync(self.source, self.stream, self.job, self._load)
 
     def _load_new(self) -> None:
-        stream, monitor = self.stream, self.job.monitor
+        stream = self.stream
         if self.spec.deletes != "keep":
             state = self._open_sync().merge_and_delete()
         else:
@@ -280,8 +294,12 @@ class _Copy:
                 self._load(reader, selection.deletions, refills=True)
             state = selection.conclude()
         self._move_watermark(state | ({"is_set_by_hand": True} if stream.state.get("is_set_by_hand") else {}))
-        if monitor.counts.failed and not state.get("rejected") and not self.job.is_test_run:
-            monitor.warn(
+        if not state.get("rejected"):
+            self._warn_of_passed_rejects()
+
+    def _warn_of_passed_rejects(self) -> None:
+        if self.job.monitor.counts.failed and not self.job.is_test_run:
+            self.job.monitor.warn(
                 "Later runs will not read the rejected rows again unless they change at the source. "
                 "Fix the cause, then load the rejected rows again."
             )
@@ -364,7 +382,7 @@ class _Copy:
             parents.is_whole = not (job.reload or job.window or stream.state.get("watermark"))
         if not isinstance(target, Database):
             self._check_file_is_ours(target)
-        if spec.source.path and not reader.names:
+        if (spec.source.path or spec.source.stream) and not reader.names:
             load_empty_source(reader, target, spec, job, stream.history)
             return
         spec = exclude_unplaced(reader, target, spec)
@@ -401,7 +419,8 @@ class _Copy:
         spec = self.spec.source
         source = stack.enter_context(connect(self.source.endpoint, self.job.monitor))
         if not isinstance(source, FileStore):
-            return source.read(spec, self.job.parameters)
+            reader = source.read(spec, self.job.parameters)
+            return reader if all(find_name(name, reader.names) for name in names) else None
         files = [
             file
             for file in list_arrived(source, spec.path or "", spec, missing_ok=True, singly=True)

@@ -35,7 +35,7 @@ class Description(TypedDict):
 
 
 class Sources(TypedDict):
-    kind: Literal["table", "path"] | None
+    kind: Literal["table", "path", "stream"] | None
     names: list[str]
     count: Count
 

@@ -62,15 +62,15 @@ def find_existing(*, member: Member, connection: Connection, names: list[str], a
 
 
 def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -> dict[str, Any]:
-    """Return a source's first rows. `source` is a copy's `from`: a table, or a path with its options."""
+    """Return a source's first rows. `source` is a copy's `from`, without its connection."""
     if "query" in source or "connection" in source:
-        raise Invalid("A preview takes a `table`, or a `path` with its options.")
+        raise Invalid("A preview takes a `table`, or a `path` or `stream` with its options.")
     try:
-        SourceSpec(connection=connection.name, **source)
+        spec = SourceSpec(connection=connection.name, **source)
     except ValidationError as error:
         raise Invalid(explain_first(error)) from None
     found = dict(_ask_preview(member, connection, handlers.preview_source, source=source))
-    audit.record(member, "connection.preview", connection, source=source.get("table") or source["path"])
+    audit.record(member, "connection.preview", connection, source=spec.label)
     return found
 
 

@@ -72,6 +72,7 @@ def add(member: "Member", name: str, **address: Any) -> None:
     sftp://user@host/folder --part private_key=FILE --part host_key=FILE
     mysql://user@host/database --via ssh://user@bastion --part via_private_key=FILE --part via_host_key=FILE
     https://host/base --set token_url=URL --set client_id=ID --part client_secret=FILE
+    singer://tap-name --part settings=FILE
     """
     from apps.workflows.connections import add_connection
 

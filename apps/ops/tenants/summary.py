@@ -99,7 +99,8 @@ def _is_ledger(label: str) -> bool:
 
 
 def _list_programs(slug: str) -> list[str]:
-    programs = {**settings.TOWPATH_PROGRAMS.tasks, **settings.TOWPATH_PROGRAMS.commands}
+    site = settings.TOWPATH_PROGRAMS
+    programs = {**site.tasks, **site.commands, **site.dbt, **site.taps}
     return sorted(name for name, program in programs.items() if slug in (program.tenants or ()))
 
 

@@ -34,13 +34,15 @@ KEYS_OF_FIELDS = {
 class DraftSourceSerializer(InputSerializer):
     """What is left out is suggested, as on the wizard's pages."""
 
-    name = serializers.CharField(max_length=1024, help_text="The table, or the path.")
+    name = serializers.CharField(max_length=1024, help_text="The table, path or stream.")
     options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
     target = serializers.CharField(required=False, help_text="By default, a name that is free.")
     mode = serializers.ChoiceField(["merge", "append", "replace"], required=False)
     key = serializers.ListField(child=serializers.CharField(), required=False)
     cursor = serializers.CharField(
-        required=False, allow_blank=True, help_text="A column, `*` for changed files, or empty for every row."
+        required=False,
+        allow_blank=True,
+        help_text="A column, `*` for changed files, `*state` for a tap's bookmark, or empty for every row.",
     )
 
 

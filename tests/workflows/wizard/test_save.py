@@ -2,7 +2,7 @@ import pytest
 
 from apps.core.errors import Refused
 from apps.workflows.models import Workflow
-from apps.workflows.web.wizard.drafts import create_workflow, suggest_load
+from apps.workflows.web.wizard.drafts import Draft, create_workflow, suggest_load
 from tests.support.cast import PRICES, reload
 from tests.support.pages import client_for
 
@@ -16,7 +16,7 @@ def test_an_existing_workflow_is_never_overwritten(editor, prices):
 
 def test_a_time_of_creation_is_not_suggested_as_a_cursor():
     columns = [{"name": "id", "kind": "integer"}, {"name": "created_at", "kind": "timestamp"}]
-    assert suggest_load({"columns": columns, "keys": [["id"]]})["cursor"] == ""
+    assert suggest_load(Draft(), {"columns": columns, "keys": [["id"]]})["cursor"] == ""
 
 
 def test_replacing_a_table_that_exists_needs_agreement(answered, editor, inbox, warehouse):

@@ -18,6 +18,7 @@ from apps.workflows.services import Conflict, apply_workflow
 MAX_SOURCES = 50
 CURSOR_KINDS = ("timestamptz", "timestamp", "date", "integer", "decimal")
 NEW_FILES = "*"  # in the place of a cursor column
+TAP_STATE = "*state"  # likewise
 # Creation times do not match, since such a cursor would miss every update.
 CHANGE_TIME = re.compile(r"(last|date|time)*(updated?|modified|changed|edited)(at|on|date|time|ts|utc)*")
 IDENTIFIER = re.compile(r"(?i)(.*[ _])?(id|key|sku|code)")
@@ -82,9 +83,9 @@ class Draft:
 
 
 def find_source_key(connection: Connection) -> str | None:
-    """Return `table` or `path`, whichever the connection reads, or None if the wizard cannot read it."""
+    """Return the key under `from` that the connection reads, or None if the wizard cannot read it."""
     kind = get_kind(connection.scheme)
-    return next((key for key in ("table", "path") if kind and key in kind.sources), None)
+    return next((key for key in ("table", "path", "stream") if kind and key in kind.sources), None)
 
 
 def make_name(text: str) -> str:
@@ -101,16 +102,20 @@ def make_unique(name: str, taken: set[str]) -> str:
 def suggest_target(draft: Draft, name: str) -> str:
     if draft.source_key == "table":
         return name if name.startswith('"') else name.split(".", 1)[-1]
+    if draft.source_key == "stream":
+        return make_name(name)
     stem = name.rpartition("/")[2].removesuffix(".gz").rsplit(".", 1)[0]
     return re.sub(r"\W+", "_", stem.lower()).strip("_")[:30] or "data"
 
 
-def suggest_load(outline: dict[str, Any]) -> dict[str, Any]:
+def suggest_load(draft: Draft, outline: dict[str, Any]) -> dict[str, Any]:
     """Suggest a mode, key and cursor. With no enforced key, only a replace cannot lose or duplicate rows."""
     columns = outline["columns"]
     if not outline["keys"]:
         likely = [one["name"] for one in columns[:1] if IDENTIFIER.fullmatch(one["name"])]
         return {"mode": "replace", "key": likely, "cursor": ""}
+    if draft.source_key == "stream":
+        return {"mode": "merge", "key": outline["keys"][0], "cursor": TAP_STATE}
     cursors = (
         one["name"]
         for one in columns
@@ -127,7 +132,8 @@ def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, di
     for name, load in loads.items():
         copy = {"from": draft.describe_load_source(name), "to": load["to"]}
         if cursor := load["cursor"]:
-            copy["incremental"] = {"files": True} if cursor == NEW_FILES else {"column": cursor}
+            ways: dict[str, Any] = {NEW_FILES: {"files": True}, TAP_STATE: {"state": True}}
+            copy["incremental"] = ways.get(cursor, {"column": cursor})
         if cursor == NEW_FILES and load["to"]["mode"] == "append":
             copy["incremental"]["changed_files"] = "new_rows"
         if percent := settings["max_error_percent"]:

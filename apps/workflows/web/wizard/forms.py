@@ -52,6 +52,8 @@ def list_address_labels(kind: Kind) -> dict[str, str]:
     parts = {part.name: part.title for part in kind.parts}
     if kind.is_on_disk:
         return {"path": "Path", **parts}
+    if kind.address == "tap":
+        return {"database": "Tap", **parts}
     place = {"web": "Base path", "remote_folder": "Folder"}.get(kind.address, "Database")
     usual = {"host": "Host", "port": "Port", "database": place, "username": "User", "password": "Password"}
     return {**usual, **kind.labels, **parts}
@@ -109,7 +111,9 @@ class AddressForm(forms.Form):
         for part in list_parts():
             if part.name not in {own.name for own in kind.parts}:
                 values[part.name] = ""
-        parts = ("path",) if kind.is_on_disk else ("host", "port", "database", "username")
+        parts: tuple[str, ...] = ("path",) if kind.is_on_disk else ("host", "port", "database", "username")
+        if kind.address == "tap":
+            parts, values["password"] = ("database",), ""
         if not values[parts[0]]:
             self.add_error(parts[0], "Fill this in, or paste a URL.")
         else:
@@ -132,13 +136,15 @@ class TableForm(forms.Form):
         self.source, outline = source, draft.outlines[source]
         prefix = sha256(f"{draft.connection}/{source}".encode()).hexdigest()[:10]
         target = draft.suggested.get(source) or drafts.suggest_target(draft, source)
-        suggested = {"target": target, **drafts.suggest_load(outline)}
+        suggested = {"target": target, **drafts.suggest_load(draft, outline)}
         typed = draft.typed if f"{prefix}-mode" in draft.typed else {}
         self.is_untouched = typed.get(f"{prefix}-target") in (None, draft.suggested.get(source))
         data = {f"{prefix}-{name}": value for name, value in suggested.items()}
         super().__init__({f"{prefix}-target": target, **typed} if typed else data, prefix=prefix)
         columns = outline["columns"]
         cursors = [(one["name"], one["name"]) for one in columns if one["kind"] in drafts.CURSOR_KINDS]
+        if draft.source_key == "stream":
+            cursors = [(drafts.TAP_STATE, "The tap's own bookmark")]
         is_file = draft.source_key == "path" and not draft.is_web
         files = [(drafts.NEW_FILES, "Only when the file has changed")] * is_file
         self.fields["key"].choices = [(one["name"], one["name"]) for one in columns]  # type: ignore[attr-defined]
@@ -152,6 +158,8 @@ class TableForm(forms.Form):
             self.add_error("key", "A merge needs the columns that identify a row.")
         if values.get("mode") == "replace" and values.get("cursor"):
             self.add_error("cursor", "A replace reads every row. Choose no cursor, or another mode.")
+        if values.get("mode") == "append" and values.get("cursor") == drafts.TAP_STATE:
+            self.add_error("cursor", "A tap may send rows again, which an append would double. Merge them.")
 
 
 class WorkflowForm(forms.Form):

@@ -1,0 +1,1 @@
+"""Reads one stream of a Singer tap that the site installed."""
