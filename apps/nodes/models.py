@@ -102,6 +102,8 @@ class Node(Tracked):
     claim = models.UUIDField(null=True)
     lease_until = models.DateTimeField(null=True)
     worker = models.CharField(max_length=200, blank=True)
+    # How many of its claim's log lines and file operations are stored. A report may be sent twice.
+    saved_events = models.PositiveBigIntegerField(null=True)
     has_begun = models.BooleanField(default=False)  # a leaf may have written; a parent may have children
     lost_at = models.DateTimeField(null=True)  # once set, only recovery may end the node
 
@@ -305,6 +307,7 @@ class RejectPart(models.Model):
     causes = models.JSONField()  # a list of [code, column, reason, rows]
     file = models.FileField(upload_to="rejects", max_length=200, blank=True)
     table = models.TextField(blank=True)  # whose rows they are, if a log node rejected them
+    batch = models.UUIDField(null=True)  # the worker's id for it, since it may be sent twice
 
     ownership = THROUGH_RUN
     objects = RestrictedQuerySet["RejectPart"].as_manager()
