@@ -92,24 +92,22 @@ def _start_runs(steps: int, home: str) -> None:
 def _work(count: int, is_over: Any) -> None:
     from django.db import connection
 
-    from apps.execution.orchestration.finish import Outcome
-    from apps.execution.worker import jobs
+    from apps.engine.worker import steps
     from apps.execution.worker.dispatch import claim_node
     from apps.execution.worker.execute import work_on
-    from apps.runs.status import Status
 
-    def stand_in(node: Any, heartbeat: Any, take_locks: Any) -> Outcome:
-        take_locks([])
+    def stand_in(work: Any, attempt: Any) -> Any:
+        attempt.portal.take_locks([])
         connection.close()
         while not is_over.is_set():
             time.sleep(1)
-            heartbeat.monitor.check()
-            heartbeat.monitor.counts.received += 1
-            heartbeat.monitor.log("Still working.")
-        return Outcome(Status.SUCCESS, heartbeat.monitor.counts)
+            attempt.monitor.check()
+            attempt.monitor.counts.received += 1
+            attempt.monitor.log("Still working.")
+        return attempt.finish()
 
     threads: list[threading.Thread] = []
-    with patch.object(jobs, "run_step", stand_in):
+    with patch.object(steps, "run_step", stand_in):
         while len(threads) < count and not is_over.is_set():
             if node := claim_node("default"):
                 threads.append(threading.Thread(target=work_on, args=[node]))

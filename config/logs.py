@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 if TYPE_CHECKING:
-    from apps.execution.worker.heartbeat import Heartbeat
+    from apps.engine.worker.heartbeat import Heartbeat
 
 MASK = "***"
 SECRET_VARIABLES = (
@@ -87,8 +87,13 @@ class JsonFormatter(logging.Formatter):
             "pid": record.process,
         }
         if heartbeat := _find_heartbeat():
-            node = heartbeat.node
-            line |= {"tenant_id": node.tenant_id, "run": node.run_id, "node": node.pk, "step": node.path}
+            order = heartbeat.order
+            line |= {
+                "tenant_id": order.tenant_id,
+                "run": order.run_id,
+                "node": order.node,
+                "step": order.path,
+            }
         if path := getattr(request := getattr(record, "request", None), "path", ""):
             line["path"] = _redact(path)
             member = getattr(request, "member", None) or getattr(request, "auth", None)
@@ -101,7 +106,7 @@ class JsonFormatter(logging.Formatter):
 
 def _find_heartbeat() -> "Heartbeat | None":
     """Return the running node's heartbeat. A process runs one node at a time, so all its logs concern it."""
-    module = sys.modules.get("apps.execution.worker.heartbeat")
+    module = sys.modules.get("apps.engine.worker.heartbeat")
     kind = getattr(module, "Heartbeat", ())
     found: list[Any] = [thread for thread in threading.enumerate() if isinstance(thread, kind)]
     return found[-1] if found else None
@@ -111,7 +116,7 @@ def _redact(text: str) -> str:
     if heartbeat := _find_heartbeat():
         from apps.engine.endpoints import scrub
 
-        text = scrub(text, heartbeat.endpoints)
+        text = scrub(text, list(heartbeat.endpoints.values()))
     for secret in _list_site_secrets():
         if len(secret) >= MIN_SECRET_LENGTH:
             text = text.replace(secret, MASK)

@@ -15,8 +15,9 @@ from apps.engine.worker.requests import Request
 from apps.engine.worker.wire import Claim, Code, Failure, Poll, Question, Work, is_compatible, simplify
 from apps.execution.agents import HEARTBEAT_SECONDS, explain_wrong_version
 from apps.execution.models import ProcessHeartbeat
+from apps.execution.worker.claims import UNCLAIMED
 from apps.execution.worker.dispatch import Remote, claim_node
-from apps.execution.worker.execute import UNCLAIMED, work_on
+from apps.execution.worker.execute import work_on
 from apps.execution.worker.rpc_remote import list_waiting, take_request
 from apps.nodes.models import Kind, Node
 from apps.runs.status import Status

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.db import IntegrityError, transaction
 from django.db.models import Case, F, Q, QuerySet, When
@@ -15,14 +15,11 @@ from apps.connections.encryption import encrypt
 from apps.connections.models import Connection
 from apps.core.db.locks import database_now
 from apps.engine.catalogue.builtin import POSTGRESQL
+from apps.engine.definition.log import LogSettings
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
-from apps.engine.job import Job
 from apps.nodes.models import Node
 from apps.workflows.models import Workflow
-
-if TYPE_CHECKING:
-    from apps.engine.cdc.log import LogOptions
 
 
 def filter_stream(workflow: Workflow, stream: str) -> SubscriptionQuerySet:
@@ -30,14 +27,22 @@ def filter_stream(workflow: Workflow, stream: str) -> SubscriptionQuerySet:
     return Subscription.objects.filter(workflow=workflow, stream=stream.removeprefix(workflow.stream_prefix))
 
 
-def register_log(node: Node, job: Job, options: "LogOptions") -> None:
-    """Make sure that the guard knows the step's slot. In the steady state this is one SELECT."""
+def register_log(
+    node: Node, stream: str, endpoints: Mapping[str, Endpoint], log: LogSettings, name: str, server: str
+) -> None:
+    """Make sure that the guard knows the step's slot. In the steady state this is one SELECT.
+
+    `log` is filled in. `name` is that of the slot that Towpath would make. `server` identifies the source.
+    """
+    from apps.engine.cdc.log import LogOptions
+
+    options = LogOptions(name, log.slot or "", log.publication or "")
     spec, workflow = node.definition.replicates[node.step], node.workflow
-    connections = {name: _to_connection(job.endpoints[name]) for name in spec.connections}
+    connections = {name: _to_connection(endpoints[name]) for name in spec.connections}
     locations = {name: one.location for name, one in connections.items()}
     settings = hash_settings(node.definition, node.step, locations)
-    location, endpoint = locations[spec.source.connection], job.endpoints[spec.source.connection]
-    identity, own = digest(location, asdict(options)), filter_stream(workflow, job.stream)
+    location, endpoint = locations[spec.source.connection], endpoints[spec.source.connection]
+    identity, own = digest(location, asdict(options)), filter_stream(workflow, stream)
     if own.filter(identity=identity, settings=settings, retired_at=None).exists():
         return
 
@@ -56,7 +61,7 @@ def register_log(node: Node, job: Job, options: "LogOptions") -> None:
         "options": asdict(options),
         "slot": options.slot or options.name,
         "has_slot": endpoint.kind == POSTGRESQL,
-        "owners_key": _identify_slot(endpoint, job, options.slot) if options.slot else "",
+        "owners_key": digest(server, options.slot) if options.slot else "",
         "location": location,
         **_copy_credentials(node.tenant_id, endpoint),
         "networks": list(endpoint.access.networks),
@@ -71,7 +76,7 @@ def register_log(node: Node, job: Job, options: "LogOptions") -> None:
     }
     if options.slot:
         _free_owners_slot(node, values, former)
-    stream = job.stream.removeprefix(workflow.stream_prefix)
+    stream = stream.removeprefix(workflow.stream_prefix)
     try:
         with transaction.atomic():
             Subscription.objects.update_or_create(values, workflow=workflow, stream=stream, identity=identity)
@@ -94,13 +99,6 @@ def _copy_credentials(tenant_id: int, endpoint: Endpoint) -> dict[str, Any]:
     used.sealed_secrets = encrypt(endpoint.secrets)
     stored = Connection.objects.filter(tenant=tenant_id, name=endpoint.name).first()
     return copy_source(stored if stored and stored.location == used.location else used)
-
-
-def _identify_slot(endpoint: Endpoint, job: Job, slot: str) -> str:
-    from apps.engine.connectors import connect_database
-
-    with connect_database(endpoint, job.monitor) as source:
-        return digest(source.identify_server(), slot)
 
 
 def _free_owners_slot(node: Node, values: Mapping[str, Any], former: QuerySet[Subscription]) -> None:

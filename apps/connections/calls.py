@@ -11,6 +11,7 @@ from django.conf import settings
 from apps.connections.endpoints import find_access, unseal
 from apps.connections.models import Connection
 from apps.connections.token_store import TokenStore
+from apps.connections.uploads import TenantUploads
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 from apps.engine.worker.handlers import HANDLERS
@@ -54,6 +55,7 @@ def answer_call(call: Call, *, disconnect: bool = False) -> Reply:
         return Reply.refuse(error.code, error.message)
     monitor = Monitor()
     monitor.secret_store = TokenStore(call.connection.tenant_id, [call.connection.name])
+    monitor.uploads = TenantUploads(call.connection.tenant_id)
     monitor.programs = settings.TOWPATH_PROGRAMS.offer_to(request.tenant)
     if disconnect:
         db.connection.close()

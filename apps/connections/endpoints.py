@@ -1,5 +1,6 @@
 """Convert stored connections to the engine's endpoints."""
 
+import os
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -57,6 +58,23 @@ def unseal(connection: Connection, access: Access) -> Endpoint:
         secrets=decrypt(connection.sealed_secrets, owner=connection.name),
         access=replace(access, trusted=connection.is_trusted, max_database_bytes=limit),
     )
+
+
+def hide_site(access: Access) -> Access:
+    """Return what a remote agent may know of an access: nothing of the portal's own services and files."""
+    return Access(access.trusted, access.networks, access.folders)
+
+
+def hand_to_agent(endpoint: Endpoint, agent: str) -> Endpoint:
+    """Return an endpoint as a remote agent gets it. Raise StepError if only the site's machines have it."""
+    home = endpoint.access.home
+    if home and endpoint.path and Path(os.path.normpath(endpoint.path)).is_relative_to(home.parent):
+        raise StepError(
+            "not_on_agent",
+            f"The site keeps connection {endpoint.name} on its own disk, which the remote agent {agent} "
+            "cannot reach. Use a database server or a bucket that both can reach, or run this on a worker.",
+        )
+    return replace(endpoint, access=hide_site(endpoint.access), agent=agent)
 
 
 def is_site_database(connection: Connection) -> bool:

@@ -1,16 +1,21 @@
-"""Store and delete the files that members upload."""
+"""Store, read and delete the files that members upload."""
 
 import re
 import unicodedata
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO, cast
 from uuid import uuid4
 
 from django.core.files import File
+from django.core.files.storage import default_storage
 from django.db import transaction
 
 from apps.connections.models import UPLOADS, Connection, Upload
 from apps.connections.services import add_built_in
 from apps.core.errors import Invalid
+from apps.engine.errors import StepError
+from apps.engine.job import StoredFile
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -21,6 +26,27 @@ MAX_MEGABYTES = 200
 MAX_TENANT_MEGABYTES = 5_000
 MAX_FILES = 1_000
 MAX_NAME_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class TenantUploads:
+    """The engine's `Uploads`. Opening one needs no database, so any thread may do it."""
+
+    tenant_id: int
+
+    def list_uploads(self) -> list[StoredFile]:
+        uploads = Upload.objects.filter(connection__tenant=self.tenant_id)
+        return [StoredFile(one.name, one.stored_as, one.size, one.uploaded_at) for one in uploads]
+
+    def open_upload(self, key: str) -> BinaryIO:
+        with suppress(FileNotFoundError):
+            if re.fullmatch(rf"uploads/{self.tenant_id}/\w+", key, re.ASCII):
+                return cast(BinaryIO, default_storage.open(key))
+        message = (
+            "An upload was replaced or deleted while it was being read. Run again. If it was not, "
+            "ask a site admin whether the workers use the same file storage as the web server."
+        )
+        raise StepError("file_changed", message, transient=True)
 
 
 def make_safe_name(name: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal, Protocol, TypeVar
 from uuid import UUID, uuid4
 
 from pydantic import AwareDatetime, Field
@@ -16,7 +16,6 @@ from apps.engine.monitor import Counts, Monitor
 from apps.engine.programs.catalog import Programs
 
 if TYPE_CHECKING:
-    from apps.engine.cdc.log import LogOptions
     from apps.engine.columns import Reject
     from apps.engine.definition.copy import CopySpec
 
@@ -60,6 +59,15 @@ class StoredFile:
     key: str  # of this version of it
     size: int
     uploaded_at: datetime
+
+
+class Uploads(Protocol):
+    """A tenant's uploads. A connector finds them at `Monitor.uploads`."""
+
+    def list_uploads(self) -> list[StoredFile]: ...
+
+    def open_upload(self, key: Label) -> BinaryIO:
+        """Open a file, which need not be seekable. Raise StepError if it has been replaced or deleted."""
 
 
 class TargetSession(ExitStack):
@@ -121,7 +129,8 @@ class Job:
     is_stream: bool = False
     target_session: TargetSession | None = None
     # Called before a source is made to keep its log for the step, so that the slot is never forgotten.
-    register_log: Callable[["LogOptions"], None] = lambda options: None
+    # It takes the name of the slot that Towpath would make and, for an owner's slot, the source's identity.
+    register_log: Callable[[str, str], None] = lambda name, server: None
     # Returns why Towpath itself gave up the step's position in the log, to follow "since", or "".
     explain_release: Callable[[], str] = lambda: ""
 
@@ -186,6 +195,11 @@ class Table:
     @property
     def lock_key(self) -> str:
         return hashlib.sha256(self.key.encode()).hexdigest()
+
+    @property
+    def digest(self) -> str:
+        """The portal's name for the table in its records of loads."""
+        return hashlib.sha256((self.identity or self.key).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 MAX_LINE_LENGTH = 20_000
+MAX_SENT_LENGTH = 200_000
 # PostgreSQL stores no NUL in text.
 _STORABLE = r"^[^\x00]*$"
 
@@ -13,8 +14,8 @@ Count = Annotated[int, Field(ge=0, le=10**15)]
 Code = Annotated[str, Field(max_length=60, pattern=r"^[\w.:-]*$")]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{0,64}$")]
 Label = Annotated[str, Field(max_length=10_000, pattern=_STORABLE)]
-# It must go through `make_storable`, which leaves it within this limit.
-Line = Annotated[str, Field(max_length=1_000_000)]
+# Any text. It must go through `make_storable`.
+Line = Annotated[str, Field(max_length=MAX_SENT_LENGTH)]
 
 
 def make_storable(text: str, limit: int = MAX_LINE_LENGTH) -> str:

@@ -18,7 +18,7 @@ from apps.engine.limits import Code, Count, Label, Line
 
 if TYPE_CHECKING:
     from apps.engine.connection_pool import ConnectionPool
-    from apps.engine.job import Table
+    from apps.engine.job import Table, Uploads
     from apps.engine.programs.catalog import Programs
     from apps.engine.secret_store import SecretStore
 
@@ -102,6 +102,7 @@ class Monitor:
         self.has_time_limit = False
         self.pool: ConnectionPool | None = None  # set if the worker's next step may use the same connections
         self.secret_store: SecretStore | None = None  # without one, OAuth 2 is refused
+        self.uploads: Uploads | None = None  # the tenant's, where the portal can be asked for them
         self.programs: Programs | None = None  # what the tenant is offered; without them, no tap runs
         # In monotonic time. Until then a stopped step is not abandoned, since it may be renewing a token.
         self.grace_until = 0.0

@@ -3,7 +3,8 @@
 import gzip
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from uuid import uuid4
 
@@ -12,14 +13,13 @@ from django.db import transaction
 
 from apps.engine.columns import Reject
 from apps.engine.errors import StepError
+from apps.engine.worker.portal import RejectBatch
 from apps.nodes.logs import make_storable
 from apps.nodes.models import Node, RejectPart
 from apps.permissions.models import Member
 from apps.permissions.restrict import RestrictedQuerySet
 from apps.runs.models import Run
 from apps.storage.services import keep, storing
-
-PART_CHARACTERS = 8_000_000
 
 
 @dataclass(frozen=True)
@@ -31,45 +31,24 @@ class Cause:
     rows: int
 
 
-class RejectWriter:
-    def __init__(self, node: Node, *, keep_rows: bool, table: str = "") -> None:
-        self.node, self.keep_rows, self.table = node, keep_rows, table
-        self._lines: list[str] = []
-        self._size = 0
-        self._causes: Counter[tuple[str, str, str]] = Counter()
-
-    def add(self, rejects: Sequence[Reject]) -> None:
-        self._causes.update((one.code, one.column, one.reason) for one in rejects)
-        if self.keep_rows:
-            lines = [json.dumps(vars(one)) for one in rejects]
-            self._lines += lines
-            self._size += sum(map(len, lines))
-            if self._size > PART_CHARACTERS:
-                self.save()
-
-    def save(self) -> None:
-        if not self._causes:
-            return
-        causes = [[*map(make_storable, cause), rows] for cause, rows in self._causes.items()]
-        part = RejectPart(run_id=self.node.run_id, node=self.node, causes=causes, table=self.table)
-        if self._lines:
-            self._store(part)
-        else:
+def store_batch(node: Node, batch: RejectBatch, check: Callable[[], object] | None = None) -> None:
+    """Store rejected rows as a part. `check` comes last in the transaction, and may undo it by raising."""
+    causes = [[*map(make_storable, cause), rows] for *cause, rows in batch.causes]
+    part = RejectPart(run_id=node.run_id, node=node, batch=batch.id, causes=causes, table=batch.table)
+    name = f"{name_folder(node.tenant_id, node.run_id)}{uuid4()}.jsonl.gz" if batch.lines else ""
+    content = ContentFile(gzip.compress("\n".join(batch.lines).encode(), compresslevel=1))
+    try:
+        with storing(name, content) if name else nullcontext(), transaction.atomic():
+            part.file.name = name
             part.save()
-        self._lines, self._size, self._causes = [], 0, Counter()
-
-    def _store(self, part: RejectPart) -> None:
-        name = f"{name_folder(self.node.tenant_id, self.node.run_id)}{uuid4()}.jsonl.gz"
-        content = ContentFile(gzip.compress("\n".join(self._lines).encode(), compresslevel=1))
-        try:
-            with storing(name, content), transaction.atomic():
-                part.file.name = name
-                part.save()
+            if name:
                 keep(name)
-        except OSError as error:
-            cause = error.strerror or type(error).__name__
-            message = f"The rejected rows cannot be stored, so nothing was loaded: {cause}."
-            raise StepError("storage_failed", message, transient=True) from error
+            if check:
+                check()
+    except OSError as error:
+        cause = error.strerror or type(error).__name__
+        message = f"The rejected rows cannot be stored, so nothing was loaded: {cause}."
+        raise StepError("storage_failed", message, transient=True) from error
 
 
 def name_folder(tenant_id: int, run_id: int) -> str:
@@ -98,7 +77,12 @@ def read_rejects(parts: Iterable[RejectPart], *, skip: int = 0) -> Iterator[tupl
         if skip >= part.rows:
             skip -= part.rows
             continue
-        with part.file.open() as file:
-            lines = gzip.decompress(file.read()).splitlines()
-        yield from ((part.node, Reject(**json.loads(line))) for line in lines[skip:])
+        yield from ((part.node, Reject(**json.loads(line))) for line in read_lines(part)[skip:])
         skip = 0
+
+
+def read_lines(part: RejectPart) -> list[str]:
+    if not part.file:
+        return []
+    with part.file.open() as file:
+        return gzip.decompress(file.read()).decode().splitlines()

@@ -1,25 +1,13 @@
 """Store what nodes report about tables: verifications and schema changes. The caller holds the run's lock."""
 
-import hashlib
 import json
 from datetime import datetime
 from typing import Any
 
-from apps.engine.definition.copy import CopySpec
-from apps.engine.job import Table
 from apps.nodes.logs import make_storable
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.verification.models import COUNTS, SchemaChange, Verification
-from apps.workflows.models import TableUse
-
-
-def identify_part(copy: CopySpec, table: Table, stream: str) -> dict[str, str]:
-    """Return the keys that `store_outputs` needs in a verification, to tell which rows it is about."""
-    identity = TableUse.digest(table)
-    part = json.dumps([identity, stream, copy.target.scope], sort_keys=True)
-    digest = hashlib.sha256(part.encode()).hexdigest()
-    return {"table": copy.target.table or "", "identity": identity, "part": digest}
 
 
 def store_outputs(node: Node, outputs: dict[str, Any], now: datetime) -> dict[str, Any]:

@@ -1,5 +1,3 @@
-import hashlib
-
 from django.core.validators import RegexValidator
 from django.db import models
 
@@ -361,4 +359,4 @@ class TableUse(models.Model):
 
     @staticmethod
     def digest(table: Table) -> str:
-        return hashlib.sha256((table.identity or table.key).encode()).hexdigest()
+        return table.digest

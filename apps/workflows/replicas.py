@@ -20,24 +20,31 @@ def _describe_selection(spec: ReplicateSpec) -> str:
     return json.dumps([spec.source.connection, spec.source.tables, dump(spec.target), names], sort_keys=True)
 
 
-def store_tables(
+def has_tables(
     workflow: Workflow, stream: str, spec: ReplicateSpec, items: Sequence[Mapping[str, Any]]
 ) -> bool:
-    """Record the tables that a step has listed, and return whether that changed the record.
+    """Return whether `store_tables` would change nothing."""
+    return workflow.table_lists.filter(stream=stream, **_describe_list(workflow, spec, items)).exists()
 
-    `stream` names the step and any loop items around it.
-    """
-    selection = _describe_selection(spec) + json.dumps(spec.source.except_)
-    values = {"selection": selection, "items": list(items), "version_id": workflow.version_id}
-    if workflow.table_lists.filter(stream=stream, **values).exists():
-        return False
+
+def store_tables(
+    workflow: Workflow, stream: str, spec: ReplicateSpec, items: Sequence[Mapping[str, Any]]
+) -> None:
+    """Record the tables that a step has listed. `stream` names the step and any loop items around it."""
+    values = _describe_list(workflow, spec, items)
     TableList.objects.bulk_create(
         [TableList(workflow=workflow, stream=stream, **values)],
         update_conflicts=True,
         unique_fields=["workflow", "stream"],
         update_fields=list(values),
     )
-    return True
+
+
+def _describe_list(
+    workflow: Workflow, spec: ReplicateSpec, items: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    selection = _describe_selection(spec) + json.dumps(spec.source.except_)
+    return {"selection": selection, "items": list(items), "version_id": workflow.version_id}
 
 
 def list_copies(

@@ -22,9 +22,9 @@ from apps.execution.orchestration.finish import Outcome
 from apps.execution.restores.detection import check_for_restore
 from apps.execution.worker.claims import reload_held
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import MustWait, take_locks, work_on
-from apps.execution.worker.heartbeat import Heartbeat
+from apps.execution.worker.execute import work_on
 from apps.execution.worker.recovery import sweep_leases
+from apps.execution.worker.table_locks import MustWait, take_locks
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
@@ -33,7 +33,7 @@ from apps.tenants.models import Tenant
 from apps.workflows.models import Schedule, Version, Workflow
 from tests.support.cast import apply, connect, reload
 from tests.support.races import ask, held, in_background, on_postgresql, race, wait_until_blocked
-from tests.support.running import list_statuses, start, work_off
+from tests.support.running import list_statuses, make_heartbeat, start, work_off
 from tests.support.waiting import wait_for
 
 pytestmark = [on_postgresql, pytest.mark.django_db(transaction=True)]
@@ -86,7 +86,7 @@ def request(node, *names):
 
 def renew_and_finish(node):
     """As a step does that takes long enough for its heartbeat to save a line."""
-    heartbeat = Heartbeat(node)
+    heartbeat = make_heartbeat(node)
     heartbeat.monitor.log("still here")
     heartbeat.start()
     wait_for(lambda: reload(node).lease_until > node.lease_until and node.log.exists())
@@ -133,7 +133,7 @@ def test_a_locked_run_delays_no_other_run_of_its_tenant(acme):
 
 def test_a_step_keeps_its_lease_and_hears_of_stop_while_its_own_tenant_is_locked(acme):
     node = begin(define(acme))
-    heartbeat = Heartbeat(node)
+    heartbeat = make_heartbeat(node)
     heartbeat.monitor.log("not saved yet")
 
     with held(partial(lock_tenant, acme.pk)):

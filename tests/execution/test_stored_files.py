@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
 from threading import Event
+from uuid import uuid4
 
 import pytest
 from django.core.files.base import ContentFile
@@ -14,11 +15,12 @@ from django.utils import timezone
 from apps.connections.models import Upload
 from apps.connections.uploads import save_upload
 from apps.core.errors import Invalid
+from apps.engine.worker.endings import Ended, Ending
+from apps.engine.worker.portal import RejectBatch
 from apps.execution.actions.delete import delete_run
-from apps.execution.worker import execute
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.heartbeat import Heartbeat, Reason
-from apps.execution.worker.jobs import run_step
+from apps.execution.worker.execute import record_ending
+from apps.execution.worker.node_portal import NodePortal
 from apps.nodes.models import RejectPart
 from apps.ops.retention import work_on_retention
 from apps.storage.models import Orphan
@@ -26,7 +28,7 @@ from apps.storage.services import keep, storing
 from tests.support import stack
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
-from tests.support.running import run_now, start, work_off
+from tests.support.running import run_now, run_step, start, work_off
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -65,12 +67,10 @@ def sweep_a_day_later():
 
 def test_a_node_that_is_handed_back_leaves_no_file(picky, stored):
     run, node = start(picky), claim_node("default")
-    heartbeat = Heartbeat(node)
-    heartbeat.reason = Reason.SHUTDOWN
-    run_step(node, heartbeat, lambda tables: execute.take_locks(node, tables))
+    run_step(node)
     assert len(stored()) == 1
 
-    execute._record(node, heartbeat, lambda node, now: execute._conclude_stop(heartbeat, node, now))
+    record_ending(NodePortal(node), Ending(Ended.SHUT_DOWN))
 
     assert (run.nodes.get().status, stored()) == ("queued", [])
 
@@ -136,8 +136,11 @@ def test_a_file_stays_if_its_record_commits_after_the_writer_gave_up(stored):
 def test_a_worker_whose_run_was_deleted_meanwhile_leaves_no_file(picky, stored):
     run, node = start(picky), claim_node("default")
 
+    portal = NodePortal(node)
+    reload(run).delete()
+
     with pytest.raises(IntegrityError):
-        run_step(node, Heartbeat(node), lambda tables: reload(run).delete())
+        portal.keep_rejects(RejectBatch(uuid4(), [("bad_value", "price", "is no number", 1)], ["{}"]))
 
     assert (stored(), RejectPart.objects.count()) == ([], 0)
 

@@ -1,7 +1,6 @@
 import psycopg
 import pytest
 
-from apps.nodes import rejects
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
 from apps.permissions.members import command_line_member
 from apps.runs.models import Run
@@ -97,7 +96,7 @@ def test_without_diagnostics_only_the_causes_are_kept(acme, picky):
 
 
 def test_many_rejects_are_kept_in_parts(picky, monkeypatch):
-    monkeypatch.setattr(rejects, "PART_CHARACTERS", 1)
+    monkeypatch.setattr("apps.engine.worker.rejects.BATCH_CHARACTERS", 1)
 
     parts = find_parts(run_now(picky))
 

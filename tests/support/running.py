@@ -5,16 +5,21 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
+from django.conf import settings
+from django.db import connection
 from django.utils import timezone
 
 from apps.engine.connection_pool import ConnectionPool
+from apps.engine.worker.heartbeat import Heartbeat
+from apps.engine.worker.host import Host
+from apps.engine.worker.run import run_order
 from apps.execution.actions.start import start_run
 from apps.execution.worker import queue, rpc
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import take_locks, work_on
-from apps.execution.worker.heartbeat import Heartbeat
-from apps.execution.worker.jobs import run_step
+from apps.execution.worker.execute import work_on
+from apps.execution.worker.node_portal import NodePortal
 from apps.execution.worker.recovery import sweep_leases
+from apps.execution.worker.table_locks import take_locks
 from apps.nodes.models import Node
 from apps.permissions.members import command_line_member
 from tests.support.cast import reload
@@ -63,6 +68,24 @@ def read_log(run):
     return "\n".join(run.log.values_list("message", flat=True))
 
 
+def run_step(node, lock=None):
+    """Run a node as a worker does, but record no ending. `lock` is called before it takes its locks."""
+    portal = NodePortal(node)
+    order, take = portal.make_order(), portal.take_locks
+    if lock:
+        portal.take_locks = lambda tables: lock(tables) or take(tables)
+    return run_order(order, portal, Host(programs=settings.TOWPATH_PROGRAMS, close_thread=close_connection))
+
+
+def make_heartbeat(node):
+    portal = NodePortal(node)
+    return Heartbeat(portal.make_order(), portal, Host(close_thread=close_connection))
+
+
+def close_connection():
+    connection.close()
+
+
 class Died(BaseException):
     pass
 
@@ -78,7 +101,7 @@ def lose_worker(workflow, *, after_commit, unanswered=False):
             raise Died
 
     with suppress(Died):
-        run_step(node, Heartbeat(node), lock)
+        run_step(node, lock)
     long_ago = timezone.now() - timedelta(hours=1)
     Node.objects.filter(pk=node.pk).update(lease_until=long_ago)
     sweep_leases()

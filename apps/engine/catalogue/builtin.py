@@ -198,12 +198,12 @@ SINGER = Kind(
     sources=("stream",),
     incremental=("state",),
 )
-# The portal provides this one.
+# The portal stores these files.
 UPLOADS = Kind(
     schemes=("uploads",),
     title="Uploads",
     example="",
-    connector="apps.connections.upload_store:UploadStore",
+    connector="apps.engine.connectors.uploads:UploadStore",
     category="files",
     sources=("path",),
     incremental=("column", "files"),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from apps.engine.cdc import open_log
-from apps.engine.cdc.positions import Positions, choose_options, hash_address, name_source
+from apps.engine.cdc.positions import Positions, choose_options, hash_address, name_source, register
 from apps.engine.connectors import connect_database, find_endpoint
 from apps.engine.connectors.database import TableName
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
@@ -29,7 +29,7 @@ def plan_items(spec: ReplicateSpec, items: Sequence[Item], job: Job) -> list[Ite
             positions = None if is_empty else Positions(spec, [*logged, *gone], job, target)
             tables, seq = (positions.tables, positions.seq) if positions else ([], 0)
             options = choose_options(spec, job, source, target)
-        job.register_log(options)
+        register(options, job, source)
         settled = {
             one.item["table"] for one in tables if (one.is_gone if one.item.get("gone") else one.state)
         }

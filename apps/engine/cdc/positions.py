@@ -34,6 +34,10 @@ def choose_options(spec: ReplicateSpec, job: Job, source: SqlSource, target: Dat
     )
 
 
+def register(options: LogOptions, job: Job, source: SqlSource) -> None:
+    job.register_log(options.name, source.identify_server() if options.slot else "")
+
+
 def name_table_stream(step: str, table: str) -> str:
     """Return `Job.stream` for one table of a replicate step, as its own node has it."""
     return f"{step[:-1]}, {json.dumps(table)}]" if step.endswith("]") else f"{step}[{json.dumps(table)}]"

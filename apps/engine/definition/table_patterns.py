@@ -1,12 +1,14 @@
 """Matches tables by the names and wildcards in a replicate step."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated
 
 from pydantic import Field
 
+from apps.engine.columns import fold_name
 from apps.engine.definition.base import ONE_OR_MANY, Text, validate_with
 from apps.engine.definition.placeholders import PLACEHOLDER
 
@@ -67,6 +69,14 @@ def _parse_part(part: str) -> NamePattern:
     middle = "".join(f"(?>.*?{piece})" for piece in rest[:-1])
     last = f".*{rest[-1]}" if rest else ""
     return NamePattern(part, re.compile(first + middle + last, re.IGNORECASE | re.DOTALL))
+
+
+def is_chosen(table: str, chosen: Collection[str]) -> bool:
+    """Return whether a target table is among the chosen names, which may leave out its schema or quotes."""
+    name = fold_name(table.replace('"', ""))
+    return table in chosen or any(
+        f".{name}".endswith("." + fold_name(one.replace('"', ""))) for one in chosen
+    )
 
 
 class PatternIndex:

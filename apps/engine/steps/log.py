@@ -14,7 +14,7 @@ from apps.engine.cdc import open_log
 from apps.engine.cdc.backlog import Backlog
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.changed_rows import ChangedRows, Changes
-from apps.engine.cdc.positions import Follower, choose_options
+from apps.engine.cdc.positions import Follower, choose_options, register
 from apps.engine.cdc.references import order_by_references, refuse_cascades
 from apps.engine.connectors import connect_database, find_endpoint
 from apps.engine.definition.replicate import ReplicateSpec
@@ -83,7 +83,7 @@ class _LogLoad:
             for name in (spec.source.connection, spec.target.connection)
         )
         options = choose_options(spec, job, self.source, self.target)
-        job.register_log(options)
+        register(options, job, self.source)
         self.log = open_log(self.source, options)
         self.changes = stack.enter_context(ChangedKeys())
         self.backlog = Backlog(self.log, self.changes, self.source, self.target, job)

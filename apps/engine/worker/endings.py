@@ -1,7 +1,9 @@
 """What a worker or a remote agent tells the portal about a node: its progress, and how it ended."""
 
+import json
 from dataclasses import dataclass, field
 from enum import StrEnum
+from hashlib import sha256
 from typing import Annotated, Any
 from uuid import UUID
 
@@ -14,6 +16,7 @@ from apps.engine.monitor import Activity, Counts, FileEvent, Message
 MAX_EVENTS = 2_000  # in one report
 MAX_ITEMS = 200_000
 MAX_TABLES = 50_000
+FAILED_TABLE = "failed_table"  # the output of a log node that has the item of the table that failed it
 
 Items = Annotated[list[dict[str, Any]], Field(max_length=MAX_ITEMS)]
 Tables = Annotated[list[Table], Field(max_length=MAX_TABLES)]
@@ -41,6 +44,15 @@ class Listing:
     written: Tables = field(default_factory=list)
 
 
+def choose_own(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return those of a replicate step's listed tables that the portal records as its own."""
+    return [item for item in items if not (item.get("gone") or item.get("refusal"))]
+
+
+def hash_items(items: list[dict[str, Any]]) -> str:
+    return sha256(json.dumps(choose_own(items), sort_keys=True).encode()).hexdigest()[:32]
+
+
 class Ended(StrEnum):
     """How an attempt ended."""
 
@@ -52,8 +64,7 @@ class Ended(StrEnum):
     TIMED_OUT = "timed_out"
     SHUT_DOWN = "shut_down"
     AWAITING_FILE = "awaiting_file"
-    IN_DOUBT = "in_doubt"  # the target did not answer the commit
-    ABANDONED = "abandoned"  # it did not stop, or lost touch with the portal, so recovery must decide
+    IN_DOUBT = "in_doubt"  # a commit, a cancel or the portal went unanswered, so recovery must decide
     UNCLAIMED = "unclaimed"  # it waits for a table, or the claim was lost; there is nothing to record
 
 

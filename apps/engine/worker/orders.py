@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 from uuid import UUID
 
 from pydantic import Field, PlainSerializer, PlainValidator
@@ -14,6 +14,11 @@ from apps.engine.definition.kinds import load_step_kinds
 from apps.engine.definition.placeholders import dump
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.job import UndoRetention, Window
+
+if TYPE_CHECKING:
+    from apps.engine.definition.replicate import ReplicateSpec
+else:
+    ReplicateSpec = StepSpec  # The real one loads Arrow, which an idle agent does without.
 
 # By name, the types of bound values that JSON lacks, and how to read each from text.
 _PARSERS: dict[str, Any] = {
@@ -47,6 +52,7 @@ def _load_value(data: Any) -> Any:
 
 # A step's keys, with their placeholders filled in.
 Action = Annotated[StepSpec, PlainValidator(_load_action), PlainSerializer(_dump_action)]
+Replicate = Annotated[ReplicateSpec, PlainValidator(_load_action), PlainSerializer(_dump_action)]
 BoundValue = Annotated[Any, PlainValidator(_load_value), PlainSerializer(_dump_value)]
 # One table of a replicate step, as `replicate.tables.list_tables` describes it.
 Item = dict[str, Any]
@@ -98,9 +104,9 @@ class ListTables:
     """List the tables of a replicate step."""
 
     type: Literal["tables"] = "tables"
-    action: Action
+    spec: Replicate
     # The workflow's other replicate steps, by id, whose copies must have other names.
-    others: dict[str, Action] = field(default_factory=dict)
+    others: dict[str, Replicate] = field(default_factory=dict)
     only_tables: tuple[str, ...] = ()  # if any, the run leaves out the others
     follows_log: bool = False
 
@@ -123,6 +129,7 @@ class Order:
     """All that the portal knows beforehand about one claimed node. It has only that step's secrets."""
 
     node: int
+    path: str
     claim: UUID
     run_id: int
     tenant_id: int

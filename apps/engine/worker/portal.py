@@ -7,7 +7,7 @@ from uuid import UUID
 from pydantic import AwareDatetime, Field
 
 from apps.engine.endpoints import Endpoint
-from apps.engine.job import Report, Settlement, StoredFile, Table
+from apps.engine.job import Report, Settlement, Table, Uploads
 from apps.engine.limits import Count, Label, Line
 from apps.engine.secret_store import SecretStore
 from apps.engine.worker.endings import Items, Progress, Tables
@@ -52,7 +52,7 @@ class Review:
     is_changed: bool  # since this version of the step last listed them
 
 
-class Portal(SecretStore, Protocol):
+class Portal(SecretStore, Uploads, Protocol):
     """The portal, as one claim on one node sees it. Each call is safe to repeat, since a reply can be lost.
 
     Any method may raise ClaimLost or PortalUnreachable, or a StepError that fails the step.
@@ -80,11 +80,6 @@ class Portal(SecretStore, Protocol):
 
     def read_rejects(self, page: Count) -> list[str] | None:
         """Return a page of the rows to reload, as in `RejectBatch.lines`, or None after the last."""
-
-    def list_uploads(self) -> list[StoredFile]:
-        """Return the tenant's uploads, if the step reads them."""
-
-    def open_upload(self, key: Label) -> BinaryIO: ...
 
     def open_body(self) -> BinaryIO:
         """Open the body of the call that started the run, if the step reads it."""
@@ -114,7 +109,10 @@ class Portal(SecretStore, Protocol):
         """Show what the step's program did under the step. `start` is how many reports came before."""
 
     def review_tables(self, items: Items) -> Review:
-        """Check a replicate step's tables against other writers. A loop's are recorded as the step's own."""
+        """Check a replicate step's tables against other writers."""
+
+    def keep_tables(self, items: Items) -> None:
+        """Record the reviewed tables as the step's own."""
 
     def register_log(self, name: SlotName, server: Label) -> None:
         """Record the step's slot before it is made. `server` identifies the source, for an owner's slot."""

@@ -1,7 +1,6 @@
 """Resume and conclude the loop of a replicate step. The caller holds the run's lock."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -11,6 +10,7 @@ from apps.core.db.prepared import insert, store
 from apps.engine.definition.replicate import ITEM
 from apps.engine.job import Result
 from apps.engine.monitor import Counts
+from apps.engine.worker.endings import FAILED_TABLE, Listing
 from apps.execution.orchestration import log_tables, retry
 from apps.execution.orchestration.create_nodes import make_attempt
 from apps.execution.orchestration.finish import Outcome
@@ -21,16 +21,6 @@ from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
 NAMES_SHOWN = 10
 NOT_LISTED = "The step does not replicate this table any more."
 NO_LOG = "No table of the step follows the log any more."
-FAILED_TABLE = "failed_table"  # the output of a log node that has the item of the table that failed it
-
-
-@dataclass(frozen=True)
-class Listing:
-    """What a worker has listed for a loop. Only a replicate step that follows a log has more than `items`."""
-
-    items: list[Any]
-    logged: Mapping[str, Any] = field(default_factory=dict)  # the items of tables that need no node, by name
-    digest: str = ""  # of all the step's tables, if a log node is to follow the items
 
 
 def queue_listing(loop: Node, at: datetime) -> None:
@@ -40,7 +30,7 @@ def queue_listing(loop: Node, at: datetime) -> None:
 
 def open_listing(loop: Node, listing: Listing, now: datetime) -> list[Any]:
     """Return the loop's items, and note on the loop whether a log node follows them."""
-    items, logged, repair = listing.items, dict(listing.logged), []
+    items, logged, repair = listing.items, {item["table"]: item for item in listing.logged}, []
     total = len(items) + len(logged)
     if loop.iterations_started:
         chosen = loop.children.filter(TABLES, awaits_redo=True, status__in=SUCCEEDED)

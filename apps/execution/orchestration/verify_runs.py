@@ -1,10 +1,8 @@
 """Decide what a verify run or a repair runs, and how a verify run ends."""
 
-from collections.abc import Collection
-
-from apps.engine.columns import fold_name
 from apps.engine.definition.placeholders import fill
 from apps.engine.definition.replicate import ITEM
+from apps.engine.definition.table_patterns import is_chosen
 from apps.execution.orchestration.same_work import uses_date
 from apps.execution.orchestration.variables import gather_variables
 from apps.nodes.models import Kind, Node
@@ -29,14 +27,6 @@ def explain_skip(node: Node) -> str:
         table = fill({"table": copy.target.table}, gather_variables(node))["table"]
         return "" if is_chosen(table, run.only_tables) else NOT_CHOSEN
     return ""
-
-
-def is_chosen(table: str, chosen: Collection[str]) -> bool:
-    """Return whether a target table is among the chosen names, which may leave out its schema or quotes."""
-    name = fold_name(table.replace('"', ""))
-    return table in chosen or any(
-        f".{name}".endswith("." + fold_name(one.replace('"', ""))) for one in chosen
-    )
 
 
 def conclude(run: Run) -> str:

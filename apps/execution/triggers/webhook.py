@@ -1,21 +1,17 @@
 """Start a workflow from an HTTP call, and pass the call's body to its steps."""
 
 import hashlib
-import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import IO
 from uuid import uuid4
 
 from django.core.files import File
 from django.core.files.storage import default_storage
 
-from apps.connections.endpoints import load_endpoints
 from apps.core.db.locks import (
     database_now,
     lock_tenant,
@@ -23,10 +19,8 @@ from apps.core.db.locks import (
 )
 from apps.core.errors import Invalid, Refused
 from apps.engine.compression import GunzipReader
-from apps.engine.definition.base import StepSpec
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.schedule import REQUEST, ListenerSpec
-from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
 from apps.execution.actions.idempotency import is_repeat, start_once
 from apps.execution.actions.start import MAX_ACTIVE_RUNS, check_parameters, reload_for, start_run
@@ -175,15 +169,9 @@ def _store_body(body: Body, listener: ListenerSpec, name: str) -> Iterator[str]:
             yield digest.hexdigest()
 
 
-@contextmanager
-def open_endpoints(run: Run, action: StepSpec, access: Access) -> Iterator[dict[str, Endpoint]]:
-    """Yield a step's endpoints. The call's body is put in a folder, under the name that the step reads."""
-    endpoints = load_endpoints(run.tenant_id, set(action.connections) - {REQUEST}, access)
-    if REQUEST not in action.connections:
-        yield endpoints
-        return
-    assert isinstance(action, CopySpec)
-    if reason := explain_bad_source(action):
+def check_body(run: Run, copy: CopySpec) -> None:
+    """Raise StepError unless the copy can read the body of the call that started the run."""
+    if reason := explain_bad_source(copy):
         raise StepError("bad_body_name", reason)
     if not run.payload.name:
         raise StepError(
@@ -193,10 +181,3 @@ def open_endpoints(run: Run, action: StepSpec, access: Access) -> Iterator[dict[
         raise StepError(
             "body_gone", "The body of this call is no longer in the site's storage. Send it again."
         )
-    with tempfile.TemporaryDirectory(prefix="towpath-body-") as folder:
-        path = Path(folder, action.source.path or "")
-        with default_storage.open(run.payload.name) as kept, path.open("wb") as copy:
-            shutil.copyfileobj(kept, copy)
-        os.utime(path, (0, 0))  # A file of this moment would be taken for an upload that may yet grow.
-        access = replace(access, folders=(Path(folder).resolve(),))
-        yield {**endpoints, REQUEST: Endpoint(REQUEST, "file", path=folder, access=access)}

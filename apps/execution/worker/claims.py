@@ -8,15 +8,13 @@ from django.db import connection
 from django.db.models import QuerySet
 
 from apps.core.db.prepared import execute, prepared
+from apps.engine.worker.portal import ClaimLost
 from apps.nodes.models import Node, NodeQuerySet
 from apps.runs.models import Run
 from apps.runs.status import Status
 
 HELD = "id = %s AND claim = %s AND lease_until IS NOT NULL AND lost_at IS NULL"
-
-
-class ClaimLost(Exception):
-    """The node is no longer this worker's: it was presumed dead, and may since have woken up."""
+UNCLAIMED = {"claim": None, "lease_until": None, "worker": "", "activity": ""}
 
 
 def lease_from(now: datetime) -> datetime:

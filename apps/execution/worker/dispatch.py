@@ -100,6 +100,7 @@ def _claim_oldest(
                 started_at=now,
                 ready_at=None,
                 claim=uuid4(),
+                saved_events=None,
                 lease_until=lease_from(now),
                 worker=worker,
             )

@@ -4,8 +4,6 @@ from datetime import datetime, timedelta
 
 from apps.engine.definition.arrival import ArrivalOptions
 from apps.engine.definition.copy import CopySpec
-from apps.engine.errors import FileAwaited
-from apps.engine.job import Job
 from apps.nodes.models import Node
 from apps.runs.models import Run, Scope
 from apps.workflows.models import Schedule
@@ -21,25 +19,14 @@ def find_options(action: object) -> ArrivalOptions | None:
     return options if isinstance(options, ArrivalOptions) and getattr(options, "path", None) else None
 
 
-def look_for_files(node: Node, action: object, job: Job) -> None:
-    """Raise FileAwaited before any lock is asked for, where the step is likely to have to wait."""
-    options = find_options(action)
-    if not options or not (options.waits or node.waits_for):
-        return
-    # Imported late, because the file readers are slow to load and only workers need them.
-    from apps.engine.steps import file_wait
-
-    file_wait.check_arrived(action, job, node.waits_for)
-
-
-def find_deadline(node: Node, awaited: FileAwaited) -> datetime | None:
+def find_deadline(node: Node, *, is_under_way: bool) -> datetime | None:
     """Return when the wait ends, or None if the step does not wait."""
     if node.run.scope == Scope.TEST:
         return None
     options = find_options(node.spec.action)
     deadline = _find_stated_deadline(node, options) if options else None
     # A step that begins after its deadline polls once, like one that has none.
-    if awaited.is_under_way and (deadline is None or deadline < node.queued_at):
+    if is_under_way and (deadline is None or deadline < node.queued_at):
         return node.queued_at + UPLOAD_TIMEOUT
     return deadline
 

@@ -4,12 +4,10 @@ To settle a claim is to ask the target's ledger whether it committed and, if not
 """
 
 import logging
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
-from uuid import UUID
 
 from django.conf import settings
 from django.db.models import QuerySet
@@ -27,9 +25,8 @@ from apps.core.db.locks import (
     lock_run,
 )
 from apps.core.db.outages import contained
-from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
-from apps.engine.job import Settlement, Table
+from apps.engine.job import Settlement
 from apps.engine.worker import handlers
 from apps.engine.worker.requests import Reply, read_answer
 from apps.execution.models import UnsettledClaim
@@ -39,9 +36,9 @@ from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.worker import queue
 from apps.execution.worker.claims import lease_from
 from apps.locks.models import Lock
-from apps.locks.services import find_unsettled, mark_releasing, release_locks
+from apps.locks.services import mark_releasing, release_locks
 from apps.nodes.logs import log
-from apps.nodes.models import Node, RejectPart
+from apps.nodes.models import Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, Status
 from apps.tenants.models import Tenant
@@ -180,35 +177,10 @@ def wake_for_unsettled_claims() -> None:
             queue.wake_for_recovery(agent)
 
 
-def settle_earlier_claims(
-    node: Node, target: Endpoint, tables: list[Table], disconnect: Callable[[], None]
-) -> Outcome | None:
-    """Before a node writes, make sure that no claim of unknown outcome can still commit to its tables.
-
-    If an earlier attempt at this very step turns out to have committed, return that outcome.
-    """
-    unsettled = find_unsettled(node) if tables else []
-    if unsettled or node.doubted_claims:
-        disconnect()  # Settling needs a connection too, and the target's user may be allowed only one.
-    settle_each(unsettled, node, target)
-    for claim in node.doubted_claims:
-        if (settlement := _settle(target, UUID(claim))).outcome == "done":
-            RejectPart.objects.filter(run=node.run_id, node__claim=claim).update(node=node)
-            return succeed(settlement.counts, settlement.warnings, replace(settlement.result, marks=()))
-    return None
-
-
-def settle_each(unsettled: list[Node], node: Node, target: Endpoint) -> None:
-    """Settle earlier nodes through the connection that `node` writes to."""
-    for earlier in unsettled:
-        # Another connection to the same table may keep its ledger in another schema.
-        is_its_own = _find_target(earlier) == (node.tenant_id, target.name)
-        settle_late(earlier, target, is_its_own=is_its_own)
-
-
-def settle_late(node: Node, target: Endpoint, *, is_its_own: bool = True) -> None:
-    """Replace "outcome unknown" by what really happened. Only its own ledger can say it wrote nothing."""
-    settlement = _settle(target, node.claim)
+def settle_late(node: Node, settlement: Settlement, *, through: Node) -> None:
+    """Replace "outcome unknown" by what the target of a later node has said."""
+    # Another connection to the same table may keep its ledger elsewhere, and cannot say it wrote nothing.
+    is_its_own = _find_target(node) == (through.tenant_id, through.target_connection)
     with lock_run(node.tenant_id, node.run_id) as now:
         _conclude_late(node, settlement, now, is_its_own=is_its_own)
 
@@ -295,13 +267,6 @@ def _go_on_after(node: Node, now: datetime) -> None:
     if node.is_current and run.is_active and (scope is None or scope.is_active):
         run.nodes.filter(parent=scope, is_current=True, is_blocked=True).delete()
         advance(run, now, [scope])
-
-
-def _settle(target: Endpoint, claim: UUID | None) -> Settlement:
-    from apps.engine import ledger  # it loads the drivers, which the scheduler and the web server do without
-
-    assert claim is not None
-    return ledger.settle(target, claim)
 
 
 def _conclude(node: Node, settlement: Settlement, now: datetime) -> None:

@@ -3,16 +3,12 @@
 Like jobs that come through OpenLineage, they are never current: the planner and Restart know only the step.
 """
 
-import logging
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from functools import partial
 
-from apps.core.db import outages
 from apps.core.db.locks import lock_run
 from apps.core.db.prepared import store
 from apps.engine.job import Report
-from apps.engine.monitor import Monitor
 from apps.execution.models import TableLoad
 from apps.execution.orchestration.create_nodes import make_node
 from apps.execution.worker.claims import reload_held
@@ -22,27 +18,12 @@ from apps.runs.status import Status
 from apps.workflows.models import TableUse
 from apps.workflows.watermarks import record_table_uses
 
-MAX_REPORTS = 20_000
-BATCH = 200  # for one hold on the run's lock
 MAX_NEEDS = 20
 MAX_STEP_LENGTH = 300
 
 
-def record_reports(step: Node, monitor: Monitor, reports: Sequence[Report]) -> None:
-    if len(reports) > MAX_REPORTS:
-        message = f"Of {len(reports):,} results, {MAX_REPORTS:,} are shown, with failures and tables first."
-        monitor.log(message, logging.WARNING)
-        ranked = sorted(range(len(reports)), key=lambda at: _rank(reports[at]))
-        reports = [reports[at] for at in sorted(ranked[:MAX_REPORTS])]
-    for start in range(0, len(reports), BATCH):
-        outages.persist(partial(_record_batch, step, start, reports[start : start + BATCH]))
-
-
-def _rank(report: Report) -> tuple[bool, bool]:
-    return report.status in ("success", "skipped"), report.table is None
-
-
-def _record_batch(step: Node, start: int, reports: Sequence[Report]) -> None:
+def record_reports(step: Node, start: int, reports: Sequence[Report]) -> None:
+    """Record one batch. `start` is how many of the step's reports came before it."""
     with lock_run(step.tenant_id, step.run_id) as now:
         step = reload_held(step)
         if step.children.filter(run=step.run_id, iteration=start + 1).exists():

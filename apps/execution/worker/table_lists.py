@@ -1,24 +1,58 @@
 """Checks the tables that a replicate step has listed against other writers, and records them."""
 
 import json
-from collections.abc import Sequence
-from hashlib import sha256
 from typing import Any
 
-from apps.core.db.locks import lock_run, retry_on_deadlock
-from apps.engine.definition.replicate import ReplicateSpec
-from apps.engine.job import Job, Table
+from apps.engine.worker.endings import choose_own
+from apps.engine.worker.portal import Review
 from apps.execution.orchestration.variables import name_stream
 from apps.nodes.models import Node
 from apps.runs.models import DRY_SCOPES, Scope
 from apps.workflows.models import Workflow
-from apps.workflows.replicas import store_tables
+from apps.workflows.replicas import has_tables, store_tables
 from apps.workflows.streams import filter_watermarks
 from apps.workflows.targets import find_rivals
-from apps.workflows.watermarks import record_table_uses
 
 
-def refuse_contested(node: Node, items: list[dict[str, Any]]) -> None:
+def review(node: Node, items: list[dict[str, Any]]) -> Review:
+    assert node.spec.replicate
+    _unmark_listed(node, items)
+    _refuse_contested(node, items)
+    is_changed = not node.is_log and not (
+        _is_recording(node)
+        and has_tables(node.workflow, _name_list(node), node.spec.replicate, choose_own(items))
+    )
+    return Review(items, is_changed)
+
+
+def store_listing(loop: Node, items: list[dict[str, Any]]) -> None:
+    """Record the tables as the step's own."""
+    assert loop.spec.replicate
+    if _is_recording(loop):
+        stream, own = _name_list(loop), choose_own(items)
+        store_tables(loop.workflow, stream, loop.spec.replicate, own)
+        _delete_other_watermarks(loop, stream, own)
+
+
+def read_listing(node: Node) -> list[dict[str, Any]]:
+    lists = node.workflow.table_lists.filter(stream=_name_list(node))
+    return lists.values_list("items", flat=True).first() or []
+
+
+def _is_recording(loop: Node) -> bool:
+    return loop.run.scope not in DRY_SCOPES and loop.version_id == loop.workflow.version_id
+
+
+def _unmark_listed(node: Node, items: list[dict[str, Any]]) -> None:
+    """Count no table as new that the first load listed, and then failed on or never reached."""
+    if any("new" in item for item in items):
+        known = {item["table"] for item in read_listing(node) if "new" not in item}
+        for item in items:
+            if item["table"] in known:
+                item.pop("new", None)
+
+
+def _refuse_contested(node: Node, items: list[dict[str, Any]]) -> None:
     """Give a `refusal` to each table that another step loads differently."""
     spec = node.spec.replicate
     assert spec
@@ -29,48 +63,6 @@ def refuse_contested(node: Node, items: list[dict[str, Any]]) -> None:
     for item in present:
         if rival := rivals.get(item["target"]):
             item["refusal"] = _explain_rival(node, item["target"], *rival)
-
-
-def store_listing(loop: Node, items: list[dict[str, Any]]) -> bool:
-    """Record the tables as the step's own. Return False if this version had listed just these before."""
-    assert loop.spec.replicate
-    if loop.run.scope in DRY_SCOPES or loop.version_id != loop.workflow.version_id:
-        return True
-    stream, own = _name_list(loop), _choose_own(items)
-    if is_changed := store_tables(loop.workflow, stream, loop.spec.replicate, own):
-        _delete_other_watermarks(loop, stream, own)
-    return is_changed
-
-
-def read_listing(node: Node) -> list[dict[str, Any]]:
-    lists = node.workflow.table_lists.filter(stream=_name_list(node))
-    return lists.values_list("items", flat=True).first() or []
-
-
-def digest(items: list[dict[str, Any]]) -> str:
-    """Hash what `store_listing` keeps of the items."""
-    return sha256(json.dumps(_choose_own(items), sort_keys=True).encode()).hexdigest()[:32]
-
-
-def renew_uses(loop: Node, spec: ReplicateSpec, items: Sequence[dict[str, Any]], job: Job) -> None:
-    """Record that the loop's version writes these tables, since a log node locks only those that change."""
-    from apps.engine.connectors import connect_database, find_endpoint
-
-    if items:
-        with connect_database(find_endpoint(job.endpoints, spec.target.connection), job.monitor) as target:
-            tables = [target.identify(item["target"]) for item in items]
-        _record_uses(loop, tables)
-
-
-@retry_on_deadlock
-def _record_uses(loop: Node, tables: list[Table]) -> None:
-    assert loop.version
-    with lock_run(loop.tenant_id, loop.run_id) as now:
-        record_table_uses(loop.version, tables, now, is_copy=True)
-
-
-def _choose_own(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [item for item in items if not (item.get("gone") or item.get("refusal"))]
 
 
 def _name_list(node: Node) -> str:

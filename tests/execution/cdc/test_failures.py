@@ -14,17 +14,16 @@ from apps.execution.actions.stop import stop_run
 from apps.execution.actions.undo import explain_no_undo
 from apps.execution.worker import execute
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import take_locks, work_on
-from apps.execution.worker.heartbeat import Heartbeat
-from apps.execution.worker.log_node import apply_log
+from apps.execution.worker.execute import work_on
 from apps.execution.worker.recovery import recover_lost_nodes, sweep_leases
+from apps.execution.worker.table_locks import take_locks
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 from tests.execution.cdc.conftest import STREAM
 from tests.execution.cdc.test_runs import CUSTOMERS, LOG, ORDERS
 from tests.execution.replicate.test_run_page import read
 from tests.support.cast import apply, connect, reload
-from tests.support.running import Died, list_statuses, run_now, start, work_off
+from tests.support.running import Died, list_statuses, run_now, run_step, start, work_off
 
 CHANGE = "UPDATE customers SET email = email || '.'; INSERT INTO orders SELECT max(id) + 1, 1, 1 FROM orders"
 
@@ -109,7 +108,7 @@ def lose_log_node(mirror, *, after_commit, unanswered=False):
             raise Died
 
     with suppress(Died):
-        apply_log(node, Heartbeat(node), lock)
+        run_step(node, lock)
     long_ago = timezone.now() - timedelta(hours=1)
     Node.objects.filter(pk=node.pk).update(lease_until=long_ago)
     sweep_leases()

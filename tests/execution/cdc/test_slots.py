@@ -152,7 +152,7 @@ def test_a_slot_that_is_made_just_after_its_workflow_was_archived_is_not_forgott
         guard_slots()
         assert Subscription.objects.get().retired_at
 
-    monkeypatch.setattr("apps.execution.worker.replicate_items.register_log", register_and_archive)
+    monkeypatch.setattr("apps.execution.worker.node_portal.register_log", register_and_archive)
     assert (run_now(mirror).loaded, len(list_made(shop))) == (3, 2)
     guard_slots()
     assert (list_made(shop), Subscription.objects.count()) == ([], 0)

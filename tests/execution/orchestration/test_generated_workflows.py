@@ -21,8 +21,8 @@ from apps.execution.orchestration.finish import Outcome
 from apps.execution.orchestration.lock_waiters import wake_forgotten_waiters
 from apps.execution.worker.claims import reload_held
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import MustWait, take_locks
 from apps.execution.worker.recovery import sweep_leases
+from apps.execution.worker.table_locks import MustWait, take_locks
 from apps.locks.models import Lock
 from apps.nodes.models import CONTAINERS, Node
 from apps.runs.models import Run

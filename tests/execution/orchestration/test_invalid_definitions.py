@@ -14,8 +14,9 @@ from apps.execution.orchestration.advance import error_boundary
 from apps.execution.outbox import find_pending
 from apps.execution.triggers.schedule import fire_schedules
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import take_locks, work_on
+from apps.execution.worker.execute import work_on
 from apps.execution.worker.recovery import sweep_leases
+from apps.execution.worker.table_locks import take_locks
 from apps.locks.models import Lock
 from apps.monitoring.models import Share
 from apps.monitoring.rollups import update_rollups

@@ -8,16 +8,15 @@ from apps.execution.actions.reset import set_watermark
 from apps.execution.actions.set_range import explain_no_range
 from apps.execution.actions.test_run import start_test_run
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import take_locks, work_on
-from apps.execution.worker.heartbeat import Heartbeat
-from apps.execution.worker.jobs import run_step
+from apps.execution.worker.execute import work_on
+from apps.execution.worker.table_locks import take_locks
 from apps.monitoring.models import Rollup
 from apps.monitoring.rollups import update_rollups
 from tests.execution.replicate.conftest import MIRROR
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.pages import client_for
-from tests.support.running import Died, list_statuses, run_now, start, work_off
+from tests.support.running import Died, list_statuses, run_now, run_step, start, work_off
 from tests.workflows.test_confirmations import read_hidden
 
 
@@ -77,7 +76,7 @@ def test_a_table_waits_for_its_lock(mirror):
         raise Died
 
     with pytest.raises(Died):
-        run_step(holder, Heartbeat(holder), hold)
+        run_step(holder, hold)
 
     assert list_statuses(run_now(mirror))["shop[customers]"] == "waiting"
 

@@ -9,16 +9,15 @@ from apps.core.errors import Refused
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.stop import stop_run
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import take_locks, work_on
-from apps.execution.worker.heartbeat import Heartbeat
-from apps.execution.worker.jobs import run_step
+from apps.execution.worker.execute import work_on
 from apps.execution.worker.recovery import recover_lost_nodes, sweep_leases
+from apps.execution.worker.table_locks import take_locks
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 from tests.execution.replicate.conftest import MIRROR
 from tests.support.cast import apply, reload
 from tests.support.pages import client_for
-from tests.support.running import Died, list_statuses, run_now, start, work_off
+from tests.support.running import Died, list_statuses, run_now, run_step, start, work_off
 
 BAD_EMAIL = "          tables: {customers: {cast: {email: integer}}}\n"
 
@@ -99,7 +98,7 @@ def test_a_lost_worker_loses_no_table(mirror, warehouse):
     for lock in take_locks, die_before_commit:
         node = claim_node("default")
         with suppress(Died):
-            run_step(node, Heartbeat(node), partial(lock, node))
+            run_step(node, partial(lock, node))
         recover(node)
     work_off()
 

@@ -11,8 +11,9 @@ from apps.execution.actions.undo import undo_run
 from apps.execution.actions.verify import repair_differences, start_verify
 from apps.execution.models import TableLoad
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import take_locks, work_on
+from apps.execution.worker.execute import work_on
 from apps.execution.worker.recovery import sweep_leases
+from apps.execution.worker.table_locks import take_locks
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 from apps.permissions.members import command_line_member

@@ -7,7 +7,8 @@ from django.utils import timezone
 from apps.engine.job import Table
 from apps.execution.worker import recovery
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import MustWait, take_locks, work_on
+from apps.execution.worker.execute import work_on
+from apps.execution.worker.table_locks import MustWait, take_locks
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 from tests.support.cast import apply, connect, reload

@@ -6,10 +6,10 @@ from django.test.utils import CaptureQueriesContext
 
 from apps.alerts.evaluate import evaluate_run
 from apps.core.errors import Refused
+from apps.engine.worker import attempt
 from apps.execution.actions.delete import erase_runs
 from apps.execution.actions.restart.service import explain_no_restart
 from apps.execution.actions.undo import preview_undo
-from apps.execution.worker import reports
 from apps.nodes.metrics.hierarchy import Folding, Hierarchy
 from apps.nodes.models import Node
 from tests.support import after
@@ -70,7 +70,7 @@ def test_each_attempt_keeps_its_own_nodes(install):
 
 
 def test_many_nodes_cost_few_statements_and_show_their_failure(install, tenant_admin, monkeypatch):
-    monkeypatch.setattr(reports, "MAX_REPORTS", 450)
+    monkeypatch.setattr(attempt, "MAX_REPORTS", 450)
     workflow = install(*((f"test.t{at}", "pass") for at in range(500)), ("test.last", "fail"))
     with CaptureQueriesContext(connection) as queries:
         run = run_now(workflow)

@@ -12,11 +12,10 @@ from apps.engine.endpoints import Access, parse_url
 from apps.engine.job import Job, TargetSession
 from apps.engine.steps import watermark
 from apps.execution.worker.dispatch import claim_node
-from apps.execution.worker.execute import take_locks, work_on
-from apps.execution.worker.heartbeat import Heartbeat
-from apps.execution.worker.jobs import run_step
+from apps.execution.worker.execute import work_on
+from apps.execution.worker.table_locks import take_locks
 from tests.support.cast import apply, connect
-from tests.support.running import start
+from tests.support.running import run_step, start
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -54,7 +53,7 @@ def test_the_session_that_identified_the_table_writes_it(acme, target, kind):
         identifiers.extend(target.execute(OTHERS))
         take_locks(node, tables)
 
-    run_step(node, Heartbeat(node), lock)
+    run_step(node, lock)
 
     [writer] = target.execute("SELECT writer FROM t")
     assert writer in identifiers
@@ -69,7 +68,7 @@ def test_the_session_is_closed_before_an_earlier_claim_is_settled(acme, target):
         identifiers.extend(target.execute(OTHERS))
         take_locks(node, tables)
 
-    run_step(node, Heartbeat(node), lock)
+    run_step(node, lock)
 
     [writer] = target.execute("SELECT writer FROM t")
     assert identifiers and writer not in identifiers
@@ -78,7 +77,7 @@ def test_the_session_is_closed_before_an_earlier_claim_is_settled(acme, target):
 
 def test_a_step_that_waits_for_a_lock_holds_no_session(acme, target):
     holder = start_step(acme, "one", "sql")
-    run_step(holder, Heartbeat(holder), lambda tables: take_locks(holder, tables))
+    run_step(holder)
     waiter = start_step(acme, "two", "sql")
 
     work_on(waiter)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from apps.execution.worker.traces import format_trace
+from apps.engine.worker.traces import format_trace
 
 
 def parse(text):
