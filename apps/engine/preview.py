@@ -2,22 +2,32 @@
 
 import re
 import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from io import BytesIO
 from typing import Any
 
 from apps.engine.cdc import readiness
 from apps.engine.cdc.log import LogOptions
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors import check_connection, connect
+from apps.engine.connectors.base import Connector
 from apps.engine.connectors.database import SqlSource, TableName
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
+from apps.engine.connectors.web.service import WebService
+from apps.engine.connectors.web.suggest import suggest
 from apps.engine.definition.copy import SourceSpec
-from apps.engine.definition.files import FileOptions
+from apps.engine.definition.files import FileOptions, find_format
 from apps.engine.definition.pagination import PagingSpec
 from apps.engine.definition.replicate import LOG_SYSTEMS
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
+from apps.engine.formats.read import SourceFile, open_files
+from apps.engine.formats.read.jsonlines import decode
+from apps.engine.formats.read.nesting import VALUE, Nesting
 from apps.engine.formats.read.reader import FileReader
+from apps.engine.formats.read.records import JsonObject
 from apps.engine.job import Table
 from apps.engine.monitor import Monitor
 from apps.engine.replicate.catalog import Catalog
@@ -27,6 +37,9 @@ MAX_ROWS = 20
 MAX_CELLS = 4_000
 MAX_CELL_CHARACTERS = 200
 MAX_REJECTS = 5
+MAX_CHILD_ROWS = 3
+# How many rows are searched for objects and arrays.
+NESTING_ROWS = 200
 # A problem such as a row of totals can lie at a file's end, so reading continues for this long.
 READ_ON_SECONDS = 6
 # In place of a step's own name for its slot and publication, which is not known before it is saved.
@@ -100,7 +113,7 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
     """Return a source's columns and first rows, or a `problem` with the options that could fix it."""
     spec = SourceSpec(connection=endpoint.name, **source)
     found: dict[str, Any] = {"columns": [], "rows": [], "keys": [], "refers_to": [], "rejects": []}
-    found |= {"row_count": None, "rejected": 0, "problem": None, "settled": {}}
+    found |= {"row_count": None, "rejected": 0, "problem": None, "settled": {}, "objects": [], "arrays": []}
     try:
         with connect(endpoint, monitor) as connector:
             connector.set_read_only()
@@ -110,12 +123,55 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
             if spec.stream and reader.key:
                 found["keys"] = [list(reader.key)]
             found |= _read(reader, reads_on=bool(spec.path) and not endpoint.is_web)
+            found |= _find_nesting(connector, spec, reader)
     except StepError as error:
         message = scrub(error.message, [endpoint])
         named = dict.fromkeys(re.findall(r"`(\w+)", message)) if spec.path else {}
         options = [name for name in named if name in FileOptions.model_fields | PagingSpec.model_fields]
         found["problem"] = {"code": error.code, "message": message, "options": options}
     return found
+
+
+def suggest_paging(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dict[str, Any]:
+    """Return the `records` and the paging that a web source lacks, and a note on what was checked."""
+    with connect(endpoint, monitor) as service:
+        if not isinstance(service, WebService):
+            raise StepError("bad_source", f"Connection {endpoint.name} is not a web service.")
+        return asdict(suggest(service.client, SourceSpec(connection=endpoint.name, **source)))
+
+
+def _find_nesting(connector: Connector, spec: SourceSpec, reader: Reader) -> dict[str, Any]:
+    """Return the objects that `flatten` can take, and the arrays for `children` with their first rows."""
+    if not (connector.endpoint.is_web or (spec.format or find_format(spec.path or "")) in ("json", "jsonl")):
+        return {}
+    if spec.flatten:
+        reader = connector.read_sample(spec.model_copy(update={"flatten": False}), MAX_ROWS)
+    columns = reader.select({name: Column(name) for name in reader.names})
+    names, nesting = [one.name for one in columns if one.kind is Kind.JSON], Nesting()
+    if names and (batch := next(reader.batches(), None)):
+        for row in batch.data.select(names).slice(0, NESTING_ROWS).to_pylist():
+            nesting.add_members([(name, decode(text)) for name, text in row.items() if text])
+    return {
+        "objects": [{"name": name, "keys": list(keys)} for name, keys in nesting.objects.items()],
+        "arrays": [
+            _read_elements(name, found, spec, connector.monitor) for name, found in nesting.arrays.items()
+        ],
+    }
+
+
+def _read_elements(name: str, elements: Sequence[Any], spec: SourceSpec, monitor: Monitor) -> dict[str, Any]:
+    records = [one if isinstance(one, JsonObject) else JsonObject([(VALUE, one)]) for one in elements]
+    file = SourceFile(
+        f"`{name}`", 0, BytesIO, records=lambda: ((at, 1, one) for at, one in enumerate(records, 1))
+    )
+    has_objects = any(isinstance(value, JsonObject) for record in records for _, value in record)
+    found = {"name": name, "has_objects": has_objects, "columns": [], "rows": [], "problem": ""}
+    try:
+        with open_files([file], spec.model_copy(update={"flatten": True}), monitor, connection="") as reader:
+            sample = _read(reader, reads_on=False)
+    except StepError as error:
+        return found | {"problem": error.message}
+    return found | {"columns": sample["columns"], "rows": sample["rows"][:MAX_CHILD_ROWS]}
 
 
 def _find_constraints(database: SqlSource, source: SourceSpec) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from apps.workflows.models import Workflow
 from apps.workflows.web import editor, views
 from apps.workflows.web.bulk_actions import SwitchOff, SwitchOn
 from apps.workflows.web.parts import AllSchedules, ArchivedWorkflows, DataTransforms, Schedules
-from apps.workflows.web.wizard import source_pages, target_pages, uploads
+from apps.workflows.web.wizard import preview_page, source_pages, target_pages, uploads
 
 
 @admin.register(Workflow, site=console)
@@ -87,7 +87,7 @@ for stage in (
     source_pages.AddConnection,
     source_pages.Choose,
     source_pages.Tables,
-    source_pages.Preview,
+    preview_page.Preview,
     target_pages.Load,
     target_pages.Review,
 ):

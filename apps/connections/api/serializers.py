@@ -144,6 +144,19 @@ class PreviewProblemSerializer(serializers.Serializer[Any]):
     options = serializers.ListField(child=serializers.CharField(), help_text="Options that could fix it.")
 
 
+class PreviewObjectSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField(help_text="As `flatten` takes it.")
+    keys = serializers.ListField(child=serializers.CharField())
+
+
+class PreviewArraySerializer(serializers.Serializer[Any]):
+    name = serializers.CharField(help_text="As `array` takes it, under `children`.")
+    has_objects = serializers.BooleanField(help_text="Whether its elements hold objects to flatten.")
+    columns = PreviewColumnSerializer(many=True)
+    rows = serializers.ListField(child=serializers.ListField(child=serializers.CharField(allow_null=True)))
+    problem = serializers.CharField(allow_blank=True)
+
+
 class PreviewSerializer(serializers.Serializer[Any]):
     columns = PreviewColumnSerializer(many=True)
     rows = serializers.ListField(child=serializers.ListField(child=serializers.CharField(allow_null=True)))
@@ -153,6 +166,8 @@ class PreviewSerializer(serializers.Serializer[Any]):
     rejected = serializers.IntegerField()
     rejects = PreviewRejectSerializer(many=True)
     settled = serializers.DictField(help_text="The options that were inferred from the file's values.")
+    objects = PreviewObjectSerializer(many=True)
+    arrays = PreviewArraySerializer(many=True)
     problem = PreviewProblemSerializer(allow_null=True)
 
 

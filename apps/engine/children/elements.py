@@ -8,11 +8,11 @@ from apps.engine.columns import Kind, fold_name
 from apps.engine.definition.children import EACH, ChildSpec
 from apps.engine.definition.files import KeyPath
 from apps.engine.formats.read.jsonlines import decode, is_too_deep
+from apps.engine.formats.read.nesting import VALUE
 from apps.engine.formats.read.records import Record, fold_key, free_names
 from apps.engine.formats.read.source import JsonObject
 from apps.engine.load.parent_rows import ParentRows
 
-VALUE = "value"  # the column of an element that is not an object
 Positions = tuple[int, ...]
 
 

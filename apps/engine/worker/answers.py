@@ -62,6 +62,37 @@ class PreviewProblem(TypedDict):
     options: list[str]
 
 
+class PreviewObject(TypedDict):
+    name: str
+    keys: list[str]
+
+
+class PreviewArray(TypedDict):
+    name: str
+    has_objects: bool
+    columns: list[PreviewColumn]
+    rows: list[list[str | None]]
+    problem: str
+
+
+class PagingSuggestion(TypedDict):
+    records: str | None
+    paging: dict[
+        Literal[
+            "next",
+            "cursor",
+            "cursor_parameter",
+            "page_parameter",
+            "first_page",
+            "offset_parameter",
+            "one_page",
+        ],
+        str | bool | int,
+    ]
+    note: str
+    is_checked: bool
+
+
 class Preview(TypedDict):
     columns: list[PreviewColumn]
     rows: list[list[str | None]]
@@ -72,6 +103,8 @@ class Preview(TypedDict):
     rejected: Count
     problem: PreviewProblem | None
     settled: dict[str, str]
+    objects: list[PreviewObject]
+    arrays: list[PreviewArray]
 
 
 class UndoneTable(TypedDict):

@@ -90,6 +90,13 @@ def preview_source(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any])
 
 
 @_register()
+def suggest_paging(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> answers.PagingSuggestion:
+    from apps.engine import preview
+
+    return cast(answers.PagingSuggestion, preview.suggest_paging(endpoint, monitor, source))
+
+
+@_register()
 def identify_tables(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> list[answers.TableIdentity]:
     from apps.engine import preview
 

@@ -63,15 +63,25 @@ def find_existing(*, member: Member, connection: Connection, names: list[str], a
 
 def preview(*, member: Member, connection: Connection, source: dict[str, Any]) -> dict[str, Any]:
     """Return a source's first rows. `source` is a copy's `from`, without its connection."""
-    if "query" in source or "connection" in source:
-        raise Invalid("A preview takes a `table`, or a `path` or `stream` with its options.")
-    try:
-        spec = SourceSpec(connection=connection.name, **source)
-    except ValidationError as error:
-        raise Invalid(explain_first(error)) from None
+    spec = _check_source(connection, source)
     found = dict(_ask_preview(member, connection, handlers.preview_source, source=source))
     audit.record(member, "connection.preview", connection, source=spec.label)
     return found
+
+
+def suggest_paging(*, member: Member, connection: Connection, source: dict[str, Any]) -> dict[str, Any]:
+    """Return the `records` and the paging that a web source lacks. Its preview follows, and is audited."""
+    _check_source(connection, source)
+    return dict(_ask_preview(member, connection, handlers.suggest_paging, source=source))
+
+
+def _check_source(connection: Connection, source: dict[str, Any]) -> SourceSpec:
+    if "query" in source or "connection" in source:
+        raise Invalid("A preview takes a `table`, or a `path` or `stream` with its options.")
+    try:
+        return SourceSpec(connection=connection.name, **source)
+    except ValidationError as error:
+        raise Invalid(explain_first(error)) from None
 
 
 def _ask_preview(member: Member, connection: Connection, handler: Callable[..., T], **arguments: Any) -> T:

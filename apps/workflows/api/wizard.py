@@ -12,6 +12,7 @@ from rest_framework.views import APIView
 
 from apps.connections.api.serializers import LogCheckSerializer
 from apps.connections.models import Connection
+from apps.engine.definition.children import MAX_CHILDREN
 from apps.execution.worker import rpc_previews
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
@@ -36,6 +37,12 @@ class DraftSourceSerializer(InputSerializer):
 
     name = serializers.CharField(max_length=1024, help_text="The table, path or stream.")
     options = serializers.DictField(required=False, help_text="A file's options, as beside `path` in YAML.")
+    children = serializers.ListField(
+        child=serializers.CharField(max_length=1024),
+        required=False,
+        max_length=MAX_CHILDREN,
+        help_text="The arrays to load as child tables.",
+    )
     target = serializers.CharField(required=False, help_text="By default, a name that is free.")
     mode = serializers.ChoiceField(["merge", "append", "replace"], required=False)
     key = serializers.ListField(child=serializers.CharField(), required=False)
@@ -185,6 +192,7 @@ def _preview_sources(member: Member, connection: Connection, sources: dict[str, 
     draft.read_from(connection)
     draft.chosen = list(sources)
     draft.options = {source: answers.pop("options", {}) for source, answers in sources.items()}
+    draft.children = {source: answers.pop("children", []) for source, answers in sources.items()}
     for source in sources:
         if problem := draft.preview(source, member=member, connection=connection)["problem"]:
             raise ValidationError({f"sources.{source}": problem["message"]})

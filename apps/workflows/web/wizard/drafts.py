@@ -1,5 +1,6 @@
 """The wizard's answers so far, its suggestions, and the definition that it generates."""
 
+import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,10 +11,14 @@ import yaml
 from apps.connections.models import Connection
 from apps.core.errors import Refused
 from apps.engine.catalogue import get_kind
+from apps.engine.definition.children import PARENT_PREFIX
+from apps.engine.definition.parent import REFERENCE
+from apps.engine.free_names import choose_free, fold_target
 from apps.execution.worker import rpc_previews
 from apps.permissions.models import Member
 from apps.workflows.models import Workflow
 from apps.workflows.services import Conflict, apply_workflow
+from apps.workflows.web.wizard import web_sources
 
 MAX_SOURCES = 50
 CURSOR_KINDS = ("timestamptz", "timestamp", "date", "integer", "decimal")
@@ -32,9 +37,13 @@ class Draft:
     source_key: str = "table"
     is_web: bool = False
     chosen: list[str] = field(default_factory=list)
-    # These three are keyed by the name of a table or file.
+    # These five are keyed by the name of a table or file.
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     outlines: dict[str, dict[str, Any]] = field(default_factory=dict)
+    children: dict[str, list[str]] = field(default_factory=dict)  # the arrays that get tables of their own
+    checks: dict[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # what trying a web source's paging showed
     suggested: dict[str, str] = field(default_factory=dict)  # the free targets that were last offered
     typed: dict[str, Any] = field(default_factory=dict)  # on the Load page, valid or not
     # To replicate a database, these take the place of `chosen`.
@@ -45,24 +54,37 @@ class Draft:
     def read_from(self, connection: Connection) -> None:
         if connection.name != self.connection:
             self.chosen, self.options, self.outlines = [], {}, {}
+            self.children, self.checks = {}, {}
             self.is_replicating, self.schemas, self.exceptions = False, [], []
         self.connection, self.is_web = connection.name, connection.address.is_web
         self.source_key = find_source_key(connection) or "table"
 
     def describe_source(self, name: str) -> dict[str, Any]:
-        return {self.source_key: name, **self.options.get(name, {})}
+        request = web_sources.describe_request(self, name) if self.is_web else {}
+        return {self.source_key: name, **self.options.get(name, {}), **request}
 
-    def describe_load_source(self, name: str) -> dict[str, Any]:
+    def describe_load_source(self, name: str, cursor: str) -> dict[str, Any]:
         """Return a step's `from`, with the inferred options pinned: the next file may be ambiguous."""
         settled = self.outlines[name].get("settled", {})
-        return {"connection": self.connection, self.source_key: name, **settled, **self.options.get(name, {})}
+        source = {
+            "connection": self.connection,
+            self.source_key: name,
+            **settled,
+            **self.describe_source(name),
+        }
+        return web_sources.keep_since(source, cursor)
 
     def preview(self, name: str, *, member: Member, connection: Connection) -> dict[str, Any]:
         """Preview a source, and keep its outline if it can be read."""
         self.outlines.pop(name, None)
+        if self.is_web:
+            web_sources.complete(self, name, member=member, connection=connection)
         found = rpc_previews.preview(member=member, connection=connection, source=self.describe_source(name))
         if not found["problem"]:
             self.outlines[name] = {key: found[key] for key in ("columns", "keys", "refers_to", "settled")}
+            self.outlines[name]["with_objects"] = [
+                one["name"] for one in found["arrays"] if one["has_objects"]
+            ]
         return found
 
     def order(self) -> list[str]:
@@ -105,15 +127,39 @@ def suggest_target(draft: Draft, name: str) -> str:
     if draft.source_key == "stream":
         return make_name(name)
     stem = name.rpartition("/")[2].removesuffix(".gz").rsplit(".", 1)[0]
+    if draft.is_web and REFERENCE.search(name):
+        parts = re.sub(r"\.\w+$", "", REFERENCE.sub("{}", name)).rstrip("/").split("/")
+        words = [part for part in parts if "{" not in part] + (["details"] if "{" in parts[-1] else [])
+        stem = "_".join(words[-2:])
     return re.sub(r"\W+", "_", stem.lower()).strip("_")[:30] or "data"
+
+
+def list_children(draft: Draft, name: str, table: str, taken: set[str]) -> list[dict[str, Any]]:
+    """Return a copy's `children`, named after its table. Add their folded names to `taken`."""
+    children = []
+    for array in draft.children.get(name, ()):
+        ending = make_name(re.sub(r"\.\*$", ".values", array))[:25]
+        stem, quote = (table[:-1], '"') if table.endswith('"') else (table, "")
+        [free] = choose_free([f"{stem}_{ending}{quote}"], taken, "")
+        taken.add(fold_target(free))
+        flatten = {"flatten": True} if array in draft.outlines[name].get("with_objects", ()) else {}
+        children.append({"array": array, "table": free, **flatten})
+    return children
+
+
+def _guess_key(names: list[str]) -> list[str]:
+    """Return the columns that probably identify a row. A parent's id alone does not."""
+    own = [name for name in names if not name.startswith(PARENT_PREFIX)]
+    key = [name for name in own[:1] if IDENTIFIER.fullmatch(name)]
+    key = key or [name for name in own if name.lower() == "id"]
+    return [name for name in names[:1] if key and name not in own] + key
 
 
 def suggest_load(draft: Draft, outline: dict[str, Any]) -> dict[str, Any]:
     """Suggest a mode, key and cursor. With no enforced key, only a replace cannot lose or duplicate rows."""
     columns = outline["columns"]
     if not outline["keys"]:
-        likely = [one["name"] for one in columns[:1] if IDENTIFIER.fullmatch(one["name"])]
-        return {"mode": "replace", "key": likely, "cursor": ""}
+        return {"mode": "replace", "key": _guess_key([one["name"] for one in columns]), "cursor": ""}
     if draft.source_key == "stream":
         return {"mode": "merge", "key": outline["keys"][0], "cursor": TAP_STATE}
     cursors = (
@@ -126,11 +172,13 @@ def suggest_load(draft: Draft, outline: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, dict[str, Any]]) -> str:
-    """Return the workflow's YAML. `loads` holds each source's `to` and `cursor`, in load order."""
+    """Return the workflow's YAML. `loads` has each source's `to`, `children` and `cursor`, in order."""
     ids: dict[str, str] = {}
     steps: list[dict[str, Any]] = []
     for name, load in loads.items():
-        copy = {"from": draft.describe_load_source(name), "to": load["to"]}
+        copy = {"from": draft.describe_load_source(name, load["cursor"]), "to": load["to"]}
+        if load["children"]:
+            copy["children"] = load["children"]
         if cursor := load["cursor"]:
             ways: dict[str, Any] = {NEW_FILES: {"files": True}, TAP_STATE: {"state": True}}
             copy["incremental"] = ways.get(cursor, {"column": cursor})
@@ -152,8 +200,13 @@ def write_document(settings: dict[str, Any], steps: list[dict[str, Any]]) -> str
         document["agent"] = agent
     if schedule := settings["schedule"]:
         document["schedule"] = schedule
+    # Through JSON, so that two steps with the same options get no YAML alias.
     return yaml.safe_dump(
-        {**document, "steps": steps}, sort_keys=False, default_flow_style=None, allow_unicode=True, width=200
+        json.loads(json.dumps({**document, "steps": steps})),
+        sort_keys=False,
+        default_flow_style=None,
+        allow_unicode=True,
+        width=200,
     )
 
 

@@ -13,6 +13,7 @@ from apps.connections.models import Connection
 from apps.connections.web.forms import AGENT_HELP, SECRET_HELP, list_agent_choices, make_part_fields
 from apps.engine.catalogue import Kind, find_kind, get_kind, list_kinds
 from apps.engine.definition.base import NAME_PATTERN
+from apps.engine.definition.replicate import TARGET_SYSTEMS
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.free_names import choose_free, fold_target
@@ -134,6 +135,9 @@ class TableForm(forms.Form):
 
     def __init__(self, draft: drafts.Draft, source: str) -> None:
         self.source, outline = source, draft.outlines[source]
+        self.arrays = draft.children.get(source, [])
+        self.has_parent = "parent" in draft.describe_source(source)
+        self.is_nested = bool(self.arrays or draft.options.get(source, {}).get("flatten"))
         prefix = sha256(f"{draft.connection}/{source}".encode()).hexdigest()[:10]
         target = draft.suggested.get(source) or drafts.suggest_target(draft, source)
         suggested = {"target": target, **drafts.suggest_load(draft, outline)}
@@ -156,6 +160,12 @@ class TableForm(forms.Form):
         values = self.cleaned_data
         if values.get("mode") == "merge" and values.get("key") == []:
             self.add_error("key", "A merge needs the columns that identify a row.")
+        elif self.arrays and values.get("key") == []:
+            self.add_error("key", "Child rows need the columns that identify their parent.")
+        if values.get("mode") == "append" and self.arrays:
+            self.add_error("mode", "Child rows are found by their parent's key. Merge or replace.")
+        elif values.get("mode") == "append" and self.has_parent and values.get("cursor"):
+            self.add_error("mode", "A new parent may have old records, so a cursor needs a merge here.")
         if values.get("mode") == "replace" and values.get("cursor"):
             self.add_error("cursor", "A replace reads every row. Choose no cursor, or another mode.")
         if values.get("mode") == "append" and values.get("cursor") == drafts.TAP_STATE:
@@ -322,6 +332,8 @@ class LoadForm(WorkflowForm):
                 table.add_error("target", "This workflow already reads or writes that. Give another name.")
             elif "path" in to and to["mode"] == "merge":
                 table.add_error("mode", "Rows cannot be merged into a file. Append or replace.")
+            elif into and table.arrays and into.scheme not in TARGET_SYSTEMS:
+                table.add_error("target", "Child tables need PostgreSQL, MySQL, SQLite or DuckDB.")
             elif into and to["mode"] not in (modes := into.address.kind.modes):
                 table.add_error("mode", f"{into} cannot {to['mode']}. Choose {' or '.join(modes)}.")
             written.add(target)
@@ -329,6 +341,7 @@ class LoadForm(WorkflowForm):
     def review(self) -> dict[str, Any]:
         settings, loads = self.read_settings(), self._read_loads()
         named = {load["to"].get("table") or load["to"]["path"]: load for load in loads.values()}
+        named |= {child["table"]: load for load in loads.values() for child in load["children"]}
         connection = self.targets[settings["connection"]]
         existing = rpc_previews.find_existing(
             member=self.member, connection=connection, names=list(named), agent=self.source_agent
@@ -351,8 +364,15 @@ class LoadForm(WorkflowForm):
         }
 
     def _read_loads(self) -> dict[str, dict[str, Any]]:
+        taken = {fold_target(table.cleaned_data["target"]) for table in self.tables}
         return {
-            table.source: {"to": self._describe_target(table), "cursor": table.cleaned_data["cursor"]}
+            table.source: {
+                "to": self._describe_target(table),
+                "children": drafts.list_children(
+                    self.draft, table.source, table.cleaned_data["target"], taken
+                ),
+                "cursor": table.cleaned_data["cursor"],
+            }
             for table in self.tables
         }
 
@@ -366,4 +386,7 @@ class LoadForm(WorkflowForm):
         if self._writes_files(name):
             target, key = posixpath.normpath(target if "." in target else f"{target}.csv"), "path"
         to = {"connection": name, key: target, "mode": values["mode"]}
-        return to | ({"key": values["key"]} if values["mode"] == "merge" else {})
+        if values["mode"] == "merge" or table.arrays:
+            to["key"] = values["key"]
+        # The first records need not have all the nested keys that later ones have.
+        return to | ({"new_columns": "add"} if table.is_nested and key == "table" else {})

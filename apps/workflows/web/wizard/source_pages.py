@@ -4,8 +4,6 @@ import json
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
-from django.urls import reverse
 
 from apps.connections import uploads
 from apps.connections.web.forms import read_parts
@@ -15,7 +13,6 @@ from apps.execution.worker import rpc_previews
 from apps.execution.worker.rpc import Unanswered
 from apps.workflows import connections, keep_or_reset
 from apps.workflows.web.wizard import drafts, forms, replicate
-from apps.workflows.web.wizard.options import FileOptionsForm, WebOptionsForm
 from apps.workflows.web.wizard.stage import Stage, go_to_stage
 
 MAX_LISTED_TABLES = 5_000
@@ -152,62 +149,3 @@ class Tables(Stage):
         catalog = rpc_previews.list_schemas(member=self.member, connection=self.source)["tables"]
         replicate.check_selection(catalog, draft.schemas, draft.exceptions)
         return go_to_stage("load")
-
-
-class Preview(Stage):
-    name = "preview"
-
-    @property
-    def shown(self) -> str:
-        asked = self.request.GET.get("of", "")
-        return asked if asked in self.draft.chosen else self.draft.chosen[0]
-
-    @property
-    def options_form(self) -> type[FileOptionsForm | WebOptionsForm]:
-        return WebOptionsForm if self.draft.is_web else FileOptionsForm
-
-    def preview(self, name: str) -> dict[str, Any]:
-        return self.draft.preview(name, member=self.member, connection=self.source)
-
-    def get_context(self) -> dict[str, Any]:
-        context: dict[str, Any] = {"shown": self.shown}
-        try:
-            found = context["found"] = self.preview(self.shown)
-            context["rows"] = [zip(row, found["columns"], strict=True) for row in found["rows"]]
-        except Refused as refusal:
-            found = {"problem": None}
-            context |= {"refusal": str(refusal), "is_unanswered": isinstance(refusal, Unanswered)}
-        if self.draft.source_key == "path":
-            options = self.draft.options.get(self.shown, {})
-            form = self.options_form.from_options(options)
-            asked = found["problem"]["options"] if found["problem"] else []
-            asked = [*asked, *options, *options.get("http", ())]
-            context["asked"] = [one for one in form if one.name in asked]
-            context["others"] = [one for one in form if one.name not in asked]
-        return context
-
-    def post(self, request: HttpRequest) -> HttpResponse:
-        draft = self.draft
-        if draft.source_key == "path":
-            form = self.options_form(request.POST)
-            if not form.is_valid():
-                raise Invalid(" ".join(f"{form[name].label}: {why[0]}" for name, why in form.errors.items()))
-            if (options := form.read_options()) != draft.options.get(self.shown, {}):
-                draft.options[self.shown] = options
-                draft.outlines.pop(self.shown, None)
-        if self.pressed == "back":
-            return go_to_stage("choose")
-        if self.pressed == "skip":
-            draft.outlines[self.shown] = {"columns": [], "keys": [], "refers_to": []}
-        elif self.pressed != "next":
-            return self.redirect_to_preview(request.POST.get("show", self.shown))
-        for name in draft.chosen:
-            try:
-                if name not in draft.outlines and self.preview(name)["problem"]:
-                    return self.redirect_to_preview(name)
-            except Refused:
-                return self.redirect_to_preview(name)
-        return go_to_stage("load")
-
-    def redirect_to_preview(self, name: str) -> HttpResponse:
-        return redirect(reverse("tenant:wizard_preview", query={"of": name}))
