@@ -55,9 +55,8 @@ class ChildRows(ExitStack):
         had_rows = self._has_rows(stream)
         self._check_not_emptied(stream, had_rows)
         # Any key may be absent from all the elements of one load.
-        options = self.copy.source.with_hints(
-            known=(*self.added, *stream.state.get("names", ())), pads_all=True
-        )
+        known = () if had_rows is None else stream.state.get("names", ())
+        options = self.copy.source.with_hints(known=(*self.added, *known), pads_all=True)
         files = [
             SourceFile(path, 0, BytesIO, records=partial(self.elements.read, path))
             for path in self.parents.files

@@ -37,7 +37,7 @@ class ChildSpec(ShapeOptions):
 
     @model_validator(mode="after")
     def check_diagnostics(self) -> Self:
-        if "diagnostics" in self.model_fields_set:
+        if not self.diagnostics:
             raise ValueError("`diagnostics` applies to the whole copy. Move it out of `children`.")
         return self
 

@@ -57,6 +57,8 @@ def list_bound_names(data: Any) -> Iterator[str]:
         for key, value in data.items():
             if _is_by_table(key, value):
                 yield from (name for options in value.values() for name in list_bound_names(options))
+            elif key == "children" and isinstance(value, list):
+                yield from (name for child in value for name in list_bound_names(child))
             elif key in SQL_KEYS and value:
                 yield from re.findall(r"(?<![:\w]):(\w+)", str(value))
             else:

@@ -7,10 +7,11 @@ from typing import Any
 from apps.engine.columns import fold_name
 from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database, TableName
+from apps.engine.connectors.database import Database, TableInfo, TableName
 from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.change_choices import WatermarkChoice, WatermarkChoices
 from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.files import SEPARATOR
 from apps.engine.errors import StepError
 from apps.engine.incremental.cursor import RESET
 from apps.engine.incremental.files import NewFiles
@@ -216,6 +217,8 @@ class Stream:
         present = {fold_name(column.name): column.name for column in table.columns}
         filled = sent | set(map(fold_name, (*spec.compute, *spec.constants, *spec.stamps, *table.computed)))
         unfilled = [name for folded, name in present.items() if folded not in filled]
+        if spec.source.flatten and spec.target.new_columns != "add":
+            self._check_not_opened(list_copied(offered, spec), table)
         guesses = " or ".join(unfilled[:5])
         for column, source in self.fed.items():
             if unfilled and fold_name(column) in sent - present.keys():
@@ -224,6 +227,17 @@ class Stream:
                     f"Earlier runs loaded {source} into {column}, which {table.name} no longer has, so "
                     f"nothing was loaded. If it was renamed, add `rename: {{{source}: {guesses}}}`. "
                     f"If it was dropped, add `exclude: [{source}]`.",
+                )
+
+    def _check_not_opened(self, copied: dict[str, str], table: TableInfo) -> None:
+        """Refuse to empty an object's column while the table has none for the object's keys."""
+        for column, source in (self.fed or {}).items():
+            opened = [name for name, own in copied.items() if own.startswith(source + SEPARATOR)]
+            if opened and not any(find_column(table, name) for name in opened):
+                raise StepError(
+                    "lost_column",
+                    f"Earlier runs loaded {source} into {column}, and {table.name} has no column for "
+                    f"its keys, such as {opened[0]}. Add `new_columns: add` to `to`, or do not flatten it.",
                 )
 
     def has_column_to_fill(self, offered: Sequence[str]) -> bool:

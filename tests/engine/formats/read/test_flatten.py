@@ -64,6 +64,18 @@ def test_a_later_load_whose_objects_are_all_null_clears_their_columns(load, step
         load({"id": 1, "customer": None}, mode="merge", key=["id"])
 
 
+def test_an_object_that_was_loaded_whole_is_not_emptied_for_columns_that_the_table_lacks(load):
+    load(ORDER, flatten=False, mode="merge", key=["id"])
+    with pytest.raises(StepError, match="no column for its keys"):
+        load(ORDER, mode="merge", key=["id"])
+
+
+def test_a_name_that_the_target_would_shorten_is_refused(steps, postgres):
+    (steps.inbox / "in.jsonl").write_text(json.dumps({"a" * 40: {"b" * 40: 1}}))
+    with pytest.raises(StepError, match="longer than"):
+        steps.copy("inbox", postgres, path="in.jsonl", flatten=True)
+
+
 @pytest.mark.parametrize("name", ["customer", "customer.address", "customer__address"])
 def test_excluding_an_object_leaves_out_all_its_columns(load, name):
     [row] = load(ORDER, options={"exclude": [name]})
