@@ -10,7 +10,7 @@ from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
 from apps.workflows.models import DEFAULT_AGENT, Workflow
 
-SOURCE_FIELDS = ("name", "scheme", "host", "port", "database", "username", "path", "options", "is_trusted")
+SOURCE_FIELDS = ("name", "scheme", "host", "port", "database", "username", "path", "options")
 # A slot that is no longer needed goes within seconds, unless something is wrong.
 LEFTOVER_AFTER = timedelta(minutes=5)
 
@@ -52,7 +52,7 @@ class Subscription(models.Model):
 
     # How to reach it.
     location = models.TextField()
-    source = models.JSONField()  # the connection's SOURCE_FIELDS
+    source = models.JSONField()  # the connection's fields, from `copy_source`
     sealed_secrets = models.TextField(blank=True, editable=False)
     networks = models.JSONField(default=list)  # the tenant's allowed addresses, for when it is gone
     agent = models.CharField(max_length=100, default=DEFAULT_AGENT)
@@ -140,7 +140,7 @@ class Subscription(models.Model):
 
 def copy_source(connection: Connection) -> dict[str, Any]:
     """Return the fields with which a subscription reaches its slot without the connection."""
-    source = {name: getattr(connection, name) for name in SOURCE_FIELDS}
+    source = {name: getattr(connection, name) for name in (*SOURCE_FIELDS, "is_trusted", "agent")}
     return {"source": source, "sealed_secrets": connection.sealed_secrets}
 
 

@@ -19,6 +19,7 @@ from apps.engine.definition.log import LogSettings
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.nodes.models import Node
+from apps.workflows.agents import is_remote
 from apps.workflows.models import Workflow
 
 
@@ -43,7 +44,12 @@ def register_log(
     settings = hash_settings(node.definition, node.step, locations)
     location, endpoint = locations[spec.source.connection], endpoints[spec.source.connection]
     identity, own = digest(location, asdict(options)), filter_stream(workflow, stream)
-    if own.filter(identity=identity, settings=settings, retired_at=None).exists():
+    # A nested workflow that names no agent runs on its caller's, which then has to guard the slot.
+    agent = node.definition.agent or (node.agent if is_remote(node.agent) else workflow.agent)
+    same = own.filter(identity=identity, settings=settings, retired_at=None)
+    if guarded_by := same.values_list("agent", flat=True).first():
+        if guarded_by != agent and node.version_id in (None, workflow.version_id):
+            same.update(agent=agent)
         return
 
     assert node.started_at
@@ -65,7 +71,7 @@ def register_log(
         "location": location,
         **_copy_credentials(node.tenant_id, endpoint),
         "networks": list(endpoint.access.networks),
-        "agent": workflow.agent,
+        "agent": agent,
         "settings": settings,
         "max_retained": spec.log.max_retained,
         "check_at": database_now(),
@@ -88,8 +94,8 @@ def register_log(
 
 
 def _to_connection(endpoint: Endpoint) -> Connection:
-    address = {name: getattr(endpoint, name) for name in SOURCE_FIELDS if name != "is_trusted"}
-    return Connection(**address, is_trusted=endpoint.access.trusted)
+    address = {name: getattr(endpoint, name) for name in SOURCE_FIELDS}
+    return Connection(**address, is_trusted=endpoint.access.trusted, agent=endpoint.pinned_to)
 
 
 def _copy_credentials(tenant_id: int, endpoint: Endpoint) -> dict[str, Any]:

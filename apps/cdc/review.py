@@ -71,7 +71,10 @@ def review(subscription: Subscription) -> None:
             retire(same, reason)
             return
         limit = definition.replicates[step].log.max_retained
-        values |= {"step": step, "agent": workflow.agent, "max_retained": limit}
+        values |= {"step": step, "max_retained": limit}
+        # Otherwise the agent is that of the workflow's last run, which may have been nested in another's.
+        if definition.agent or subscription.reviewed_version not in (None, workflow.version_id):
+            values["agent"] = workflow.agent
     if any(getattr(subscription, name) != value for name, value in values.items()):
         same.update(**values)
 

@@ -16,7 +16,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.workflows.keep_or_reset import KEEP, Question, explain_reset
-from apps.workflows.models import Version, Workflow
+from apps.workflows.models import DEFAULT_AGENT, Version, Workflow
 from apps.workflows.services import lock_definitions
 from apps.workflows.streams import StreamBinding, filter_watermarks, has_committed, is_running, read_bindings
 from apps.workflows.validity import HasDefinition, get_valid_definition
@@ -130,6 +130,8 @@ def _apply_address_change(
     if question.changes:
         audit.record(member, "connection.move", moved, watermarks=question.answer)
     if before and is_target and question.answer == KEEP:
+        # On the new agent, the former URL would lead somewhere else.
+        before.agent = before.agent or (DEFAULT_AGENT if moved.agent else "")
         _save_former_connection(member, before, former)
 
 

@@ -2,12 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import StringConstraints
 from typing_extensions import TypedDict
 
-# Text that the portal's database can store. Other text is only shown, and may be anything that a source has.
-Stored = Annotated[str, StringConstraints(max_length=10_000, pattern=r"^[^\x00]*$")]
-Count = Annotated[int, Field(ge=0, lt=2**63)]
+from apps.engine.limits import Count, Label
+
 SlotName = Annotated[str, StringConstraints(pattern=r"^towpath_[0-9a-f]{20}$")]
 
 
@@ -122,10 +121,10 @@ class UndoPreview(TypedDict):
 class TableIdentity(TypedDict):
     """The fields of a `Table`."""
 
-    key: Stored
-    label: Stored
-    identity: Stored
-    name: Stored
+    key: Label
+    label: Label
+    identity: Label
+    name: Label
 
 
 class CursorScale(TypedDict):
@@ -134,7 +133,7 @@ class CursorScale(TypedDict):
 
 
 class Watermark(TypedDict):
-    stream: Stored
-    target: Stored
-    column: Stored
-    value: Stored | None
+    stream: Label
+    target: Label
+    column: Label
+    value: Label | None

@@ -19,6 +19,7 @@ from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError, Stopped
 from apps.engine.free_names import choose_free, fold_target
 from apps.engine.job import Job, Settlement
+from apps.engine.limits import Count, Label
 from apps.engine.monitor import Monitor
 from apps.engine.worker import answers
 
@@ -107,7 +108,7 @@ def identify_tables(endpoint: Endpoint, monitor: Monitor, names: list[str]) -> l
 @_register()
 def find_free(
     endpoint: Endpoint, monitor: Monitor, wanted: list[str], avoid: list[str], ending: str
-) -> list[answers.Stored]:
+) -> list[Label]:
     """Return an unused name for each in `wanted`. `ending` is the file extension, if any."""
     from apps.engine.connectors import connect
     from apps.engine.connectors.database import Database
@@ -137,7 +138,7 @@ def preview_undo(endpoint: Endpoint, monitor: Monitor, spec: UndoSpec) -> answer
 @_register()
 def find_locks(
     endpoint: Endpoint, monitor: Monitor, change: AlterSpec
-) -> Annotated[list[answers.Stored], Field(max_length=100)]:
+) -> Annotated[list[Label], Field(max_length=100)]:
     from apps.engine.steps import alter
 
     job = Job({endpoint.name: endpoint}, monitor=monitor)
@@ -147,7 +148,7 @@ def find_locks(
 @_register()
 def count_rows(
     endpoint: Endpoint, monitor: Monitor, tables: list[str], scopes: dict[str, tuple[dict[str, str], ...]]
-) -> dict[str, answers.Count | None]:
+) -> dict[str, Count | None]:
     from apps.engine.steps import reset
 
     return reset.count_rows(endpoint, tables, monitor, scopes)
@@ -208,7 +209,7 @@ def _choose_watermark(stream: str, states: list[dict[str, Any]]) -> answers.Wate
 @_register(SLOT_SECONDS)
 def measure_slot(
     endpoint: Endpoint, monitor: Monitor, options: dict[str, str], max_retained: int | None
-) -> answers.Count | None:
+) -> Count | None:
     """Return the bytes that a slot retains, if it exists. A step's slot has a limit, and a stray has none."""
     from apps.engine.cdc import slots
 

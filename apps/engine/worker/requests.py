@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import cache
+from types import GenericAlias
 from typing import Annotated, Any, NoReturn, TypeVar, get_type_hints
 
 from pydantic import ConfigDict, StringConstraints, TypeAdapter, ValidationError
@@ -106,8 +107,8 @@ def read_answer(handler: Callable[..., T], reply: Reply) -> T:
 @cache
 def _find_type(function: Callable[..., Any], name: str) -> TypeAdapter[tuple[Any]]:
     # In a tuple, since pydantic takes no configuration for a bare TypedDict or dataclass.
-    hint = get_type_hints(function, include_extras=True)[name]
-    return TypeAdapter(tuple[hint], config=ConfigDict(extra="forbid"))  # type: ignore[valid-type]
+    single: Any = GenericAlias(tuple, get_type_hints(function, include_extras=True)[name])
+    return TypeAdapter(single, config=ConfigDict(extra="forbid"))
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -32,7 +32,7 @@ def adopt_strays() -> Iterator[str]:
 
 def _find_remote_users() -> dict[tuple[int, str], str]:
     """Return the remote agent whose workflows use a connection, by its tenant and name."""
-    remote, found = set(list_remote_agents()), {}
+    remote, found = set(list_remote_agents()), dict[tuple[int, str], str]()
     for workflow in Workflow.objects.select_related("version") if remote else ():
         if (definition := get_valid_definition(workflow)) and definition.agent and definition.agent in remote:
             found |= {(workflow.tenant_id, name): definition.agent for name in definition.connections}

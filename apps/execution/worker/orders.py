@@ -10,7 +10,13 @@ from uuid import UUID
 
 from django.conf import settings
 
-from apps.connections.endpoints import find_access, hand_to_agent, hide_site, load_endpoints
+from apps.connections.endpoints import (
+    explain_other_agent,
+    find_access,
+    hand_to_agent,
+    hide_site,
+    load_endpoints,
+)
 from apps.connections.mask_keys import load_mask_key
 from apps.engine.definition.base import StepSpec
 from apps.engine.definition.change_choices import WatermarkChoice
@@ -35,8 +41,10 @@ from apps.execution.triggers.webhook import check_body
 from apps.execution.worker import file_wait, table_lists
 from apps.execution.worker.openlineage import make_reporting_environment
 from apps.execution.worker.postponed_tables import fail_if_postponed
+from apps.execution.worker.queue import FOREGROUND
 from apps.nodes.models import LISTING, Kind, Node
 from apps.runs.models import DRY_SCOPES, Scope
+from apps.workflows.models import DEFAULT_AGENT
 from apps.workflows.streams import find_binding
 
 PROBE_TIMEOUT = "1h"
@@ -93,9 +101,20 @@ def open_endpoints(
     node: Node, names: Collection[str], *, is_remote: bool, access: Access | None = None
 ) -> dict[str, Endpoint]:
     endpoints = load_endpoints(node.tenant_id, names, access)
+    for _, endpoint in sorted(endpoints.items()):
+        if endpoint.pinned_to:
+            _require_its_agent(node, endpoint)
     if not is_remote:
         return endpoints
     return {name: hand_to_agent(endpoint, node.agent) for name, endpoint in endpoints.items()}
+
+
+def _require_its_agent(node: Node, endpoint: Endpoint) -> None:
+    # A command stands in for the workflow's agent.
+    agent = (node.definition.agent or node.run.agent) if node.agent == FOREGROUND else node.agent
+    if agent != endpoint.pinned_to:
+        named = None if agent == DEFAULT_AGENT else agent
+        raise StepError("other_agent", explain_other_agent(endpoint.name, endpoint.pinned_to, named))
 
 
 def find_rejecter(node: Node) -> Node | None:

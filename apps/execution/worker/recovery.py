@@ -6,6 +6,7 @@ To settle a claim is to ask the target's ledger whether it committed and, if not
 import logging
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -26,14 +27,16 @@ from apps.core.db.locks import (
 )
 from apps.core.db.outages import contained
 from apps.engine.errors import StepError
-from apps.engine.job import Settlement
+from apps.engine.job import Result, Settlement
 from apps.engine.worker import handlers
+from apps.engine.worker.portal import BadReport
 from apps.engine.worker.requests import Reply, read_answer
 from apps.execution.models import UnsettledClaim
 from apps.execution.orchestration.advance import advance, error_boundary, finish_node
 from apps.execution.orchestration.finish import Outcome, count_rolled_back, end_node, succeed
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.worker import queue
+from apps.execution.worker.checks import check_settlement
 from apps.execution.worker.claims import lease_from
 from apps.locks.models import Lock
 from apps.locks.services import mark_releasing, release_locks
@@ -42,7 +45,7 @@ from apps.nodes.models import Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, Status
 from apps.tenants.models import Tenant
-from apps.workflows.agents import list_remote_agents
+from apps.workflows.agents import is_remote, list_remote_agents
 from apps.workflows.models import DEFAULT_AGENT
 from apps.workflows.validity import get_valid_definition
 
@@ -156,6 +159,8 @@ def record_settlement(reply: Reply, node: int, claim: str) -> None:
         return
     try:
         settlement = read_answer(handlers.settle, reply)
+        if settlement.outcome == "done" and is_remote(_choose_agent(found)):
+            settlement = _check_settlement(found, settlement)
         with lock_run(found.tenant_id, found.run_id, wait=QUEUE_SECONDS) as now:
             if fresh := lost.select_related("run").lock().first():
                 with error_boundary(fresh.run_id, now):
@@ -168,6 +173,16 @@ def record_settlement(reply: Reply, node: int, claim: str) -> None:
     except Busy:
         pass
     lost.update(lease_until=database_now() + timedelta(seconds=settings.TOWPATH_TICK_SECONDS))
+
+
+def _check_settlement(node: Node, settlement: Settlement) -> Settlement:
+    try:
+        return check_settlement(node, settlement)
+    except BadReport as error:
+        if node.is_log:  # Its outputs are all that says what happened to each table.
+            raise StepError("malformed_answer", str(error)) from None
+        warning = f"The step had committed, but its outputs were refused. {error}"
+        return replace(settlement, result=Result(), warnings=[*settlement.warnings, warning])
 
 
 def wake_for_unsettled_claims() -> None:

@@ -13,6 +13,7 @@ from django.utils import timezone
 from apps.cdc import guard
 from apps.cdc.models import Subscription
 from apps.connections.calls import Call, make_request
+from apps.connections.endpoints import hand_to_agent
 from apps.connections.token_store import TokenStore
 from apps.core.db.outages import contained
 from apps.engine.errors import StepError
@@ -79,7 +80,7 @@ def _take_calls(agent: str) -> Iterator[tuple[RpcRequest, Call]]:
     if len(in_hand) >= MAX_IN_HAND:
         return
     settling = (one for one in in_hand if one.question == handlers.settle.__name__)
-    busy = {(one.tenant_id, one.connection and one.connection.name) for one in settling}
+    busy = {(one.tenant_id, one.connection.name) for one in settling if one.connection}
     for call in recovery.take_settlements(agent, busy):
         yield _hand_over(call, agent), call
     for pk, _ in guard.take_checks(Subscription.objects.filter(agent=agent)):
@@ -111,8 +112,7 @@ def _make_request(row: RpcRequest, call: Call, agent: str) -> Request:
         "connection": connection.name,
     }
     request = make_request(call, request_id=signing.dumps(facts, salt=_salt(agent)))
-    access = replace(request.endpoint.access, portal_urls=(), private_paths=(), home=None)
-    return replace(request, endpoint=replace(request.endpoint, access=access))
+    return replace(request, endpoint=hand_to_agent(request.endpoint, agent))
 
 
 def _read_id(agent: str, request_id: str) -> dict[str, Any] | None:
