@@ -1,3 +1,5 @@
+from typing import Any
+
 import django_tables2 as tables
 from django.urls import reverse
 from django.utils.html import format_html
@@ -20,16 +22,31 @@ def health_badge(status: str, label: str = "") -> str:
     return render_badge(tone, symbol, label or word)
 
 
+class Labelled(tables.Column):  # type: ignore[misc]
+    """A value that names itself on a phone, where the table has no headings."""
+
+    def render(self, value: Any) -> str:
+        return format_html('<span data-label="{}">{}</span>', self.verbose_name, super().render(value))
+
+
+class LabelledCount(Labelled, CountColumn):
+    pass
+
+
+class LabelledTime(Labelled, TimeColumn):
+    pass
+
+
 class AgentTable(tables.Table):  # type: ignore[misc]
     name = TextColumn("Name", attrs=styled("tp-tight"))
     description = TextColumn("Description")
     kind = tables.Column("Kind", order_by="is_remote", attrs=styled("tp-tight"))
     health = tables.Column("Health", accessor="health__status", orderable=False, attrs=styled("tp-tight"))
-    workers = CountColumn("Workers", accessor="health__workers", orderable=False)
-    concurrency = CountColumn("Concurrency", accessor="health__concurrency", orderable=False)
-    running = CountColumn("Running", accessor="health__running", orderable=False)
-    queued = CountColumn("Queued", accessor="health__queued", orderable=False)
-    seen = TimeColumn("Last Contact", accessor="health__seen_at", orderable=False)
+    workers = LabelledCount("Workers", accessor="health__workers", orderable=False)
+    concurrency = LabelledCount("Concurrency", accessor="health__concurrency", orderable=False)
+    running = LabelledCount("Running", accessor="health__running", orderable=False)
+    queued = LabelledCount("Queued", accessor="health__queued", orderable=False)
+    seen = LabelledTime("Last Contact", accessor="health__seen_at", orderable=False)
     links = tables.Column("Links", empty_values=(), orderable=False, attrs=styled("tp-action"))
 
     def render_kind(self, record: Agent) -> str:
@@ -69,12 +86,12 @@ class ProcessTable(tables.Table):  # type: ignore[misc]
     kind = tables.Column("Process", attrs=styled("tp-tight"))
     agent = TextColumn("Agent")
     host = TextColumn("Host")
-    pid = tables.Column("PID", attrs=styled("tp-number"))
+    pid = Labelled("PID", attrs=styled("tp-number"))
     version = TextColumn("Version", attrs=styled("tp-tight"))
     health = tables.Column("Health", accessor="is_living", orderable=False, attrs=styled("tp-tight"))
-    concurrency = CountColumn("Concurrency")
-    started = TimeColumn("Started", accessor="started_at")
-    seen = TimeColumn("Last Seen", accessor="seen_at")
+    concurrency = LabelledCount("Concurrency")
+    started = LabelledTime("Started", accessor="started_at")
+    seen = LabelledTime("Last Seen", accessor="seen_at")
 
     def render_kind(self, value: str, record: ProcessHeartbeat) -> str:
         return "Remote agent" if record.version else value
