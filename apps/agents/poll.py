@@ -17,9 +17,9 @@ from apps.execution.agents import HEARTBEAT_SECONDS, explain_wrong_version
 from apps.execution.models import ProcessHeartbeat
 from apps.execution.worker.claims import UNCLAIMED
 from apps.execution.worker.dispatch import Remote, claim_node
-from apps.execution.worker.execute import work_on
+from apps.execution.worker.execute import work_in_portal
 from apps.execution.worker.rpc_remote import list_waiting, take_request
-from apps.nodes.models import Kind, Node
+from apps.nodes.models import Node
 from apps.runs.status import Status
 from apps.workflows.models import Agent
 
@@ -73,9 +73,7 @@ def _claim_nodes(agent: Agent, poll: Poll) -> tuple[list[Claim], bool]:
         node = claim_node(agent.name, remote=remote, idle_tenants_only=len(claims) >= poll.free_slots)
         if node is None:
             return claims, False
-        if node.claim is None or node.kind == Kind.QUEUE:
-            work_on(node)
-        else:
+        if not work_in_portal(node) and node.claim:
             claims.append(Claim(node.pk, node.claim))
     return claims, True
 

@@ -1,5 +1,6 @@
 """A remote agent that a test drives call by call, through the test client."""
 
+import io
 from uuid import uuid4
 
 import pytest
@@ -16,6 +17,11 @@ from apps.workflows.agents import save_agent
 from tests.support.cast import apply
 
 METHODS = wire.list_methods(Portal)
+
+
+class Unreadable(io.RawIOBase):
+    def read(self, size=-1):
+        pytest.fail("The body was read.")
 
 
 class Caller:

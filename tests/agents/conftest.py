@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from apps.portal.api import throttles
@@ -13,3 +15,9 @@ def depot(acme, warehouse, unhurried):
 @pytest.fixture(autouse=True)
 def no_earlier_calls():
     throttles.meter.__init__()
+
+
+@pytest.fixture
+def frozen_meter(monkeypatch):
+    """Calls are counted in one minute, which has 15 seconds left."""
+    monkeypatch.setattr(throttles, "time", SimpleNamespace(time=lambda: 6045))

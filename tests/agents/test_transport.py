@@ -1,10 +1,8 @@
 """What is checked before any call is served."""
 
-import io
 import json
 import logging
 from ipaddress import ip_network
-from types import SimpleNamespace
 
 import pytest
 from django.db import OperationalError
@@ -14,7 +12,7 @@ from pydantic import JsonValue
 
 from apps.agents.api.http import has_too_many_values
 from apps.engine.worker import wire
-from tests.agents.caller import Caller, refusal
+from tests.agents.caller import Caller, Unreadable, refusal
 
 FAR, PROXY = "203.0.113.9", "10.0.0.2"
 TEXT = st.text('ab,[{"\\\0é') | st.text()
@@ -23,11 +21,6 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXT, inner, max_size=4),
     max_leaves=12,
 )
-
-
-class Unreadable(io.RawIOBase):
-    def read(self, size=-1):
-        pytest.fail("The body was read.")
 
 
 def test_plain_http_is_served_only_to_this_machine(depot, settings):
@@ -70,8 +63,7 @@ def test_a_wrong_poll_is_refused_by_the_name_of_its_field(depot):
     assert depot.post(wire.POLL, json.dumps(good | {"of_a_later_version": 1}))
 
 
-def test_too_many_calls_are_refused_and_hold_up_no_other_agent(depot, settings, monkeypatch):
-    monkeypatch.setattr("apps.portal.api.throttles.time", SimpleNamespace(time=lambda: 6045))
+def test_too_many_calls_are_refused_and_hold_up_no_other_agent(depot, settings, frozen_meter):
     settings.TOWPATH_API_CALLS_PER_MINUTE = settings.TOWPATH_API_FAILURES_PER_MINUTE = 2
     other, revoked = Caller("other"), Caller("other")
     revoked.token.delete()

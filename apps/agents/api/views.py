@@ -1,14 +1,22 @@
 """The calls of remote agents. apps/engine/worker/wire.py describes them."""
 
+from uuid import UUID
+
 from django.http import FileResponse, HttpRequest, HttpResponse, HttpResponseBase
 
-from apps.agents.api.http import count_call, endpoint, read_body, reply
+from apps.agents.api.http import count_call, endpoint, explain, read_body, reply
+from apps.agents.claims import hand_over_order, open_claim
 from apps.agents.poll import answer_poll, give_back
 from apps.agents.processes import forget_process
 from apps.engine.secret_store import SecretStore
 from apps.engine.worker import wire
+from apps.engine.worker.endings import Ending
+from apps.engine.worker.orders import Order
+from apps.engine.worker.portal import ClaimLost, Portal
 from apps.engine.worker.requests import Reply
-from apps.engine.worker.wire import Code, Failure, Poll, Work
+from apps.engine.worker.wire import Claim, Code, Failure, Poll, Work
+from apps.execution.worker.execute import record_ending, refuse_ending
+from apps.execution.worker.node_portal import NodePortal
 from apps.execution.worker.rpc_remote import find_token_store, record_reply
 from apps.workflows.models import Agent
 
@@ -23,6 +31,32 @@ def sign_off(request: HttpRequest, agent: Agent) -> HttpResponse:
     leaving = _read_poll(request, agent)
     give_back(agent, leaving, keep=leaving.holding or ())
     forget_process(agent, leaving)
+    return reply(None, None)
+
+
+@endpoint
+def order(request: HttpRequest, agent: Agent, node: str, claim: str) -> HttpResponse:
+    portal = _open(agent, node, claim, wire.ORDER)
+    read_body(request, wire.MAX_POLL_BYTES)
+    return reply(Order, hand_over_order(portal))
+
+
+@endpoint
+def call(request: HttpRequest, agent: Agent, node: str, claim: str, name: str) -> HttpResponseBase:
+    return _call(request, Portal, _open(agent, node, claim, name), name)
+
+
+@endpoint
+def end(request: HttpRequest, agent: Agent, node: str, claim: str) -> HttpResponse:
+    """Record an ending. If it is refused, the node is taken back at once, since no other will come."""
+    portal = _open(agent, node, claim, wire.ENDING)
+    try:
+        record_ending(portal, wire.decode(Ending, read_body(request)))
+    except Exception as error:
+        failure = explain(error, wire.ENDING)
+        if failure.code in (Code.INVALID, Code.TOO_LARGE, Code.SERVER_ERROR):
+            refuse_ending(_open(agent, node, claim, wire.ENDING), failure.detail)
+        raise failure from None
     return reply(None, None)
 
 
@@ -70,6 +104,17 @@ def _open_store(agent: Agent, question: str) -> SecretStore:
     if (store := find_token_store(agent.name, question)) is None:
         raise Failure(Code.NOT_FOUND, "This agent was not given that request.")
     return store
+
+
+def _open(agent: Agent, node: str, claim: str, name: str) -> NodePortal:
+    """Each claim has an allowance of its own, so one that is throttled costs no other its lease."""
+    try:
+        portal = open_claim(agent, Claim(int(node), UUID(claim)), name)
+    except ClaimLost:
+        _count_for(agent)
+        raise
+    count_call(f"node {portal.node.pk}", "A step")
+    return portal
 
 
 def _read_poll(request: HttpRequest, agent: Agent) -> Poll:

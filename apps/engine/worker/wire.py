@@ -22,7 +22,8 @@ POLL = "poll"  # takes a `Poll`, and returns `Work`
 SIGN_OFF = "sign-off"  # takes a `Poll`, from a process that is exiting
 ORDER = "order"  # under `Claim.path`: takes {}, and returns the `Order`
 ENDING = "ending"  # under `Claim.path`: takes the `Ending`
-CALLS = "calls/"  # under `Claim.path`, followed by the name of a method of `Portal`
+# Under `Claim.path`, the name of a method of `Portal` follows. Under requests/ID/, one of `SecretStore`.
+CALLS = "calls/"
 
 TOKEN_PREFIX = "tpa_"
 MAX_SLOTS = 256
