@@ -24,11 +24,28 @@ from apps.ops.key_rotation import reencrypt_secrets
 from apps.ops.retention import work_on_retention
 from apps.permissions.members import command_line_member
 from apps.tenants.models import Tenant
+from tests.support.cast import apply
 from tests.support.oauth import FIRST_TOKEN, SECRET, serve_oauth
 from tests.support.races import race
+from tests.support.running import read_log, run_now
 from tests.support.web import serve_pages
 
 GRANT, ONE, OTHER = "a" * 64, "1" * 32, "2" * 32
+COPY = """
+name: orders
+steps:
+  - id: orders
+    copy:
+      from:
+        connection: api
+        path: search
+        http:
+          headers: {X-Version: 2}
+          json: {from: 2024-01-01, share: 0.5, open: true}
+          offset_parameter: offset
+          limit: 10
+      to: {connection: warehouse, table: orders, mode: replace}
+"""
 
 
 @pytest.fixture
@@ -64,6 +81,35 @@ def get(client):
 def get_with_new_token(connection, provider):
     provider.access_tokens.clear()
     return get(open_client(connection))
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_token_is_renewed_in_mid_read_and_kept_when_the_step_fails(acme, add, provider, warehouse):
+    def answer(query):
+        if query["offset"] == "10":
+            provider.access_tokens.clear()
+        if query["offset"] == "20" and is_broken:
+            return f"Bad request with {provider.issued[-1]}", 400, {}
+        return [{"id": one} for one in range(25)[int(query["offset"]) :][:10]]
+
+    provider.answer, is_broken = answer, True
+    add(provider.rotating | {"secret_headers": "X-Key: open-sesame"})
+    workflow = apply(acme, COPY)
+    failed = run_now(workflow)
+    assert failed.status == "failed"
+    shown = read_log(failed) + str(list(failed.nodes.values()))
+    assert "Bad request with" in shown
+    assert not any(
+        one[name] in shown for one in provider.issued for name in ("access_token", "refresh_token")
+    )
+
+    is_broken = False
+    assert run_now(workflow).status == "success"
+    assert warehouse.query("SELECT count(DISTINCT id), count(*) FROM orders") == [(25, 25)]
+    last = provider.api.requests[-1]
+    assert (last.headers["X-Key"], last.headers["X-Version"]) == ("open-sesame", "2")
+    assert last.text == '{"from": "2024-01-01", "share": 0.5, "open": true}'
+    assert provider.issued[-1]["refresh_token"] not in str(list(OAuthGrant.objects.values()))
 
 
 def test_a_test_before_saving_and_a_preview_keep_the_token(member, add, provider):
