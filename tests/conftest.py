@@ -15,6 +15,7 @@ pytest_plugins = [
     "tests.support.mysql",
     "tests.support.orders",
     "tests.support.processes",
+    "tests.support.remote_agent",
     "tests.support.running",
     "tests.support.servers",
     "tests.support.s3",

@@ -6,6 +6,7 @@ Commands import Django and the apps when they run: models need Django set up fir
 import click
 
 from apps.ops.cli import (
+    agent_run,
     agents,
     apply,
     backfills,
@@ -36,6 +37,7 @@ def main() -> None:
     """Run and watch ETL workflows. Data lives in $TOWPATH_HOME (~/.towpath unless set)."""
 
 
+agents.agent.add_command(agent_run.run)
 for command in (
     processes.up,
     processes.web,

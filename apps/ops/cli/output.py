@@ -7,7 +7,7 @@ import click
 from config import logs
 
 # The commands that a service manager runs. Their output is part of their log.
-SERVICES = ("up", "web", "worker", "beat", "migrate")
+SERVICES = ("up", "web", "worker", "beat", "migrate", "agent")
 
 
 def announce(message: str, *, bold: bool = False) -> None:

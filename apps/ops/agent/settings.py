@@ -1,0 +1,102 @@
+"""What whoever runs an agent has chosen, checked before it first calls the portal."""
+
+import ctypes
+import logging
+import os
+import re
+import stat
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from apps.core.errors import Invalid
+from apps.engine.allowlist import AddressRule, Allowlist, parse_address_rule
+from apps.engine.programs.catalog import Programs, load_programs
+from apps.engine.worker.wire import TOKEN_PREFIX
+from apps.ops.agent.client import Client, load_authorities, parse_portal_url
+from apps.ops.agent.local_secrets import LocalSecrets, load_secrets, read_secret_file
+from apps.ops.agent.token_store import FolderTokenStore
+
+TOKEN_VARIABLE = "TOWPATH_AGENT_TOKEN"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    client: Client
+    allowlist: Allowlist
+    secrets: LocalSecrets = field(repr=False)
+    token_store: FolderTokenStore
+    programs: Programs
+    concurrency: int
+    spares: int
+    shutdown_seconds: float
+
+
+def load_settings(
+    *,
+    url: str,
+    token_file: Path | None,
+    ca_file: Path | None,
+    secrets_file: Path | None,
+    programs_file: Path | None,
+    state_folder: Path,
+    addresses: Sequence[str],
+    folders: Sequence[Path],
+    concurrency: int,
+    spares: int,
+    shutdown_seconds: float,
+) -> Settings:
+    """Raise Invalid if anything is wrong. The token and the secrets are taken out of the environment."""
+    client = Client(parse_portal_url(url), _read_token(token_file), load_authorities(ca_file))
+    secrets = load_secrets(secrets_file, os.environ)
+    _erase_variables([TOKEN_VARIABLE, *secrets.variables])
+    secret_files = [*secrets.files, *([token_file] if token_file else [])]
+    for file in dict.fromkeys(secret_files):
+        if file.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
+            logger.warning("Every user of this machine can open %s. Run `chmod 600` on it.", file)
+    try:
+        programs = load_programs(programs_file or Path(os.devnull))
+    except ValueError as error:
+        raise Invalid(str(error)) from None
+    own = [path.absolute() for path in (*secret_files, ca_file, programs_file, state_folder) if path]
+    return Settings(
+        client,
+        Allowlist(tuple(map(_parse_rule, addresses)), tuple(one.absolute() for one in folders), tuple(own)),
+        secrets,
+        FolderTokenStore(state_folder.absolute()),
+        programs,
+        concurrency,
+        spares,
+        shutdown_seconds,
+    )
+
+
+def _read_token(file: Path | None) -> str:
+    token = (read_secret_file(file) if file else os.environ.get(TOKEN_VARIABLE, "")).strip()
+    advice = "A site admin makes one with `towpath agent token NAME`."
+    if not token:
+        raise Invalid(f"Set {TOKEN_VARIABLE} to the agent's token, or give --token-file. {advice}")
+    if not re.fullmatch(rf"{TOKEN_PREFIX}[\w-]{{1,200}}", token, re.ASCII):
+        raise Invalid(
+            f"{file or TOKEN_VARIABLE} must hold only a token that starts with {TOKEN_PREFIX}. {advice}"
+        )
+    return token
+
+
+def _parse_rule(text: str) -> AddressRule:
+    try:
+        return parse_address_rule(text)
+    except ValueError as error:
+        raise Invalid(f"--allow-address: {error}.") from None
+
+
+def _erase_variables(names: Iterable[str]) -> None:
+    """Unset variables, and overwrite their values, which /proc would go on showing to other programs."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    for name in names:
+        if value := getenv(os.fsencode(name)):
+            ctypes.memset(value, 0, len(ctypes.string_at(value)))
+        os.environ.pop(name, None)

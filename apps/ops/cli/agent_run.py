@@ -1,0 +1,91 @@
+"""`towpath agent run`. Unlike the other commands, it never sets Django up."""
+
+import logging.config
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from apps.ops.cli.output import announce
+from apps.ops.cli.processes import concurrency_option, spares_option
+from config import logs
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+def _option(flag: str, name: str, variable: str, help: str, **more: Any) -> Any:
+    return click.option(flag, name, envvar=variable, show_envvar=True, help=help, **more)
+
+
+@click.command("run")
+@_option(
+    "--url",
+    "url",
+    "TOWPATH_AGENT_URL",
+    "The portal's address, such as https://etl.example.com.",
+    required=True,
+)
+@concurrency_option
+@spares_option
+@_option(
+    "--allow-address",
+    "addresses",
+    "TOWPATH_AGENT_ALLOW_ADDRESSES",
+    "A host or network that steps may reach, with or without a port. Repeat it for more.",
+    multiple=True,
+    metavar="HOST[:PORT]",
+)
+@_option(
+    "--allow-folder",
+    "folders",
+    "TOWPATH_AGENT_ALLOW_FOLDERS",
+    "A folder that steps may use. With any address or folder, all others are refused.",
+    multiple=True,
+    type=FOLDER,
+)
+@_option(
+    "--secrets", "secrets_file", "TOWPATH_AGENT_SECRETS_FILE", "Secrets that stay here, as TOML.", type=FILE
+)
+@_option(
+    "--programs", "programs_file", "TOWPATH_PROGRAMS_FILE", "The programs that steps may run.", type=FILE
+)
+@_option(
+    "--ca-file", "ca_file", "TOWPATH_AGENT_CA_FILE", "The CA that signed the portal's certificate.", type=FILE
+)
+@_option(
+    "--token-file", "token_file", "TOWPATH_AGENT_TOKEN_FILE", "In place of TOWPATH_AGENT_TOKEN.", type=FILE
+)
+@_option(
+    "--state-folder",
+    "state_folder",
+    "TOWPATH_AGENT_STATE_FOLDER",
+    "Where the OAuth tokens of local secrets are kept.",
+    default="~/.local/state/towpath-agent",
+)
+@_option(
+    "--shutdown-seconds",
+    "shutdown_seconds",
+    "TOWPATH_SHUTDOWN_SECONDS",
+    "How long steps have to finish when the agent is stopped.",
+    default=8.0,
+    type=click.FloatRange(0, 86_400),
+)
+def run(*, state_folder: str, **options: Any) -> None:
+    """Run a remote agent's steps here. It needs only HTTPS to the portal, and TOWPATH_AGENT_TOKEN."""
+    logging.config.dictConfig(logs.configure_logging())
+    from apps.ops.agent.poller import Agent, TurnedAway
+    from apps.ops.agent.settings import load_settings
+
+    settings = load_settings(state_folder=Path(os.path.expanduser(state_folder)), **options)  # noqa: PTH111
+    if settings.allowlist.is_open:
+        announce(
+            "The portal decides what steps may reach. To limit that, see --allow-address and --allow-folder."
+        )
+    try:
+        Agent(settings, announce).run()
+    except TurnedAway as error:
+        failure = click.ClickException(str(error))
+        failure.exit_code = error.exit_code
+        raise failure from None

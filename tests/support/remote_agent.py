@@ -1,0 +1,50 @@
+"""A real remote agent, which reaches the test's portal only through its web server."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from apps.agents.tokens import create_token
+from apps.workflows.agents import save_agent
+from tests.support.processes import PROGRAM, Process
+
+AGENT = "on-site"
+
+
+def start_agent_process(url, token, home, *arguments, prefix=(), **env):
+    """Start an agent that has none of the portal's environment. `home` is its HOME, and holds its TMPDIR."""
+    (home / "tmp").mkdir(parents=True, exist_ok=True)
+    kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    own = {
+        "HOME": home,
+        "TMPDIR": home / "tmp",
+        "TOWPATH_AGENT_TOKEN": token,
+        "TOWPATH_FILE_QUIET_SECONDS": 0,
+    }
+    command = [*prefix, PROGRAM, "agent", "run", "--url", url, *map(str, arguments)]
+    return Process(command, env=kept | {name: str(value) for name, value in (own | env).items()}, cwd=home)
+
+
+@pytest.fixture
+def agent_token(transactional_db, acme):
+    """The token of the remote agent `on-site`, which acme may use."""
+    return create_token(agent=save_agent(name=AGENT, tenants=[acme]))[1]
+
+
+@pytest.fixture
+def start_agent(live_server, agent_token, tmp_path):
+    """`start_agent("--concurrency", 1, TOWPATH_LOG_LEVEL="INFO")` returns a Process that is ready."""
+    with ExitStack() as started:
+
+        def start(*arguments, url=live_server.url, wait=True, **env):
+            process = start_agent_process(url, agent_token, tmp_path / "agent", *arguments, **env)
+            started.callback(process.close)
+            return process.wait_until_ready() if wait else process
+
+        yield start
+
+
+def list_steps(agent):
+    """The ids of the processes that an agent has forked."""
+    return [pid for pid in agent.members() if pid != agent.popen.pid]
