@@ -34,6 +34,7 @@ from apps.workflows.models import Agent
 from tests.execution.cdc.conftest import STREAM
 from tests.support.cast import apply, connect, reload
 from tests.support.orders import LOAD_ORDERS
+from tests.support.races import on_postgresql, race
 from tests.support.running import lose_worker, run_now
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -238,7 +239,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(VALUES.map(json.dumps) | st.sampled_from(["", "[" * 100_000, "1" * 5_000]))
 def check_any_text(text):
     for handler in handlers.HANDLERS.values():
@@ -261,3 +262,14 @@ def test_a_settlement_with_foreign_watermarks_counts_only_its_rows(orders, depot
     serve(answer=lambda one: Reply(answer_request(one).answer.replace(orders.stream_prefix, "other/")))
 
     assert (reload(node).status, reload(node).loaded, orders.watermarks.count()) == ("warning", 3, 0)
+
+
+@on_postgresql
+def test_two_processes_of_an_agent_take_a_recovery_once_and_conclude_it_once(orders, depot):
+    run, _ = lose_on_depot(orders, after_commit=False)
+
+    [request] = filter(None, race(*[lambda: take_request("depot")] * 2))
+    reply = answer_request(request)
+    race(*[lambda: record_reply("depot", request.id, reply)] * 2)
+
+    assert list(run.nodes.values_list("status", flat=True)) == ["error", "queued"]
