@@ -23,8 +23,13 @@ class TapRecords:
         spec = stream.spec
         self.source, self.stream, self.spec = source, stream, spec
         self.before = stream.check_state() if spec.incremental else {}
-        undeclared = stream.state.get("undeclared")
-        self.sync = source.sync(spec.source, spec.incremental, self.before.get("tap_state"), undeclared)
+        self.sync = source.sync(
+            spec.source,
+            spec.incremental,
+            self.before.get("tap_state"),
+            stream.state.get("undeclared"),
+            finds_deletions=spec.deletes != "keep",
+        )
         self.reader = self.sync.reader
         self.deletions: Reader | None = None
         self.is_whole = self._is_whole()
@@ -34,7 +39,7 @@ class TapRecords:
 
     def _is_whole(self) -> bool:
         """Return whether the records are all that the stream holds, so that the others were deleted."""
-        if self.before.get("tap_state") is None:
+        if not self.sync.was_resumed:
             return True
         messages = self.sync.messages
         # A version that goes on from an earlier run has more records than these.
@@ -43,6 +48,11 @@ class TapRecords:
             self.source.monitor.log(
                 "The tap has sent a new version of the whole stream. Rows that it lacks stay, unless the "
                 "copy has `deletes: remove` or `deletes: mark`."
+            )
+        if self.spec.deletes != "keep" and not is_new and DELETED_AT not in self.reader.names:
+            self.source.monitor.log(
+                f"{self.sync.entry.id} has no {DELETED_AT}, so a row that its source has deleted stays until "
+                "the tap sends the whole stream, as it does after Reset."
             )
         return is_new
 

@@ -42,6 +42,7 @@ class Sync:
     entry: CatalogEntry
     messages: Messages
     reader: StreamReader
+    was_resumed: bool  # the tap was given a state
     undeclared: dict[str, list[str]]  # the fields that no schema has, with the JSON types of their values
 
 
@@ -82,11 +83,14 @@ class TapSource(Connector):
         state: str | None = None,
         undeclared: Mapping[str, Sequence[str]] | None = None,
         *,
+        finds_deletions: bool = False,
         sample_rows: int = 0,
     ) -> Sync:
         """Run the tap. `undeclared` has the fields outside the schema that earlier runs found."""
         deadline = time.monotonic() + SAMPLE_SECONDS
         entry, files = self._select(source, incremental)
+        if finds_deletions and self.catalog and not entry.has_bookmark:
+            state = None  # Only then is it certain that the tap sends the whole stream.
         others = self.catalog.entries.keys() - {entry.id} if self.catalog else set()
         records = self._closing.enter_context(closing(RecordSpool(entry.id)))
         strays = Transcript(self.monitor, self.process.mask, STRAY_LINES)
@@ -105,7 +109,8 @@ class TapSource(Connector):
             messages.finish()
             self._check_stream_came(entry, messages, is_first=state is None)
         records.flush()
-        return self._describe(entry, messages, undeclared or {}, is_sample=bool(sample_rows))
+        reader, found = self._open(entry, messages, undeclared or {}, is_sample=bool(sample_rows))
+        return Sync(entry, messages, reader, state is not None, found)
 
     def _select(
         self, source: SourceSpec, incremental: IncrementalSpec | None
@@ -160,14 +165,15 @@ class TapSource(Connector):
             raise StepError("bad_tap_output", f"{tap} ended without sending any message. {causes}.")
         self.monitor.warn(f"{tap} sent no schema and no record for {entry.id}. {causes}.")
 
-    def _describe(
+    def _open(
         self,
         entry: CatalogEntry,
         messages: Messages,
         earlier: Mapping[str, Sequence[str]],
         *,
         is_sample: bool,
-    ) -> Sync:
+    ) -> tuple[StreamReader, dict[str, list[str]]]:
+        """Return the reader, and the fields that no schema has."""
         records, fields = messages.records, dict(messages.fields or {})
         if messages.fields is None and (records.count or is_sample):
             add_fields(fields, entry.schema)
@@ -192,7 +198,7 @@ class TapSource(Connector):
         types = {name: choose_type(name, alternatives) for name, alternatives in fields.items()}
         key = messages.key or entry.key
         reader = StreamReader(records, types, key if set(key) <= types.keys() else [], self.monitor)
-        return Sync(entry, messages, reader, undeclared)
+        return reader, undeclared
 
     def find_repeats(self, records: RecordSpool, key: Sequence[str]) -> Repeats:
         repeats = self._closing.enter_context(closing(Repeats(self.monitor)))

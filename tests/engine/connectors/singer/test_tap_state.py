@@ -105,6 +105,13 @@ def test_only_a_new_version_that_is_activated_deletes_the_rows_that_it_lacks(tap
     assert load(record(5, version=3), activate(3)) == [2, 3, 4, 5]
 
 
+def test_a_stream_without_a_bookmark_is_read_whole_to_find_its_deletions(tap):
+    tap.options = {}
+    tap.load(schema(), record(1), record(2), state(1), deletes="remove")
+    tap.load(schema(), record(2), state(1), deletes="remove")
+    assert (tap.bookmark, tap.rows("id")) == (None, [(2,)])
+
+
 def test_a_deleted_record_is_kept_marked_or_removed(tap):
     tap.load(DELETING, record(1), record(2), record(3), state(1))
     tap.load(DELETING, deletion(1))
