@@ -126,6 +126,20 @@ def test_runs_have_no_work_and_can_be_undone_reset_and_repaired(
         apply(acme, USERS.replace("stream: users", "stream: people"))
 
 
+def test_a_failed_run_keeps_no_state_but_the_token_that_its_tap_renewed(
+    transactional_db, tap, acme, editor, warehouse, settings
+):
+    declared = tap.declare(settings=RULES, renews=["token"], catalog_option="")
+    settings.TOWPATH_PROGRAMS = Programs(taps={"tap-crm": declared})
+    add(editor, token="first")
+    users = apply(acme, USERS)
+    tap.will_send(schema(), record(1), state(1), rewrite={"token": "second"}, then=1)
+    assert (run_now(users).status, users.watermarks.count()) == ("failed", 0)
+
+    tap.will_send(schema(), record(1), state(1))
+    assert (run_now(users).loaded, tap.was_given("config")) == (1, {"token": "second"})
+
+
 def test_the_wizard_adds_a_tap_and_suggests_a_merge_from_its_state(answered, tap, editor, warehouse):
     client = client_for(editor)
     tap.will_send(schema(), record(1, "Ada"))

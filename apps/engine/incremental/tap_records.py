@@ -107,9 +107,9 @@ class TapRecords:
             values = [own]
         # A bookmark is a value of a column, which the copy may be hiding.
         is_hidden = self.spec.find_mask(entry.replication_key) if entry.replication_key else self.spec.mask
-        if not values or is_hidden:
+        shown = " to ".join(map(str, dict.fromkeys([*values[:1], *values[-1:]])))
+        if not shown or not shown.isprintable() or is_hidden:
             return f"state {hashlib.sha256(state.encode()).hexdigest()[:8]}"
-        shown = str(values[0]) if len(values) == 1 else f"{values[0]} to {values[-1]}"
         return self.source.process.mask(shown)[:MAX_WATERMARK_CHARACTERS]
 
 
