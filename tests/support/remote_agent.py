@@ -1,6 +1,7 @@
 """A real remote agent, which reaches the test's portal only through its web server."""
 
 import os
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -37,8 +38,13 @@ def start_agent(live_server, agent_token, tmp_path):
     """`start_agent("--concurrency", 1, TOWPATH_LOG_LEVEL="INFO")` returns a Process that is ready."""
     with ExitStack() as started:
 
-        def start(*arguments, url=live_server.url, wait=True, **env):
-            process = start_agent_process(url, agent_token, tmp_path / "agent", *arguments, **env)
+        def start(*arguments, url=live_server.url, wait=True, patch="", **env):
+            """`patch` is Python that runs first in the agent's process."""
+            code = f"{patch}\nimport sys, apps.ops.cli\napps.ops.cli.main(sys.argv[2:])"
+            prefix = (sys.executable, "-c", code) if patch else ()
+            process = start_agent_process(
+                url, agent_token, tmp_path / "agent", *arguments, prefix=prefix, **env
+            )
             started.callback(process.close)
             return process.wait_until_ready() if wait else process
 

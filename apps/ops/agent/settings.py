@@ -41,9 +41,9 @@ def load_settings(
     ca_file: Path | None,
     secrets_file: Path | None,
     programs_file: Path | None,
-    state_folder: Path,
+    state_folder: str,
     addresses: Sequence[str],
-    folders: Sequence[Path],
+    folders: Sequence[str],
     concurrency: int,
     spares: int,
     shutdown_seconds: float,
@@ -52,20 +52,21 @@ def load_settings(
     client = Client(parse_portal_url(url), _read_token(token_file), load_authorities(ca_file))
     secrets = load_secrets(secrets_file, os.environ)
     _erase_variables([TOKEN_VARIABLE, *secrets.variables])
-    secret_files = [*secrets.files, *([token_file] if token_file else [])]
-    for file in dict.fromkeys(secret_files):
-        if file.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
+    for file in (secrets_file, token_file):
+        if file and file.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
             logger.warning("Every user of this machine can open %s. Run `chmod 600` on it.", file)
     try:
         programs = load_programs(programs_file or Path(os.devnull))
     except ValueError as error:
         raise Invalid(str(error)) from None
-    own = [path.absolute() for path in (*secret_files, ca_file, programs_file, state_folder) if path]
+    state = _parse_folder(state_folder, "--state-folder")
+    own = [path.absolute() for path in (*secrets.files, token_file, ca_file, programs_file, state) if path]
+    allowed = tuple(_parse_folder(one, "--allow-folder") for one in folders)
     return Settings(
         client,
-        Allowlist(tuple(map(_parse_rule, addresses)), tuple(one.absolute() for one in folders), tuple(own)),
+        Allowlist(tuple(map(_parse_rule, addresses)), allowed, tuple(own)),
         secrets,
-        FolderTokenStore(state_folder.absolute()),
+        FolderTokenStore(state),
         programs,
         concurrency,
         spares,
@@ -83,6 +84,12 @@ def _read_token(file: Path | None) -> str:
             f"{file or TOKEN_VARIABLE} must hold only a token that starts with {TOKEN_PREFIX}. {advice}"
         )
     return token
+
+
+def _parse_folder(text: str, option: str) -> Path:
+    if not text.strip():  # as an unset variable leaves it, which must not mean the current folder
+        raise Invalid(f"{option} is empty. Give a folder's path.")
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises for a user without a home)
 
 
 def _parse_rule(text: str) -> AddressRule:

@@ -1,7 +1,6 @@
 """`towpath agent run`. Unlike the other commands, it never sets Django up."""
 
 import logging.config
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from apps.ops.cli.processes import concurrency_option, spares_option
 from config import logs
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-FOLDER = click.Path(file_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False)
 
 
 def _option(flag: str, name: str, variable: str, help: str, **more: Any) -> Any:
@@ -63,6 +62,7 @@ def _option(flag: str, name: str, variable: str, help: str, **more: Any) -> Any:
     "TOWPATH_AGENT_STATE_FOLDER",
     "Where the OAuth tokens of local secrets are kept.",
     default="~/.local/state/towpath-agent",
+    type=FOLDER,
 )
 @_option(
     "--shutdown-seconds",
@@ -72,13 +72,13 @@ def _option(flag: str, name: str, variable: str, help: str, **more: Any) -> Any:
     default=8.0,
     type=click.FloatRange(0, 86_400),
 )
-def run(*, state_folder: str, **options: Any) -> None:
+def run(**options: Any) -> None:
     """Run a remote agent's steps here. It needs only HTTPS to the portal, and TOWPATH_AGENT_TOKEN."""
     logging.config.dictConfig(logs.configure_logging())
     from apps.ops.agent.poller import Agent, TurnedAway
     from apps.ops.agent.settings import load_settings
 
-    settings = load_settings(state_folder=Path(os.path.expanduser(state_folder)), **options)  # noqa: PTH111
+    settings = load_settings(**options)
     if settings.allowlist.is_open:
         announce(
             "The portal decides what steps may reach. To limit that, see --allow-address and --allow-folder."

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from apps.execution.actions.stop import stop_run
 from apps.nodes.models import Node
 from tests.support.remote_agent import list_steps
 from tests.support.running import read_log, start, wait_until_ended
@@ -104,3 +105,19 @@ def test_a_step_whose_process_dies_is_recovered_at_once_and_harms_no_other(
     assert (depot.list_writers(), other.nodes.count()) == (["once"], 1)
     assert "killed by signal 9" in read_log(run)
     assert not scratch.exists()
+
+
+def test_a_step_that_ignores_stop_loses_its_process_and_commits_nothing(
+    start_agent, add_writer, depot, editor, settings
+):
+    run = start(add_writer("never"))
+    settings.TOWPATH_LEASE_SECONDS = 2  # No scheduler runs, so it only sets the agent's patience.
+    agent = start_agent(patch="from apps.engine.monitor import Monitor; Monitor.stop = lambda self: None")
+    depot.wait_for_session()
+    [stuck] = list_steps(agent)
+
+    assert wait_until_ended(stop_run(member=editor, run=run)).status == "cancelled"
+
+    assert (depot.list_writers(), depot.list_sessions("advisory")) == ([], [])
+    wait_for(lambda: stuck not in agent.members())
+    assert agent.stop() == 0

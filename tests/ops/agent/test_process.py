@@ -11,6 +11,7 @@ from apps.agents.models import AgentToken
 from apps.agents.tokens import revoke_tokens
 from apps.engine.worker import wire
 from tests.support.cast import reload
+from tests.support.remote_agent import list_steps
 from tests.support.running import read_log, start, wait_until_ended
 from tests.support.waiting import wait_for
 
@@ -29,14 +30,16 @@ def test_it_needs_no_django_home_or_port_and_idles_in_little_memory(
     (inbox / "prices.csv").write_text("sku\nA\n")
     copy = "from: {connection: inbox, path: prices.csv}, to: {connection: warehouse, table: prices}"
     workflow = pin("prices", f"copy: {{{copy}}}")
-    agent = start_agent(PYTHONPROFILEIMPORTTIME=1)
-    [pid] = agent.members()
-    kilobytes = re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]
+    agent = start_agent(
+        PYTHONPROFILEIMPORTTIME=1, patch="import apps.ops.agent.pool as p; p.IDLE_SECONDS = 0.2"
+    )
 
     assert wait_until_ended(start(workflow)).status == "success"
 
-    assert int(kilobytes) < 120_000
-    assert not any(map(list_listening_sockets, agent.members()))
+    wait_for(lambda: not list_steps(agent))
+    kilobytes = re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{agent.popen.pid}/status").read_text())[1]
+    assert int(kilobytes) < 120_000_000 / 1024
+    assert not list_listening_sockets(agent.popen.pid)
     assert agent.stop() == 0
     modules = set(re.findall(r"^import time:.*\| +([\w.]+)$", agent.output, flags=re.MULTILINE))
     assert "apps.engine.load.plan" in modules
@@ -48,7 +51,7 @@ def test_sigterm_lets_a_step_finish_and_hands_back_one_that_does_not(start_agent
     depot.database.execute("SELECT pg_advisory_lock(8)")
     quick = pin("quick", "sql: {connection: depot, run: SELECT pg_advisory_xact_lock_shared(8)}")
     slow, quick = start(add_writer("slow")), start(quick)
-    agent = start_agent(TOWPATH_SHUTDOWN_SECONDS=1.5)
+    agent = start_agent(TOWPATH_SHUTDOWN_SECONDS=2)
     wait_for(lambda: len(depot.list_sessions("advisory")) == 2)
 
     agent.signal(signal.SIGTERM)
@@ -79,3 +82,15 @@ def test_an_agent_of_another_version_says_so_and_exits(start_agent, monkeypatch)
 
     assert agent.popen.wait(60) == 4
     assert re.search(f"Error: .*{wire.get_version()}", agent.output.splitlines()[-1])
+
+
+def test_a_wrong_address_or_setting_ends_it_with_the_reason(start_agent, live_server):
+    reasons = {
+        "it answers with status 404": start_agent(url=f"{live_server.url}/static", wait=False),
+        "Set TOWPATH_AGENT_TOKEN": start_agent(TOWPATH_AGENT_TOKEN="", wait=False),
+        "--allow-folder is empty": start_agent("--allow-folder", "", wait=False),
+    }
+
+    for reason, agent in reasons.items():
+        assert agent.popen.wait(60) == 1
+        assert re.match(f"Error: .*{reason}", agent.output.splitlines()[-1])

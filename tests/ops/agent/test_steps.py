@@ -3,11 +3,14 @@
 import json
 import os
 import sys
+from urllib.parse import urlsplit
 
 import pytest
+from django.core.files.base import ContentFile
 
 from apps.connections.models import Connection, OAuthGrant
 from apps.connections.services import add_connection
+from apps.connections.uploads import save_upload
 from apps.engine.programs.catalog import load_programs
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.stop import stop_run
@@ -16,6 +19,8 @@ from apps.execution.worker.rpc import Unanswered
 from apps.execution.worker.rpc_previews import preview, try_connection
 from apps.nodes.rejects import find_parts, read_rejects
 from apps.permissions.members import command_line_member
+from apps.runs.models import Run
+from tests.support.api import make_client
 from tests.support.cast import connect, reload
 from tests.support.oauth import FIRST_TOKEN, SECRET, serve_oauth
 from tests.support.remote_agent import AGENT
@@ -31,8 +36,8 @@ def run_to_end(workflow):
 
 
 def test_a_load_shows_its_counts_log_and_rejected_rows_and_is_undone(start_agent, pin, depot, inbox, editor):
-    depot.database.execute("CREATE TABLE prices (sku text PRIMARY KEY, price int)")
-    (inbox / "prices.csv").write_text("sku,price\nA,1\nB,dear\nC,3\n")
+    depot.database.execute("CREATE TABLE prices (sku text PRIMARY KEY, price int CHECK (price < 100))")
+    (inbox / "prices.csv").write_text("sku,price\nA,1\nB,999\nC,3\n")
     copy = "from: {connection: inbox, path: prices.csv}, to: {connection: depot, table: prices}"
     workflow = pin("prices", f"copy: {{{copy}, max_error_percent: 50}}", top="undo: 2")
     agent = start_agent()
@@ -45,10 +50,10 @@ def test_a_load_shows_its_counts_log_and_rejected_rows_and_is_undone(start_agent
     counts = run.nodes.get().counts
     assert (counts.received, counts.loaded, counts.failed, list_loaded()) == (3, 2, 1, ["A", "C"]), run.error
     assert "prices.csv" in read_log(run)
-    assert ["dear" in repr(reject) for _, reject in read_rejects(find_parts(run))] == [True]
+    assert ["999" in repr(reject) for _, reject in read_rejects(find_parts(run))] == [True]
 
-    depot.database.execute("ALTER TABLE prices ALTER price TYPE text")
-    reloading = wait_until_ended(reload_rejects(member=editor, run=run))
+    depot.database.execute("ALTER TABLE prices DROP CONSTRAINT prices_price_check")
+    reloading = wait_until_ended(reload_rejects(member=editor, node=run.nodes.get()))
     assert list_loaded() == ["A", "B", "C"], reloading.error
 
     for undone, left in (reloading, ["A", "C"]), (run, []):
@@ -104,6 +109,21 @@ def test_a_replicate_steps_tables_share_their_connections(start_agent, pin, depo
     assert len(depot.list_writers()) >= 6 > len(set(depot.list_writers()))
 
 
+def test_an_upload_and_a_listeners_body_reach_an_agent_that_may_use_no_folder(
+    start_agent, pin, depot, editor
+):
+    save_upload(member=editor, file=ContentFile(b"writer\nupload\n", "orders.csv"))
+    copy = "copy: {from: {connection: %s, path: orders.csv}, to: {connection: depot, table: orders}}"
+    start(pin("upload", copy % "uploads"))
+    pin("intake", copy % "request", top="listener: true")
+    make_client(editor).generic("POST", "/api/v1/workflows/intake/listener/", b"writer\nbody\n", "text/csv")
+
+    start_agent("--concurrency", 1, "--allow-address", urlsplit(depot.url).netloc.rpartition("@")[2])
+
+    assert [wait_until_ended(run).error for run in Run.objects.all()] == ["", ""]
+    assert sorted(depot.list_writers()) == ["body", "upload"]
+
+
 def test_local_secrets_stay_on_the_agent_and_go_only_to_their_address(
     start_agent, pin, acme, warehouse, editor, tmp_path
 ):
@@ -125,7 +145,7 @@ def test_local_secrets_stay_on_the_agent_and_go_only_to_their_address(
         provider.access_tokens.clear()  # so that the token that has rotated is needed
         assert run_to_end(workflow).status == "success"
         provider.answer = lambda query: (f"Bad: {SECRET} {provider.issued[-1]['access_token']}", 400, {})
-        failed = run_to_end(workflow)
+        failed = run_to_end(pin("call", "http: {connection: crm, path: people}"))
         Connection.objects.filter(pk=crm.pk).update(port=elsewhere.server_port)
         moved = run_to_end(workflow)
         with pytest.raises(Unanswered, match="What differs: port"):
@@ -158,7 +178,7 @@ def test_the_operators_limits_and_programs_hold_whatever_the_portal_says(
         return f"[commands.{name}]\nrun = {json.dumps([sys.executable, '-c', code])}\n"
 
     (programs := tmp_path / "programs.toml").write_text(list_program("look", SPY % os.getpid()))
-    (sites := tmp_path / "site.toml").write_text(list_program("look", "") + list_program("other", ""))
+    (sites := tmp_path / "site.toml").write_text(list_program("look", "pass") + list_program("other", "pass"))
     settings.TOWPATH_PROGRAMS = load_programs(sites)
     (inbox / "prices.csv").write_text("sku\nA\n")
     (secrets := inbox / "secrets.csv").write_text("[acme.crm]\nurl = 'https://me:hunter2@crm.test'")
@@ -180,8 +200,8 @@ def test_the_operators_limits_and_programs_hold_whatever_the_portal_says(
     assert read_log(look).count("ancestor has it: False") == 3  # the reaper, the step's process, the agent
     folder = Connection.objects.get(name="inbox")
     assert preview(member=editor, connection=folder, source={"path": "prices.csv"})["rows"]
-    with pytest.raises(Unanswered, match="own files"):
-        preview(member=editor, connection=folder, source={"path": "secrets.csv"})
+    hidden = preview(member=editor, connection=folder, source={"path": "secrets.csv"})
+    assert (hidden["rows"], hidden["problem"]["code"]) == ([], "path_refused")
     [scratch, *_] = (tmp_path / "agent" / "tmp").iterdir()
     Connection.objects.filter(pk=folder.pk).update(path=scratch)
     with pytest.raises(Unanswered, match="own files"):
