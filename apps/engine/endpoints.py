@@ -17,6 +17,8 @@ from apps.engine.errors import StepError
 MASK = "***"
 # Masking a shorter secret wherever its letters occur would make logs unreadable, and so give it away.
 SHORT_SECRET_LENGTH = 4
+# A system's name, and then a port of this machine. A unix socket has no host.
+_LOOPBACK_KEY = re.compile(r"\w+:(//)?(localhost|127\.[\d.]+|::1|):\d+(/|$)", re.IGNORECASE)
 HOST_PATTERN = r"[\w.:-]{1,255}"
 BASTION_PREFIX = "via_"
 SSH = "ssh"  # the scheme of a bastion, which is no kind of connection
@@ -54,6 +56,11 @@ class Endpoint:
     pinned_to: str = ""  # the one agent, remote or not, that its connection names; it is part of the address
     # Secrets that come to be known in use, such as access tokens, oldest first. `scrub` masks them too.
     obtained: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    def qualify(self, key: str) -> str:
+        """Return a table's key, with the remote agent's name if a path or `localhost` is all that it has."""
+        is_local = self.path or (_LOOPBACK_KEY.match(key) and not self.via)
+        return f"{self.agent}@{key}" if self.agent and is_local else key
 
     def note_secret(self, secret: str) -> None:
         if secret and secret not in self.obtained:

@@ -194,7 +194,8 @@ class SqlSource(Connector):
     def identify_located(self, name: TableName) -> Table:
         """Identify a table by its exact name. Only the first call asks the server anything."""
         self._server = self._server or self.identify_server()
-        key, label = f"{self.system}:{self._server}/{name.sql.lower()}", f"{self.endpoint.name}: {name}"
+        key = self.endpoint.qualify(f"{self.system}:{self._server}/{name.sql.lower()}")
+        label = f"{self.endpoint.name}: {name}"
         return Table(key, label, key, label)
 
     def identify_server(self) -> str:

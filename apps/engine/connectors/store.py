@@ -157,7 +157,7 @@ class FileStore(Connector):
 
     def identify(self, path: str) -> Table:
         """Return what a step must lock to write a file."""
-        address = self.address(self.locate(path))
+        address = self.endpoint.qualify(self.address(self.locate(path)))
         return Table(address, f"{self.endpoint.name}: {path}", address)
 
     def read(self, source: SourceSpec, parameters: Mapping[str, Any]) -> Reader:

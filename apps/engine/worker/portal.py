@@ -14,6 +14,7 @@ from apps.engine.worker.endings import Items, Progress, Tables
 from apps.engine.worker.orders import Item, Order
 
 MAX_CAUSES = 10_000  # in one batch of rejected rows
+MAX_LOCKS = 10_000
 MAX_REPORTS = 20_000
 REPORTS_PER_CALL = 200  # for one hold on the run's lock
 
@@ -64,7 +65,7 @@ class Portal(SecretStore, Uploads, Protocol):
     def save_progress(self, progress: Progress) -> bool:
         """Store it, or return False at once if the run is busy."""
 
-    def take_locks(self, tables: Tables) -> list[UUID]:
+    def take_locks(self, tables: Annotated[list[Table], Field(max_length=MAX_LOCKS)]) -> list[UUID]:
         """Let the step begin to write. Return the claims on these tables whose outcome is unknown.
 
         Raise Stopped if it must not begin. If another node is ahead, hand this one back and raise ClaimLost.
@@ -91,7 +92,9 @@ class Portal(SecretStore, Uploads, Protocol):
         """Return the order of one of the copies that a probe asks, or None after the last."""
 
     def find_loaders(
-        self, tables: Tables, known: Annotated[list[Label], Field(max_length=100_000)]
+        self,
+        tables: Annotated[list[Table], Field(max_length=1_000)],
+        known: Annotated[list[Label], Field(max_length=100_000)],
     ) -> dict[str, AwareDatetime]:
         """If several tenants write these tables, return when each last loaded rows, except those named."""
 

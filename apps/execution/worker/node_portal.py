@@ -117,7 +117,7 @@ class NodePortal:
 
     def take_locks(self, tables: list[Table]) -> list[UUID]:
         require(self._is_leaf, "Only a step takes locks.")
-        take_locks(self.node, tables)
+        take_locks(self.node, tables, is_remote=self.is_remote)
         unsettled = find_unsettled(self.node) if tables and self.node.target_connection else []
         return [node.claim for node in unsettled if node.claim]
 

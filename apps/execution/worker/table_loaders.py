@@ -9,13 +9,17 @@ from apps.core.db.prepared import prepared
 from apps.engine.job import Table
 from apps.nodes.models import Node
 from apps.runs.status import SUCCEEDED
+from apps.workflows.agents import list_known_uses
 from apps.workflows.models import TableUse
 
 
 def find_loaders(node: Node, tables: Sequence[Table], known: Collection[str]) -> dict[str, datetime]:
     """By tenant, when it last loaded rows. Nothing if only the node's tenant writes these tables."""
     identities = [TableUse.digest(table) for table in tables]
-    writers = (found for identity in identities for found in _list_writers(identity))
+    if all(tenant == node.tenant_id for identity in identities for tenant in _list_writers(identity)):
+        return {}
+    uses = list_known_uses(node.tenant_id, node.agent).filter(identity__in=identities, is_copy=True)
+    writers = uses.values_list("workflow__tenant", "workflow__stream_prefix")
     tenants = {pk: prefix.partition("/")[0] for pk, prefix in writers}  # their names in the ledger
     if not tenants.keys() - {node.tenant_id}:
         return {}
@@ -26,6 +30,5 @@ def find_loaders(node: Node, tables: Sequence[Table], known: Collection[str]) ->
 
 
 @prepared
-def _list_writers(identity: str) -> QuerySet[TableUse, tuple[int, str]]:
-    uses = TableUse.objects.filter(identity=identity, is_copy=True)
-    return uses.values_list("workflow__tenant", "workflow__stream_prefix")
+def _list_writers(identity: str) -> QuerySet[TableUse, int]:
+    return TableUse.objects.filter(identity=identity, is_copy=True).values_list("workflow__tenant", flat=True)

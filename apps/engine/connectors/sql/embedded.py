@@ -38,5 +38,6 @@ class EmbeddedDatabase(Database):
 
     def _identify_in_file(self, table: str, identity: str) -> Table:
         """Lock the whole file, whichever table is written."""
-        name = self.endpoint.name
-        return Table(f"{self.system}:{self.path}", f"{name}: the whole file", identity, f"{name}: {table}")
+        name, qualify = self.endpoint.name, self.endpoint.qualify
+        key = qualify(f"{self.system}:{self.path}")
+        return Table(key, f"{name}: the whole file", qualify(identity), f"{name}: {table}")
