@@ -1,13 +1,16 @@
 """The keys that load a record's arrays into child tables."""
 
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import model_validator
 
 from apps.engine.columns import fold_name
-from apps.engine.definition.base import Text, validate_with
+from apps.engine.definition.base import LocatedError, Text, validate_with
 from apps.engine.definition.columns import ShapeOptions
-from apps.engine.definition.files import MAX_FLATTENED_DEPTH, Flatten, KeyPath, split_keys
+from apps.engine.definition.files import MAX_FLATTENED_DEPTH, SEPARATOR, Flatten, KeyPath, split_keys
+
+if TYPE_CHECKING:
+    from apps.engine.definition.copy import CopySpec
 
 EACH = "*"
 MAX_CHILDREN = 50
@@ -54,6 +57,9 @@ class ChildSpec(ShapeOptions):
     def hides_values(self) -> bool:
         return bool(self.columns or self.exclude or self.mask or self.compute or self.constants)
 
+    def list_added(self, parent_key: list[str]) -> list[str]:
+        return [*(PARENT_PREFIX + name for name in parent_key), *self.positions]
+
     def rename_column(self, name: str) -> str:
         return next((new for old, new in self.rename.items() if fold_name(old) == fold_name(name)), name)
 
@@ -64,3 +70,28 @@ class ChildSpec(ShapeOptions):
         return next(
             (one for one in names if changed & {*map(fold_name, (one, self.rename_column(one)))}), None
         )
+
+
+def cut_at_array(keys: KeyPath) -> KeyPath:
+    """Return the keys that lead to the outermost array."""
+    return keys[: (*keys, EACH).index(EACH)]
+
+
+def check_children(copy: "CopySpec") -> None:
+    if copy.source.path is None or copy.target.table is None:
+        raise LocatedError("`children` needs a `path` to read and a `table` to write.", "children")
+    if copy.target.mode == "append" or not copy.parent_key:
+        advice = "Under `to`, give the `key`, and `mode: merge` or `mode: replace`."
+        raise LocatedError(f"A child row is found by its parent's key. {advice}", "children")
+    tables = {fold_name(copy.target.table)}
+    for place, child in enumerate(copy.children):
+        if fold_name(child.table) in tables:
+            problem = f"This copy writes {child.table} already. Give each array a table of its own."
+        elif changed := child.find_changed([*child.list_added(copy.parent_key), *copy.target.scope]):
+            problem = f"`{changed}` tells whose each row is, so it cannot be left out or changed."
+        elif masked := copy.find_mask(SEPARATOR.join(cut_at_array(child.keys))):
+            problem = f"The copy's `mask` on `{masked}` does not reach this table. Mask its columns here."
+        else:
+            tables.add(fold_name(child.table))
+            continue
+        raise LocatedError(problem, "children", place)

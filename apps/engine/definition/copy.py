@@ -8,14 +8,18 @@ from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.arrival import ArrivalOptions
-from apps.engine.definition.base import LocatedError, Name, Names, StepSpec, Text
+from apps.engine.definition.base import Name, Names, StepSpec, Text
 from apps.engine.definition.change_choices import WatermarkChoices
-from apps.engine.definition.children import EACH, MAX_CHILDREN, PARENT_PREFIX, ChildSpec
+from apps.engine.definition.children import EACH, MAX_CHILDREN, ChildSpec, check_children, cut_at_array
 from apps.engine.definition.columns import ShapeOptions, TableOptions
-from apps.engine.definition.files import SEPARATOR, FileOptions, FileTargetOptions, KeyPath, ReadHints
+from apps.engine.definition.files import SEPARATOR, FileOptions, FileTargetOptions, ReadHints
 from apps.engine.definition.incremental import IncrementalSpec
 from apps.engine.definition.pagination import PagingSpec
-from apps.engine.definition.parent import ParentSpec, check_references, list_references, name_parent_column
+from apps.engine.definition.parent import (
+    ParentSpec,
+    check_cursor,
+    check_references,
+)
 from apps.engine.definition.singer import StreamOptions
 
 if TYPE_CHECKING:
@@ -80,7 +84,8 @@ class SourceSpec(StreamOptions, ArrivalOptions, FileOptions):
 
     @property
     def since_parameter(self) -> str | None:
-        return (self.http and self.http.since_parameter) or (self.parent and self.parent.since_parameter)
+        own = self.http.since_parameter if self.http else None
+        return own or (self.parent.since_parameter if self.parent else None)
 
     @property
     def label(self) -> str:
@@ -211,28 +216,6 @@ class CopySpec(ShapeOptions, StepSpec):
         return self
 
     @model_validator(mode="after")
-    def check_parent(self) -> Self:
-        source, parent = self.source, self.source.parent
-        if not (parent and self.incremental and self.incremental.column):
-            return self
-        if self.target.mode != "merge":
-            raise ValueError("A new parent may have old records, so `incremental` needs `mode: merge` here.")
-        keys = (*list_references(source.path or "", source.http), *parent.columns)
-        is_parents = fold_name(self.incremental.column) in {
-            fold_name(name_parent_column(key)) for key in keys
-        }
-        if parent.since_parameter and not is_parents:
-            raise ValueError(
-                "The parent's `since_parameter` needs a cursor of the parent's. Add its key to the parent's "
-                "`columns`, and follow it as in `column: _parent_updated_at`."
-            )
-        if is_parents and source.http and source.http.since_parameter:
-            raise ValueError(
-                "The cursor is the parent's, so `since_parameter` belongs in the parent's `http`."
-            )
-        return self
-
-    @model_validator(mode="after")
     def check_scope(self) -> Self:
         taken = set(map(fold_name, (*self.rename.values(), *self.constants, *self.compute, *self.stamps)))
         for name in self.target.scope:
@@ -249,35 +232,16 @@ class CopySpec(ShapeOptions, StepSpec):
         return self
 
     @model_validator(mode="after")
-    def check_children(self) -> Self:
-        if not self.children:
-            return self
-        if self.source.path is None or self.target.table is None:
-            raise LocatedError("`children` needs a `path` to read and a `table` to write.", "children")
-        if self.target.mode == "append" or not self.parent_key:
-            advice = "Under `to`, give the `key`, and `mode: merge` or `mode: replace`."
-            raise LocatedError(f"A child row is found by its parent's key. {advice}", "children")
-        tables = {fold_name(self.target.table)}
-        for place, child in enumerate(self.children):
-            if fold_name(child.table) in tables:
-                problem = f"This copy writes {child.table} already. Give each array a table of its own."
-            elif changed := child.find_changed([*self._list_added(child), *self.target.scope]):
-                problem = f"`{changed}` tells whose each row is, so it cannot be left out or changed."
-            elif masked := self.find_mask(SEPARATOR.join(_cut_at_array(child.keys))):
-                problem = f"The copy's `mask` on `{masked}` does not reach this table. Mask its columns here."
-            else:
-                tables.add(fold_name(child.table))
-                continue
-            raise LocatedError(problem, "children", place)
-        self.source._hints = ReadHints(whole=frozenset(_cut_at_array(one.keys) for one in self.children))
+    def check_nested(self) -> Self:
+        check_cursor(self)
+        if self.children:
+            check_children(self)
+            self.source._hints = ReadHints(whole=frozenset(cut_at_array(one.keys) for one in self.children))
         return self
-
-    def _list_added(self, child: ChildSpec) -> list[str]:
-        return [*(PARENT_PREFIX + name for name in self.parent_key), *child.positions]
 
     def make_child(self, child: ChildSpec) -> "CopySpec":
         """Return the copy that fills a child table. It replaces only the rows of the parents in hand."""
-        added, start = self._list_added(child), (*child.keys, EACH)
+        added, start = child.list_added(self.parent_key), (*child.keys, EACH)
         below = [one.keys[len(start) :] for one in self.children if one.keys[: len(start)] == start]
         flatten = self.source.flatten is True if child.flatten is None else child.flatten
         source = self.source.model_copy(update={"flatten": flatten, "path": f"`{child.array}`"})
@@ -288,7 +252,7 @@ class CopySpec(ShapeOptions, StepSpec):
             shape["exclude"] = (*child.exclude, *(SEPARATOR.join(keys) for keys in below if EACH not in keys))
         key = tuple(map(child.rename_column, added))
         return CopySpec.model_construct(
-            source=source.with_hints(whole=frozenset(map(_cut_at_array, below)), known=()),
+            source=source.with_hints(whole=frozenset(map(cut_at_array, below)), known=()),
             target=self.target.model_copy(update={"table": child.table, "mode": "replace", "key": key}),
             max_error_percent=self.max_error_percent,
             max_delete_percent=100,
@@ -360,8 +324,3 @@ class CopySpec(ShapeOptions, StepSpec):
     @property
     def target_connection(self) -> str | None:
         return self.target.connection
-
-
-def _cut_at_array(keys: KeyPath) -> KeyPath:
-    """Return the keys that lead to the outermost array."""
-    return keys[: (*keys, EACH).index(EACH)]

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from apps.engine.columns import fold_name
 from apps.engine.definition.base import Names, Spec, Text
 from apps.engine.definition.children import PARENT_PREFIX
 from apps.engine.definition.files import SEPARATOR
 from apps.engine.definition.pagination import PagingSpec
+
+if TYPE_CHECKING:
+    from apps.engine.definition.copy import CopySpec
 
 # A key of the parent's record, as in orders/{id}/items. Double braces are a formula.
 REFERENCE = re.compile(r"(?<!\{)\{([\w.@$-]{1,200})\}")
@@ -95,3 +99,21 @@ class ParentSpec(Spec):
     @property
     def since_parameter(self) -> str | None:
         return self.http.since_parameter if self.http else None
+
+
+def check_cursor(copy: "CopySpec") -> None:
+    """Refuse an incremental copy that could lose or double the records of a request for each parent."""
+    source, parent = copy.source, copy.source.parent
+    if not (parent and copy.incremental and copy.incremental.column):
+        return
+    if copy.target.mode != "merge":
+        raise ValueError("A new parent may have old records, so `incremental` needs `mode: merge` here.")
+    keys = (*list_references(source.path or "", source.http), *parent.columns)
+    is_parents = fold_name(copy.incremental.column) in {fold_name(name_parent_column(key)) for key in keys}
+    if parent.since_parameter and not is_parents:
+        raise ValueError(
+            "The parent's `since_parameter` needs a cursor of the parent's. Add its key to the parent's "
+            "`columns`, and follow it as in `column: _parent_updated_at`."
+        )
+    if is_parents and source.http and source.http.since_parameter:
+        raise ValueError("The cursor is the parent's, so `since_parameter` belongs in the parent's `http`.")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Reject, find_name
-from apps.engine.definition.children import EACH, ChildSpec
+from apps.engine.definition.children import ChildSpec, cut_at_array
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.files import SEPARATOR, KeyPath
 from apps.engine.errors import StepError
@@ -45,7 +45,7 @@ class ParentRows:
     def locate(self, child: ChildSpec) -> tuple[str, KeyPath] | None:
         """Return the source's column that holds a child's array, and the keys that lead on from there."""
         keys = child.keys
-        for end in range((*keys, EACH).index(EACH), 0, -1):
+        for end in range(len(cut_at_array(keys)), 0, -1):
             for separator in (SEPARATOR, "."):
                 if column := find_name(separator.join(keys[:end]), self._names):
                     return column, keys[end:]

@@ -40,7 +40,9 @@ def load(steps):
     def run(store, *records, job=(), **options):
         lines = (one if isinstance(one, str) else json.dumps(one) for one in records)
         (steps.inbox / "in.jsonl").write_text("\n".join(lines))
-        steps.do(copy, make_spec(store.name, **options), **dict(job))
+        # As it reaches an agent.
+        spec = CopySpec.model_validate_json(make_spec(store.name, **options).model_dump_json())
+        steps.do(copy, spec, **dict(job))
         counts = steps.job.monitor.counts
         assert counts.received == counts.loaded + counts.skipped + counts.failed
         return counts
@@ -170,6 +172,24 @@ def test_a_test_run_and_an_undo_cover_the_children(request, load, steps, system)
     load(store, *changed, job=keeping | {"run_id": 2})
     steps.do(undo, UndoSpec(connection=store.name, prefix="acme/", run=2))
     assert (list_items(store), store.rows("SELECT * FROM orders")) == ([(1, 1, "a"), (1, 2, "b")], [(1,)])
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        ("ON DELETE CASCADE", {"deletes": "remove"}),
+        ("DEFERRABLE INITIALLY DEFERRED", {"deletes": "remove"}),
+        ("DEFERRABLE INITIALLY DEFERRED", {"to": {"mode": "replace"}}),
+    ],
+)
+def test_parents_can_go_under_a_foreign_key(load, postgres, rule, options):
+    postgres.run(
+        "CREATE TABLE orders (id int PRIMARY KEY);"
+        f"CREATE TABLE items (_parent_id int REFERENCES orders {rule}, _position int, sku text)"
+    )
+    load(postgres, order(1, "a"), order(2, "b"))
+    load(postgres, order(2, "c"), **options)
+    assert list_items(postgres) == [(2, 1, "c")]
 
 
 def test_an_array_that_no_record_has(load, steps, sqlite):

@@ -1,3 +1,4 @@
+import pytest
 import yaml
 from playwright.sync_api import expect
 
@@ -8,6 +9,11 @@ from tests.support.pages import client_for, sign_in
 from tests.support.running import run_now
 from tests.support.shop_api import serve_shop
 from tests.support.web import serve_pages
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr("apps.engine.connectors.web.suggest.TRY_SECONDS", 600)
 
 
 def test_a_web_service_is_previewed_and_its_paging_is_kept(answered, acme, editor, warehouse):

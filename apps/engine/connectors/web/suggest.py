@@ -253,7 +253,7 @@ def _name_parameter(field_name: str) -> str:
 
 
 def _by_cursor(key: str, parameter: str) -> Paging:
-    return {"cursor": key} | ({} if parameter == "cursor" else {"cursor_parameter": parameter})
+    return {"cursor": key} if parameter == "cursor" else {"cursor": key, "cursor_parameter": parameter}
 
 
 def _drop_repeats(ways: Iterator[Paging]) -> Iterator[Paging]:

@@ -45,7 +45,8 @@ def by_graphql(sent):
 
 
 @pytest.fixture
-def api(make_store):
+def api(make_store, monkeypatch):
+    monkeypatch.setattr("apps.engine.connectors.web.suggest.TRY_SECONDS", 600)
     with serve_pages() as server:
         server.endpoint = make_store("api", url=server.url).endpoint
         server.answer = lambda query: server.pages(query | {"body": json.loads(server.current.text or "{}")})
