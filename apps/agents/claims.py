@@ -15,7 +15,7 @@ from apps.engine.worker.portal import ClaimLost
 from apps.engine.worker.wire import ENDING, ORDER, Claim
 from apps.execution.worker.execute import begin, record_ending
 from apps.execution.worker.node_portal import NodePortal
-from apps.nodes.models import Node
+from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.workflows.models import Agent
 
 # A step that has lost its claim may still hold the only copy of a rotated token.
@@ -55,6 +55,9 @@ def _is_held(node: Node, claim: UUID) -> bool:
 
 
 def _is_recent(node: Node) -> bool:
+    """Return whether the agent may have been running the node a moment ago, under any claim."""
+    if node.kind in CONTAINERS and node.kind != Kind.LOOP:
+        return False
     return node.finished_at is None or timezone.now() - node.finished_at < LOSS_GRACE
 
 

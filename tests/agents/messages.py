@@ -40,7 +40,7 @@ class Messages:
             return choices[0]
         match schema.get("type"):
             case "object":
-                return {name: self._make(one) for name, one in schema.get("properties", {}).items()}
+                return {name: self._make(schema["properties"][name]) for name in schema.get("required", ())}
             case "array":
                 return [self._make(one) for one in schema.get("prefixItems", [schema.get("items", {})])]
             case "string":

@@ -112,6 +112,13 @@ def test_a_claim_that_is_not_held_can_only_store_a_rotated_token(depot, claim):
     assert not list_served(depot, claim)
 
 
+def test_a_node_that_was_never_claimed_takes_no_call(depot, begin):
+    claim = begin(f"steps: [{{id: b, {STEPS['copy']}}}]")
+    group = replace(claim, node=get_node(claim).parent_id)
+
+    assert not list_served(depot, group)
+
+
 def test_withdrawing_the_tenant_or_revoking_the_token_ends_every_call(depot, claim):
     save_agent(name="depot", tenants=[])
     assert not list_served(depot, claim)

@@ -157,6 +157,18 @@ def test_the_portal_does_a_queue_step_itself(depot, acme):
     assert Node.objects.get(pk=claim.node).run.workflow == callee
 
 
+def test_the_portal_takes_a_paused_loop_further_itself(depot, acme, monkeypatch):
+    monkeypatch.setattr("apps.execution.orchestration.planning_pass.NODES_PER_PASS", 2)
+    step = "{id: a, if: 1 > 2, sql: {connection: warehouse, run: SELECT 1}}"
+    loop = f"{{id: all, for_each: {{items: [1, 2, 3]}}, steps: [{step}]}}"
+    run = start(apply(acme, f"name: flow\nagent: depot\nsteps: [{loop}]"))
+    assert run.nodes.get(kind="loop").is_paused
+
+    assert not depot.poll().claims
+
+    assert reload(run).status == "success"
+
+
 def test_a_withdrawn_tenant_s_run_is_failed_and_not_handed_out(depot, shared, acme, globex):
     withdrawn, other = start(pin(acme)), start(pin(globex))
     save_agent(name="depot", tenants=[globex])
