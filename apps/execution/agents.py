@@ -77,7 +77,7 @@ class Health:
     seen_at: datetime | None
     queued: int
     running: int
-    has_wrong_version: bool  # A remote process is answering, but may not work.
+    has_wrong_version: bool  # A remote agent was turned away at its last contact, and may have exited.
 
     @property
     def status(self) -> str:
@@ -100,7 +100,7 @@ def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, He
         heartbeats[one.agent].append(one)
     health = {}
     for name, agent in names.items():
-        living = [one for one in heartbeats[name] if one.seen_at > now - LOST_AFTER]
+        living = (one for one in heartbeats[name] if one.seen_at > now - LOST_AFTER)
         workers = [one for one in living if not one.has_wrong_version]
         health[name] = Health(
             workers=len(workers),
@@ -108,7 +108,7 @@ def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, He
             seen_at=agent.seen_at or max((one.seen_at for one in heartbeats[name]), default=None),
             queued=queued.get(name, 0),
             running=running.get(name, 0),
-            has_wrong_version=len(living) > len(workers),
+            has_wrong_version=bool(agent.version) and not (workers or wire.is_compatible(agent.version)),
         )
     return health
 

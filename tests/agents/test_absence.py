@@ -93,6 +93,7 @@ def test_the_lists_show_kind_version_last_contact_and_command(depot, viewer, sit
     settings.TOWPATH_URL, settings.TOWPATH_METRICS_TOKEN = "http://etl.example.com", "secret"
     command = "towpath agent run --url http://etl.example.com"
     refusal(depot.poll, version="99.0.1")
+    ProcessHeartbeat.objects.update(seen_at=timezone.now() - timedelta(hours=1))  # It has exited.
 
     console, tenants = client_for(site_admin).get("/admin/agents/"), client_for(viewer).get("/t/acme/agents/")
     of_site = make_site_client(site_admin).get("/api/v1/site/agents/depot/").json()

@@ -204,6 +204,14 @@ def test_an_oversized_report_is_refused_unread(depot, claim, monkeypatch):
                 assert refusal(depot.post, claim.path + call, **options).code == "too_large"
 
 
+def test_checking_a_list_stops_at_its_first_wrong_item():
+    body = json.dumps({"tables": [1] * 1000}).encode()
+
+    failure = refusal(METHODS["take_locks"].decode_arguments, body)
+
+    assert failure.detail.startswith("tables.0:") and failure.__context__.error_count() == 1
+
+
 def test_only_the_portal_s_public_methods_can_be_called(depot, claim):
     for name in "make_order", "_require_uploads", "__init__", "node":
         assert refusal(depot.post, claim.path + wire.CALLS + name).code == "not_found"

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import math
 from ipaddress import ip_network
+from typing import Any
 
 import pytest
 from django.db import OperationalError
@@ -90,6 +92,12 @@ def test_an_error_in_the_portal_shows_nothing_of_the_call(depot, monkeypatch, ca
     assert failure.code == code
     assert secret not in failure.detail + caplog.text and depot.text not in caplog.text
     assert ("in fail" in caplog.text) == (kind is ValueError)
+
+
+def test_bytes_and_numbers_that_json_lacks_survive_the_wire():
+    kind, value = tuple[bytes, float, dict[str, Any]], (b"\xff\0", math.inf, {"a": [-math.inf]})
+
+    assert wire.decode(kind, wire.encode(kind, value)) == value
 
 
 def count_separators(value):

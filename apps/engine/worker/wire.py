@@ -2,6 +2,7 @@
 
 Every call is a POST of JSON with `Authorization: Bearer TOKEN` and a Content-Length, and is safe to repeat.
 The reply is 200 with the result as JSON, or an error status with `{"code": ..., "detail": ...}`.
+Unknown keys are ignored, so that a patch release can add some.
 """
 
 import inspect
@@ -12,10 +13,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
 from importlib import metadata
-from typing import Annotated, Any, BinaryIO, get_type_hints
+from typing import Annotated, Any, BinaryIO, NotRequired, cast, get_type_hints
 from uuid import UUID
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, RootModel, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
+from typing_extensions import TypedDict
 
 ROOT = "/agent/v1/"
 POLL = "poll"  # takes a `Poll`, and returns `Work`
@@ -155,18 +158,18 @@ def encode(kind: Any, value: Any) -> bytes:
 
 def simplify(kind: Any, value: Any) -> Any:
     """Return a value of the given type as plain lists, dictionaries and scalars."""
-    return _wrap(kind).model_construct(value).model_dump(mode="json", by_alias=True, warnings=False)
+    return _adapt(kind).dump_python((value,), mode="json", by_alias=True, warnings=False)[0]
 
 
 def decode(kind: Any, body: bytes) -> Any:
     """Return JSON as a value of the given type. The error for anything else quotes none of the values."""
     try:
-        return _wrap(kind).model_validate_json(body).root
+        return _make_validator(kind).validate_json(b"[%b]" % body)[0]
     except ValidationError as error:
         first = error.errors(include_input=False, include_url=False, include_context=False)[0]
         if "recursion limit" in first["msg"]:
             raise Failure(Code.INVALID, "The message is nested too deeply.") from None
-        place = re.sub(r"[^\w.]", "?", ".".join(map(str, first["loc"])), flags=re.ASCII)[:100]
+        place = re.sub(r"[^\w.]", "?", ".".join(map(str, first["loc"][1:])), flags=re.ASCII)[:100]
         raise Failure(Code.INVALID, f"{place or 'The message'}: {first['msg'][:200]}.") from None
 
 
@@ -176,13 +179,25 @@ def convert(kind: Any, value: JsonValue) -> Any:
 
 
 @cache
-def _wrap(kind: Any) -> type[RootModel[Any]]:
-    # Dataclasses take their settings from the model that they are in.
-    return create_model("Message", __base__=_Message, root=(kind, ...))
+def _adapt(kind: Any) -> TypeAdapter[tuple[Any]]:
+    # In a tuple, since pydantic takes no configuration for a bare dataclass or TypedDict.
+    return TypeAdapter(tuple[kind], config=_JSON)
 
 
-class _Message(RootModel[Any]):
-    model_config = _JSON
+@cache
+def _make_validator(kind: Any) -> SchemaValidator:
+    return SchemaValidator(fail_fast(_adapt(kind).core_schema), {"val_json_bytes": "base64"})
+
+
+def fail_fast(schema: Any) -> Any:
+    """Return a core schema that stops at a collection's first wrong item. A million errors take 1 GB."""
+    if isinstance(schema, list):
+        return [fail_fast(one) for one in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = {key: value if key == "default" else fail_fast(value) for key, value in schema.items()}
+    is_collection = copy.get("type") in ("list", "tuple", "set", "frozenset", "dict")
+    return copy | {"fail_fast": True} if is_collection else copy
 
 
 class Method:
@@ -193,11 +208,11 @@ class Method:
         parameters = list(inspect.signature(function).parameters.values())[1:]
         self.name, self.result = function.__name__, hints["return"]
         self._signature = inspect.Signature(parameters)
-        fields: dict[str, Any] = {
-            one.name: (hints[one.name], ... if one.default is one.empty else one.default)
+        fields = {
+            one.name: hints[one.name] if one.default is one.empty else NotRequired[hints[one.name]]
             for one in parameters
         }
-        self.arguments = create_model(self.name, __config__=ConfigDict(**_JSON, extra="forbid"), **fields)
+        self.arguments = cast(Any, TypedDict)(self.name, fields)
 
     @property
     def returns_file(self) -> bool:
@@ -205,8 +220,7 @@ class Method:
         return self.result is BinaryIO
 
     def encode_arguments(self, *args: Any, **kwargs: Any) -> bytes:
-        given = self._signature.bind(*args, **kwargs).arguments
-        return encode(self.arguments, self.arguments.model_construct(**given))
+        return encode(self.arguments, self._signature.bind(*args, **kwargs).arguments)
 
     def decode_arguments(self, body: bytes) -> dict[str, Any]:
         return dict(decode(self.arguments, body))
