@@ -1,7 +1,9 @@
 """Connections with a bastion in the portal. tests/engine/ssh has the tunnels themselves."""
 
 import json
+import socket
 from dataclasses import replace
+from functools import partial
 
 import psycopg
 import pytest
@@ -155,8 +157,9 @@ def test_customers_bastions_fail_for_one_cause():
 
 
 def test_the_portal_cannot_reach_a_database_and_loads_it_through_a_bastion(
-    transactional_db, answered, acme, warehouse, private_network, private_postgres, sftp_server
+    transactional_db, answered, acme, warehouse, private_network, private_postgres, sftp_server, monkeypatch
 ):
+    monkeypatch.setattr(socket, "getaddrinfo", partial(socket.getaddrinfo, flags=socket.AI_NUMERICHOST))
     member, url = command_line_member(acme), private_postgres.create_database()
     execute(url, ORDERS)
     direct = private_postgres.name_inside(url, "127.0.0.1")

@@ -10,7 +10,7 @@ Database       load rows into tables
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -23,8 +23,10 @@ from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.statements import Statement, split
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.table_patterns import TABLE_NAME
-from apps.engine.errors import StepError
+from apps.engine.errors import StepError, Stopped
 from apps.engine.job import Table
+from apps.engine.monitor import Monitor
+from apps.engine.ssh import tunnel
 from apps.engine.values.casts import Fit, Problem
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from apps.engine.ledger import Ledger
     from apps.engine.undo.recorder import Recorder
 
+END_SESSION_SECONDS = 5
 LIST_TABLES = """
     SELECT table_schema, table_name FROM information_schema.tables
     WHERE lower(table_schema) NOT IN ('information_schema', 'pg_catalog')
@@ -262,6 +265,20 @@ class Transactional(SqlSource):
     """A database that is written in transactions, each of which also records its claim in the ledger."""
 
     one_writer = False  # True where writing any table locks them all
+    tag = ""  # set by `tag_session`
+
+    def __exit__(self, *exception: object) -> None:
+        is_stranded = self.tag and tunnel.is_lost(self.endpoint)
+        super().__exit__(*exception)
+        if is_stranded:
+            # The bastion may keep the session, and so its locks, for hours. The next attempt would wait.
+            monitor = Monitor()
+            with (
+                suppress(StepError, Stopped),
+                monitor.stopping_after(END_SESSION_SECONDS),
+                type(self)(self.endpoint, monitor) as other,
+            ):
+                other.end_session(self.tag)
 
     @abstractmethod
     def execute(self, sql: str, **parameters: Any) -> int:

@@ -41,6 +41,8 @@ class WatchedSocket(socket.socket):
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         received = super().recv(size, flags)
         self.silent_ticks = 0
+        # sshd holds a small packet back until its last is acknowledged, which Linux would delay by 40 ms.
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         return received
 
 

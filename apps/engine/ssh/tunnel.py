@@ -158,6 +158,12 @@ def blame_hop(endpoint: Endpoint, error: StepError) -> StepError:
     return StepError(error.code, message.replace(tunnel.address, endpoint.host), transient=error.transient)
 
 
+def is_lost(endpoint: Endpoint) -> bool:
+    """Return whether the endpoint has a bastion, and its tunnel has been cut or gone silent."""
+    tunnel = _shared.get(_identify(endpoint)) if endpoint.bastion else None
+    return bool(tunnel and (failure := tunnel.find_failure()) and failure.code == "bastion_failed")
+
+
 def _identify(endpoint: Endpoint) -> bytes:
     """A tunnel is shared only where the guard's verdict and the login would be the same."""
     hidden = dict(endpoint.secrets), endpoint.access.portal_urls

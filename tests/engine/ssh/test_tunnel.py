@@ -139,13 +139,13 @@ def test_a_log_is_followed_and_stop_ends_a_statement_with_one_login(
     ("system", "fault", "cause"),
     [("postgresql", "cut", "closed the tunnel"), ("mysql", "freeze", "has stopped answering")],
 )
-def test_a_lost_tunnel_fails_the_step_and_the_next_gets_another(
+def test_a_lost_tunnel_fails_the_step_and_frees_its_locks(
     steps, make_routed, bastion, background, monkeypatch, system, fault, cause
 ):
     monkeypatch.setattr(tunnel, "SILENT_SECONDS", 3)
     shop = make_routed("shop", system)
     shop.run("CREATE TABLE t (id int)")
-    running = background(steps.sql, shop, f"INSERT INTO t VALUES (1); {SLEEPS[system].replace('600', '60')}")
+    running = background(steps.sql, shop, f"INSERT INTO t VALUES (1); {SLEEPS[system]}")
     wait_for(lambda: shop.rows(LIST_SLEEPERS[system]))
 
     getattr(bastion, fault)()
@@ -153,10 +153,10 @@ def test_a_lost_tunnel_fails_the_step_and_the_next_gets_another(
     with pytest.raises(StepError, match=f"The bastion 127.0.0.1 of connection shop {cause}") as raised:
         running.result(30)
     assert (raised.value.code, raised.value.transient) == ("bastion_failed", True)
-    assert "via ssh://" in check_connection(shop.endpoint)
-    assert not shop.rows("SELECT * FROM t")
-    if system == "mysql":  # Its database could not be dropped.
-        shop.run(f"KILL {shop.rows(LIST_SLEEPERS[system].replace('1', 'id'))[0][0]}")
+    # The server had not noticed, so its session was ended through another tunnel.
+    wait_for(lambda: not shop.rows(LIST_SLEEPERS[system]))
+    steps.sql(shop, "INSERT INTO t VALUES (2)")
+    assert shop.rows("SELECT * FROM t") == [(2,)]
 
 
 def test_a_tunnel_that_is_cut_during_the_commit_leaves_the_ledger_to_tell(
@@ -177,10 +177,10 @@ def test_a_tunnel_that_is_cut_during_the_commit_leaves_the_ledger_to_tell(
         bastion.cut()
         with pytest.raises(CommitInDoubt, match="closed the tunnel"):
             running.result(30)
-    wait_for(lambda: warehouse.rows("SELECT * FROM t"))
 
     with connect(warehouse.endpoint) as database:
-        assert database.open_ledger().settle(steps.job.claim)[0] == "done"
+        assert database.open_ledger().settle(steps.job.claim)[0] == "fenced"
+    assert not warehouse.rows("SELECT * FROM t")
 
 
 def test_a_pooled_connection_keeps_its_tunnel_and_outlives_a_cut_one(make_routed, bastion, monkeypatch):

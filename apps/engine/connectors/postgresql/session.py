@@ -219,6 +219,7 @@ class Session(Database):
                 raise CommitInDoubt(translate(error, self.endpoint).message) from None
 
     def tag_session(self, tag: str) -> None:
+        self.tag = tag
         if self.in_transaction:
             self.query("SELECT set_config('application_name', :tag, true)", tag=tag)
             return
