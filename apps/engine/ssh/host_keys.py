@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
 
+MAX_CHARACTERS = 50_000
 # The key types that can be verified, by the word that `ssh-keygen -l` has for them.
 FAMILIES = ("ed25519", "ecdsa", "rsa")
 # PuTTY and WinSCP leave out the prefix.
@@ -41,6 +42,8 @@ def read_pins(text: str, host: str, port: int) -> dict[str, str]:
 
 def explain_unusable(text: str, host: str, port: int) -> str:
     """Return why a text pins no key, or "" if it does."""
+    if len(text) > MAX_CHARACTERS:
+        return f"give this server's keys alone, in at most {MAX_CHARACTERS:,} characters."
     if read_pins(text, host, port):
         return ""
     if re.search(r"([0-9a-f]{2}:){15}", text, re.IGNORECASE):

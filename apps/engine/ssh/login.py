@@ -17,6 +17,7 @@ from apps.engine.errors import StepError
 from apps.engine.ssh.host_keys import make_fingerprint, name_family, read_pins
 
 HANDSHAKE_SECONDS = 20
+MAX_KEY_CHARACTERS = 20_000  # The largest RSA key takes 13,000.
 PEM = re.compile(r"-----BEGIN ([A-Z ]*PRIVATE KEY)-----(.*?)-----END \1-----", re.DOTALL)
 PEM_HEADER = re.compile(r"(?:Proc-Type|DEK-Info): *\S+")
 
@@ -105,7 +106,7 @@ def read_private_key(login: Login) -> paramiko.PKey:
     """Read a key in OpenSSH's form, PEM or PKCS #8. paramiko's own readers know only some of each."""
     # A damaged key fails in any number of ways.
     with suppress(Exception):
-        key = _load(_restore_lines(login.private_key), login.passphrase)
+        key = _load(_restore_lines(login.private_key[:MAX_KEY_CHARACTERS]), login.passphrase)
         if isinstance(key, rsa.RSAPrivateKey):
             return paramiko.RSAKey(key=key)
         if isinstance(key, ec.EllipticCurvePrivateKey):

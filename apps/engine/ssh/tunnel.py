@@ -52,7 +52,7 @@ class Tunnel:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", RELAY],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env={"PYTHONPATH": os.pathsep.join(sys.path)},
             )
