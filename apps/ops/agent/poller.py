@@ -18,6 +18,7 @@ from uuid import UUID, uuid4
 
 from apps.engine import allowlist
 from apps.engine.worker import wire
+from apps.engine.worker.deadline import Deadline
 from apps.engine.worker.wire import Claim, Code, Failure, Poll, Work
 from apps.ops.agent import tasks
 from apps.ops.agent.client import Misdirected, Unreachable, choose_backoff
@@ -73,7 +74,7 @@ class Outage:
 class Agent:
     def __init__(self, settings: Settings, announce: Callable[[str], None]) -> None:
         self._settings, self._announce = settings, announce
-        self._deadline = tasks.Deadline()
+        self._deadline = Deadline()
         self._pool = Pool(partial(tasks.perform, settings, self._deadline), settings.client.reconnect)
         self._process, self._outage = uuid4(), Outage()
         self._name = ""  # once the portal has said it
@@ -121,7 +122,7 @@ class Agent:
         if not self._name:
             self._name, concurrency = work.agent, self._settings.concurrency
             self._announce(f"The agent {work.agent} is ready (concurrency {concurrency})")
-        for task in (*work.claims, *work.questions):
+        for task in work.claims + work.questions:
             self._start(task)
         return work.pause_seconds
 

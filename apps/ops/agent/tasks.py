@@ -2,11 +2,8 @@
 
 import logging
 import math
-import mmap
 import os
 import signal
-import struct
-import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,6 +16,7 @@ from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 from apps.engine.worker import wire
+from apps.engine.worker.deadline import Deadline
 from apps.engine.worker.endings import Ended, Ending
 from apps.engine.worker.host import Host
 from apps.engine.worker.orders import Order
@@ -36,23 +34,6 @@ ANSWER_SECONDS = 30  # the same for an answer, which is soon of no use
 UNLIMITED_REQUEST_SECONDS = 3600  # settling a claim may publish large files
 
 logger = logging.getLogger(__name__)
-
-
-class Deadline:
-    """When the agent's steps must stop. The children that are forked after it is made share it."""
-
-    def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, 8)
-        struct.pack_into("d", self._memory, 0, math.inf)
-
-    def set(self, seconds: float) -> None:
-        struct.pack_into("d", self._memory, 0, min(self._read(), time.monotonic() + seconds))
-
-    def has_passed(self, by_seconds: float = 0) -> bool:
-        return time.monotonic() > self._read() + by_seconds
-
-    def _read(self) -> float:
-        return float(struct.unpack_from("d", self._memory)[0])
 
 
 def prepare() -> None:

@@ -1,8 +1,9 @@
 """`towpath agent run`. Unlike the other commands, it never sets Django up."""
 
 import logging.config
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -10,11 +11,13 @@ from apps.ops.cli.output import announce
 from apps.ops.cli.processes import concurrency_option, spares_option
 from config import logs
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False)
 
 
-def _option(flag: str, name: str, variable: str, help: str, **more: Any) -> Any:
+def _option(flag: str, name: str, variable: str, help: str, **more: Any) -> Callable[[F], F]:
     return click.option(flag, name, envvar=variable, show_envvar=True, help=help, **more)
 
 
@@ -87,5 +90,5 @@ def run(**options: Any) -> None:
         Agent(settings, announce).run()
     except TurnedAway as error:
         failure = click.ClickException(str(error))
-        failure.exit_code = error.exit_code
+        failure.exit_code = error.exit_code  # type: ignore[misc]
         raise failure from None

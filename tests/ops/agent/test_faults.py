@@ -121,3 +121,14 @@ def test_a_step_that_ignores_stop_loses_its_process_and_commits_nothing(
     assert (depot.list_writers(), depot.list_sessions("advisory")) == ([], [])
     wait_for(lambda: stuck not in agent.members())
     assert agent.stop() == 0
+
+
+def test_a_process_that_hangs_without_a_heartbeat_is_ended(start_agent, pin):
+    run = start(pin("stuck", "task: {name: wait, arguments: {seconds: 0}}"))
+    patch = "import signal, time; from apps.ops.agent import tasks"
+
+    start_agent(
+        patch=f"{patch}; tasks.run_order = lambda *_: (signal.alarm(0) and signal.alarm(1), time.sleep(600))"
+    )
+
+    wait_for(lambda: "process hung, so the agent ended it" in read_log(run))
