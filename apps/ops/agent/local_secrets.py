@@ -12,9 +12,9 @@ from apps.connections.credentials import attach
 from apps.core.errors import Invalid
 from apps.engine.endpoints import MASK, Endpoint, parse_url
 from apps.engine.errors import StepError
+from apps.workflows.files import read_text_file
 
 VARIABLE_PREFIX = "TOWPATH_AGENT_CONNECTION_"
-MAX_FILE_CHARACTERS = 2_000_000
 LONG_SECRET_LENGTH = 12
 EXAMPLE = "postgresql://etl:PASSWORD@db.internal/shop"
 
@@ -162,15 +162,8 @@ class _Reader:
 
 
 def read_secret_file(file: Path) -> str:
-    try:
-        with file.open(encoding="utf-8-sig") as stream:
-            text = stream.read(MAX_FILE_CHARACTERS + 1)
-    except UnicodeDecodeError:
-        raise Invalid(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise Invalid(f"Cannot read {file}: {error.strerror}.") from None
-    if not text.strip() or len(text) > MAX_FILE_CHARACTERS:
-        raise Invalid(f"{file} is empty, or has over {MAX_FILE_CHARACTERS:,} characters.")
+    if not (text := read_text_file(file)).strip():
+        raise Invalid(f"{file} is empty.")
     return text
 
 
