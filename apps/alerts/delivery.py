@@ -18,8 +18,8 @@ from apps.core.db.locks import lock_alerts
 from apps.core.mail import SendResult, send_mail
 from apps.engine.endpoints import Access, Endpoint
 from apps.engine.errors import StepError
+from apps.engine.limits import make_storable
 from apps.engine.monitor import Monitor
-from apps.nodes.logs import make_storable
 
 BATCH_SIZE = 16
 CALL_SECONDS = 10

@@ -25,9 +25,9 @@ from apps.core.db import outages
 from apps.core.db.locks import database_now
 from apps.core.formats import format_size
 from apps.engine.errors import StepError
+from apps.engine.limits import make_storable
 from apps.engine.worker import handlers
 from apps.engine.worker.requests import Reply, read_answer
-from apps.nodes.logs import make_storable
 from apps.nodes.models import Node
 from apps.permissions import audit
 from apps.workflows.agents import list_remote_agents

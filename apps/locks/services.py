@@ -73,7 +73,7 @@ def list_awaited_keys() -> set[str]:
 
 def find_next_in_line(keys: Iterable[str]) -> list[int]:
     """Return the ids of the waiting nodes that are first in one of these queues, and in all their others."""
-    firsts, ready = set(), []
+    firsts, ready = set[int](), []
     for key in keys:
         for pk, state, has_agents in _read_head(key):
             if has_agents:  # Those behind a stranger may be first too.

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from apps.core.db.prepared import MAX_PREPARED_ROWS, execute, insert_all, store
-from apps.engine.limits import make_storable as make_storable
+from apps.engine.limits import make_storable
 from apps.engine.monitor import Message
 from apps.nodes.models import LogLine, Node
 from apps.runs.models import Run

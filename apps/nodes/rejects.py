@@ -13,8 +13,8 @@ from django.db import transaction
 
 from apps.engine.columns import Reject
 from apps.engine.errors import StepError
+from apps.engine.limits import make_storable
 from apps.engine.worker.portal import RejectBatch
-from apps.nodes.logs import make_storable
 from apps.nodes.models import Node, RejectPart
 from apps.permissions.models import Member
 from apps.permissions.restrict import RestrictedQuerySet

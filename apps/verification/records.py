@@ -4,7 +4,7 @@ import json
 from datetime import datetime
 from typing import Any
 
-from apps.nodes.logs import make_storable
+from apps.engine.limits import make_storable
 from apps.nodes.models import Kind, Node
 from apps.runs.models import Run, Scope
 from apps.verification.models import COUNTS, SchemaChange, Verification

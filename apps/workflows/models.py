@@ -6,7 +6,6 @@ from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.parser import load_definition
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.engine.definition.workflow import Definition
-from apps.engine.job import Table
 from apps.permissions.models import WorkflowType
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
@@ -357,7 +356,3 @@ class TableUse(models.Model):
 
     def __str__(self) -> str:
         return self.label
-
-    @staticmethod
-    def digest(table: Table) -> str:
-        return table.digest

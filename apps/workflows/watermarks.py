@@ -55,7 +55,7 @@ def record_table_uses(
                 used_at=now,
             )
             # Sorted, so that two runs lock the rows in the same order.
-            for identity, table in sorted({TableUse.digest(table): table for table in tables}.items())
+            for identity, table in sorted({table.digest: table for table in tables}.items())
         ],
         on_conflict=UPDATE_USE,
     )

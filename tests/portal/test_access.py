@@ -34,7 +34,6 @@ from apps.portal.web.middleware.tenant import get_urlconf
 from apps.runs.web.exports import RunSource
 from apps.ui import webparts
 from apps.workflows.agents import save_agent
-from apps.workflows.models import TableUse
 from apps.workflows.watermarks import record_table_uses
 from tests.portal.access_table import API, CONSOLE, ROOT, SITE_API, TENANT
 from tests.support.api import make_client, make_site_client
@@ -93,7 +92,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin, site_admin):
         own["backfill"] = workflow.backfills.create(tenant=acme, type_id=kind, **days).pk
         table = Table(name, name, name=name)
         record_table_uses(workflow.version, [table], timezone.now())
-        own["table"] = TableUse.digest(table)
+        own["table"] = table.digest
         found |= {prefix + key: value for key, value in own.items()}
         open_incident(workflow, "failed", "It failed.", timezone.now(), run)
         found[f"{prefix}incident"] = Incident.objects.get(run=run).pk

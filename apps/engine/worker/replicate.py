@@ -85,7 +85,7 @@ class _LogNode:
     def run(self) -> Ending:
         from apps.engine.cdc.joining import follows_log
 
-        items = [
+        items: list[Item] = [
             item | {"repair": True} if self._must_compare(item) else item
             for item in self._recall_tables()
             if follows_log(self.spec, item)

@@ -11,12 +11,13 @@ from apps.engine.definition.formulas import evaluate
 from apps.engine.definition.parameters import read_parameters
 from apps.engine.definition.placeholders import fill
 from apps.engine.errors import StepError
+from apps.engine.limits import make_storable
 from apps.execution.backfills.overlap import explain_day_taken
 from apps.execution.orchestration import loops, verify_runs
 from apps.execution.orchestration.same_work import make_work_key
 from apps.execution.orchestration.variables import gather_variables
 from apps.execution.worker import queue
-from apps.nodes.logs import log, make_storable
+from apps.nodes.logs import log
 from apps.nodes.models import Kind, Node
 from apps.nodes.nested_workflows import add_type, find_cause
 from apps.runs.models import COMPARING_SCOPES, Run, Scope

@@ -8,6 +8,7 @@ from apps.core.db.prepared import store
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import UndoSpec
 from apps.engine.job import Result
+from apps.engine.limits import make_storable
 from apps.engine.monitor import Counts
 from apps.execution.models import TableLoad
 from apps.execution.orchestration import freshness, log_tables, new_data, subscriptions, verify_runs
@@ -17,7 +18,7 @@ from apps.execution.orchestration.same_work import resolve_failures
 from apps.execution.outbox import publish_end
 from apps.locks.services import release_locks
 from apps.nodes.counts import set_counts, sum_children
-from apps.nodes.logs import log, make_storable
+from apps.nodes.logs import log
 from apps.nodes.models import CHANGED_ROWS, CONTAINERS, Node
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status

@@ -10,16 +10,16 @@ from typing import Any
 
 from apps.core.db.prepared import execute, fetch, insert, insert_all, store
 from apps.engine.job import Table
+from apps.engine.limits import make_storable
 from apps.engine.monitor import Counts
 from apps.execution.models import TableLoad
 from apps.execution.orchestration import new_data, retry
 from apps.execution.orchestration.create_nodes import make_iteration
 from apps.nodes.counts import add_counts, set_counts
-from apps.nodes.logs import make_storable, write_each
+from apps.nodes.logs import write_each
 from apps.nodes.models import TABLES, Node
 from apps.runs.status import SUCCEEDED, Status
 from apps.verification.records import store_outputs
-from apps.workflows.models import TableUse
 
 Report = Mapping[str, Any]  # an entry of the engine's output `tables`
 
@@ -42,7 +42,7 @@ def record_tables(log: Node, reports: Sequence[Report], now: datetime) -> None:
     tables.conclude()
     if any(node.new_data_at == now for node, _ in recorded):
         new_data.mark_parents(log, now)
-    loads = [TableLoad(node=node, identity=TableUse.digest(Table(**one["table"]))) for node, one in recorded]
+    loads = [TableLoad(node=node, identity=Table(**one["table"]).digest) for node, one in recorded]
     insert_all(loads, on_conflict="DO NOTHING")
     for node, report in recorded:
         store_outputs(node, report["outputs"], now)

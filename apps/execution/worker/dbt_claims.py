@@ -33,7 +33,7 @@ def claim_models(node: Node, models: Table) -> bool:
     assert isinstance(spec, DbtSpec)
     assert node.version
     claim = replace(_describe_target(spec), label=models.label, identity=f"claim:{models.key}")
-    identity = TableUse.digest(claim)
+    identity = claim.digest
     for use in _list_other_writers(node, [identity]):
         targets = _list_targets(use.workflow.version)
         if targets is None or use.lock_key in targets:
@@ -51,7 +51,7 @@ def claim_models(node: Node, models: Table) -> bool:
 
 def find_shared_tables(node: Node, built: Sequence[Table]) -> list[Table]:
     """Return those of the tables that another tenant writes too."""
-    tables, list_targets = {TableUse.digest(table): table for table in built}, cache(_list_targets)
+    tables, list_targets = {table.digest: table for table in built}, cache(_list_targets)
     # The other has given a table up if it has succeeded without it, and this tenant has built it since.
     later_runs = Run.objects.filter(
         workflow=OuterRef("workflow"), status__in=SUCCEEDED, started_at__gt=OuterRef("used_at")

@@ -9,13 +9,13 @@ from datetime import datetime, timedelta
 from apps.core.db.locks import lock_run
 from apps.core.db.prepared import store
 from apps.engine.job import Report
+from apps.engine.limits import make_storable
 from apps.execution.models import TableLoad
 from apps.execution.orchestration.create_nodes import make_node
 from apps.execution.worker.claims import reload_held
-from apps.nodes.logs import make_storable, write_each
+from apps.nodes.logs import write_each
 from apps.nodes.models import Kind, Node
 from apps.runs.status import Status
-from apps.workflows.models import TableUse
 from apps.workflows.watermarks import record_table_uses
 
 MAX_NEEDS = 20
@@ -35,9 +35,7 @@ def record_reports(step: Node, start: int, reports: Sequence[Report]) -> None:
         written = [(node, report.table) for node, report in pairs if report.table]
         if step.version:
             record_table_uses(step.version, [table for _, table in written], now, agent=step.agent)
-        TableLoad.objects.bulk_create(
-            TableLoad(node=node, identity=TableUse.digest(table)) for node, table in written
-        )
+        TableLoad.objects.bulk_create(TableLoad(node=node, identity=table.digest) for node, table in written)
         write_each(step, [(node, report.message) for node, report in pairs])
 
 

@@ -15,7 +15,7 @@ from apps.workflows.models import TableUse
 
 def find_loaders(node: Node, tables: Sequence[Table], known: Collection[str]) -> dict[str, datetime]:
     """By tenant, when it last loaded rows. Nothing if only the node's tenant writes these tables."""
-    identities = [TableUse.digest(table) for table in tables]
+    identities = [table.digest for table in tables]
     if all(tenant == node.tenant_id for identity in identities for tenant in _list_writers(identity)):
         return {}
     uses = list_known_uses(node.tenant_id, node.agent).filter(identity__in=identities, is_copy=True)

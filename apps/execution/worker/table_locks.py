@@ -14,7 +14,6 @@ from apps.nodes.logs import log
 from apps.nodes.models import Kind, Node
 from apps.runs.models import DRY_SCOPES, Run
 from apps.runs.status import Status
-from apps.workflows.models import TableUse
 from apps.workflows.watermarks import record_table_uses
 
 
@@ -47,8 +46,6 @@ def _join_queues(node: Node, tables: list[Table], is_remote: bool) -> bool:
         elif version:
             is_copy = node.kind in ("copy", Kind.LOG)
             record_table_uses(version, tables, now, agent=node.agent, is_copy=is_copy)
-            loads = [
-                TableLoad(node=node, identity=TableUse.digest(one)) for one in tables if one.name or is_copy
-            ]
+            loads = [TableLoad(node=node, identity=one.digest) for one in tables if one.name or is_copy]
             insert_all(loads, on_conflict="DO NOTHING")
     return granted

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from apps.core.errors import Invalid
-from apps.nodes.logs import make_storable
+from apps.engine.limits import make_storable
 
 Facts = dict[str, Any]
 

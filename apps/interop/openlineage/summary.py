@@ -7,9 +7,9 @@ from typing import Any
 from django.db.models import Case, F, Q, QuerySet, When
 
 from apps.engine.errors import ASSERTION_FAILED, cite
+from apps.engine.limits import make_storable
 from apps.interop.models import Report
 from apps.interop.openlineage.events import ENDS, Facts
-from apps.nodes.logs import make_storable
 from apps.nodes.models import Node
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE, Status

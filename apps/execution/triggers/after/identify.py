@@ -17,7 +17,7 @@ from apps.execution.models import TableLoad
 from apps.execution.triggers.after.arrivals import MAX_KEPT, Inbox
 from apps.execution.worker.rpc import tell
 from apps.runs.models import Run
-from apps.workflows.models import DEFAULT_AGENT, Input, Schedule, TableUse
+from apps.workflows.models import DEFAULT_AGENT, Input, Schedule
 from apps.workflows.validity import get_valid_definition
 
 # The pause grows with the input's age, so that a wrong password is not tried often enough to lock an account.
@@ -67,7 +67,7 @@ def _store(tenant_id: int, found: Mapping[int, Table], location: str) -> None:
         inbox = Inbox(tenant_id, now)
         for one in (one for one in inbox.inputs if one.pk in found):
             guessed, table = inbox.tables.find_identities(one), found[one.pk]
-            one.identity, one.full_name = TableUse.digest(table), table.name.partition(": ")[2]
+            one.identity, one.full_name = table.digest, table.name.partition(": ")[2]
             one.location, one.asked_at = location, None
             one.save(update_fields=["identity", "full_name", "location", "asked_at"])
             if one.identity not in guessed:
