@@ -126,8 +126,9 @@ class NodePortal:
         require(self._is_leaf and node.target_connection, "This node has no target to ask.")
         is_doubted = str(claim) in node.doubted_claims
         for earlier in node.run.nodes.filter(claim=claim) if is_doubted else find_unsettled(node):
-            # An agent has no say in another tenant's run. That node's own agent goes on asking.
-            if earlier.claim != claim or (self.is_remote and earlier.tenant_id != node.tenant_id):
+            # An agent has no say in another's nodes, nor in another tenant's. Recovery asks about those.
+            is_own = is_doubted or (earlier.tenant_id, earlier.agent) == (node.tenant_id, node.agent)
+            if earlier.claim != claim or (self.is_remote and not is_own):
                 continue
             if self.is_remote:
                 settlement = checks.check_settlement(earlier, settlement)

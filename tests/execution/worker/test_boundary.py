@@ -183,6 +183,20 @@ def test_a_replica_follows_its_source_s_log(acme, warehouse, make_postgres_datab
     assert (run.status, run.error_step) == ("failed", "shop[public.t]")
 
 
+def test_two_replicas_with_one_copy_are_found_out_without_each_other_s_secrets(
+    acme, shop, warehouse, tmp_path
+):
+    other = Warehouse(tmp_path / "other.db")
+    other.query("CREATE TABLE orders (id integer PRIMARY KEY, total integer)")
+    connect(acme, "other", f"sqlite:///{other.path}")
+    step = "{id: %s, replicate: {from: {connection: %s}, to: {connection: warehouse}}}"
+
+    run = finish(start(apply(acme, write(f"steps: [{step % ('a', 'shop')}, {step % ('b', 'other')}]"))))
+
+    assert (run.error_step, run.error_code) == ("b[orders]", "table_refused")
+    assert warehouse.query("SELECT count(*) FROM orders") == [(2,)]
+
+
 def test_dbt_s_models_become_nodes(acme, settings, postgres_url, tmp_path):
     connect(acme, "dw", postgres_url)
     files = make_artifacts(("model.a", "success"), database=postgres_url.rpartition("/")[2])
@@ -193,14 +207,17 @@ def test_dbt_s_models_become_nodes(acme, settings, postgres_url, tmp_path):
     assert list(run.nodes.values_list("step", "status")) == [("models", "success"), ("a", "success")]
 
 
-def test_the_next_holder_settles_a_lost_worker_s_claim(acme, make_postgres_database):
+def test_the_next_holder_settles_a_lost_claim_and_reports_only_on_its_own_agent_s(
+    acme, make_postgres_database
+):
     connect(acme, "dw", make_postgres_database())
     steps = "steps: [{id: a, sql: {connection: dw, writes: [t], run: CREATE TABLE IF NOT EXISTS t ()}}]"
     _, lost = lose_worker(apply(acme, f"name: local\n{steps}"), after_commit=True, unanswered=True)
-    assert reload(lost).error_code == "outcome_unknown"
+    flow = apply(acme, write(steps))
 
-    assert finish(start(apply(acme, write(steps)))).status == "success"
-    assert reload(lost).status == "success"
+    assert (finish(start(flow)).status, reload(lost).error_code) == ("success", "outcome_unknown")
+    lost.run.nodes.update(agent="depot")
+    assert (finish(start(flow)).status, reload(lost).status) == ("success", "success")
 
 
 def test_an_order_has_no_secret_of_another_step_or_of_the_site(acme, settings):
