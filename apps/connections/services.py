@@ -16,7 +16,7 @@ from apps.engine.endpoints import BASTION_PREFIX, Endpoint, parse_url
 from apps.engine.errors import StepError
 from apps.engine.programs.tap_settings import check_secrets, make_config
 from apps.engine.ssh import tunnel
-from apps.engine.web_credentials import read_oauth, read_secret_headers
+from apps.engine.web_credentials import OAUTH_PARTS, read_oauth, read_secret_headers
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -158,10 +158,13 @@ def revise_endpoint(
     may_drop = endpoint.pinned_to != connection.agent and is_remote(endpoint.pinned_to)
     if not may_drop and (missing := _name_missing_secrets(connection, endpoint)):
         raise Invalid(f"The address has changed, so enter the {missing} again.")
-    # With only a client secret, the connection would silently read as the client, and not as its user.
+    # Without its refresh token or a header, the connection could silently read another account's data.
     lost = _read_secrets(connection).keys() - parts.keys()
-    if "refresh_token" in lost and "token_url" in endpoint.options and (endpoint.secrets or not may_drop):
-        raise Invalid("The address has changed, so enter the refresh token again too, or remove it.")
+    if "token_url" not in endpoint.options:
+        lost -= set(OAUTH_PARTS)
+    titles = " and ".join(part.title.lower() for part in endpoint.kind.parts if part.name in lost)
+    if endpoint.is_web and endpoint.secrets and titles:
+        raise Invalid(f"The address has changed, so also enter the {titles} again, or remove what is unused.")
     return endpoint
 
 

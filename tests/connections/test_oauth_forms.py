@@ -65,9 +65,11 @@ def test_no_secret_follows_a_new_token_url(editor):
     change, moved = {"member": editor, "connection": connection, "url": URL}, {"token_url": f"{URL}/token"}
     with pytest.raises(Invalid, match=r"enter the .*client secret and refresh token.* again"):
         change_connection(**change, parts=moved)
-    with pytest.raises(Invalid, match="refresh token again too"):
-        change_connection(**change, parts=moved | {"client_secret": "other"})
-    change_connection(**change, parts=moved | {"refresh_token": "other"})
+    for omitted in SECRETS:
+        others = {name: text for name, text in SECRETS.items() if name != omitted}
+        with pytest.raises(Invalid, match=f"also enter the {omitted.replace('_', ' ')} again"):
+            change_connection(**change, parts=moved | others)
+    change_connection(**change, parts=moved | dict.fromkeys(SECRETS, "") | {"refresh_token": "other"})
     assert read() == (PUBLIC | moved, {"refresh_token": "other"})
 
 
