@@ -1,6 +1,9 @@
 """OAuth 2 against a real provider: renewal, rotation, and what providers answer."""
 
+import os
+import signal
 import time
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -27,7 +30,9 @@ from apps.tenants.models import Tenant
 from tests.support.cast import apply
 from tests.support.oauth import FIRST_TOKEN, SECRET, serve_oauth
 from tests.support.races import race
-from tests.support.running import read_log, run_now
+from tests.support.remote_agent import AGENT, list_steps
+from tests.support.running import read_log, run_now, start, wait_until_ended
+from tests.support.waiting import wait_for
 from tests.support.web import serve_pages
 
 GRANT, ONE, OTHER = "a" * 64, "1" * 32, "2" * 32
@@ -181,10 +186,49 @@ def test_a_dead_holder_loses_its_turn_and_a_late_one_overwrites_nothing(acme, gl
         store.take_turn("other", GRANT, ONE)
 
 
+def test_an_agent_keeps_tokens_in_the_portal_and_takes_over_from_a_killed_step(
+    start_agent, acme, member, provider
+):
+    def die(query):
+        provider.login.answer = provider.issue
+        for pid in list_steps(agent):
+            with suppress(ProcessLookupError):  # The preview's may just have ended.
+                os.kill(pid, signal.SIGKILL)
+        return "", 500, {}
+
+    api = add_connection(
+        member=member, name="api", url=provider.api.url, parts=provider.rotating, agent=AGENT
+    )
+    killed, next_one = (
+        apply(acme, f"name: {name}\nagent: {AGENT}\nsteps: [{{id: ask, http: {{connection: api}}}}]")
+        for name in ("killed", "next")
+    )
+    agent = start_agent()
+    assert preview(member=member, connection=api, source={"path": "orders"})["rows"] == [["1"]]
+    provider.access_tokens.clear()
+    provider.login.answer = die
+    assert wait_until_ended(start(killed)).status != "success"
+
+    run = start(next_one)
+    wait_for(lambda: "Waiting for another step" in read_log(run))
+    OAuthGrant.objects.update(held_until=timezone.now())
+    assert wait_until_ended(run).status == "success"
+    assert OAuthGrant.objects.get().version == len(provider.issued) == 2
+
+
+def test_a_preview_that_never_gets_its_turn_does_not_blame_the_service(acme, add):
+    client = open_client(add())
+    TokenStore(acme.pk, ["api"]).take_turn("api", client.oauth.settings.grant, ONE)
+    with client.monitor.stopping_after(0.05), pytest.raises(StepError, match="Another step is renewing"):
+        client.oauth.obtain()
+
+
 def test_a_dead_token_says_what_to_do_and_is_tried_once(add, provider):
     provider.refresh_tokens = {"another"}
-    with pytest.raises(StepError, match="enter the new refresh_token") as raised:
-        get(open_client(add()))
+    client = open_client(add())
+    for copy in (client, replace(client)):  # as the requests for a parent's records have
+        with pytest.raises(StepError, match="enter the new refresh_token") as raised:
+            get(copy)
     assert (raised.value.transient, len(provider.login.requests)) == (False, 1)
 
 

@@ -17,6 +17,7 @@ from apps.engine.webclient.rate_limits import BUSY_STATUSES, TOO_LONG, Backoff
 from apps.engine.webclient.token_request import TokenAnswer, make_calls
 
 MAX_QUEUE_SECONDS = 5 * TURN_SECONDS
+QUIET_SECONDS = 1  # A shorter wait for the turn is not logged.
 MAX_REASON_LENGTH = 300
 
 
@@ -27,6 +28,7 @@ class OAuthSession:
         self.settings, self.connection, self.monitor = settings, connection, monitor
         self._tokens = Tokens()
         self._lock = threading.Lock()
+        self._failure: StepError | None = None
         self._subject = f"The token URL of connection {connection.name}"
 
     def obtain(self, *, refused: Tokens | None = None) -> Tokens:
@@ -35,7 +37,14 @@ class OAuthSession:
         oldest = refused.version + 1 if refused else 1
         with self._lock:
             if not self._is_usable(self._tokens, oldest):
-                self._tokens = self._fetch(oldest)
+                # Each waiting thread would otherwise ask in its turn, and sit through the same waits.
+                if self._failure:
+                    raise self._failure
+                try:
+                    self._tokens = self._fetch(oldest)
+                except StepError as error:
+                    self._failure = error
+                    raise
             return self._tokens
 
     def renew(self) -> None:
@@ -78,14 +87,18 @@ class OAuthSession:
 
     def _wait_for_turn(self, store: SecretStore, turn: str) -> Tokens:
         name, started = self.connection.name, time.monotonic()
-        while True:
-            self.monitor.check()
-            if stored := store.take_turn(name, self.settings.grant, turn):
-                return stored
-            if (waited := time.monotonic() - started) > MAX_QUEUE_SECONDS:
-                message = f"Others have been renewing the token of connection {name} for too long. Run again."
+        monitor, is_logged = self.monitor, False
+        while not (stored := store.take_turn(name, self.settings.grant, turn)):
+            if (waited := time.monotonic() - started) > QUIET_SECONDS and not is_logged:
+                monitor.log(f"Waiting for another step to renew the token of connection {name}.")
+                is_logged = True
+            is_stopped = monitor.stopped.wait(min(0.05 + waited / 5, 1))
+            # A preview's time limit would otherwise blame the service.
+            if waited > MAX_QUEUE_SECONDS or (is_stopped and monitor.has_time_limit):
+                message = f"Another step is renewing the token of connection {name}. Try again in a minute."
                 raise StepError("token_busy", message, transient=True)
-            self.monitor.stopped.wait(min(0.05 + waited / 5, 1))
+            monitor.check()
+        return stored
 
     def _ask(self, store: SecretStore, turn: str, stored: Tokens) -> list[TokenAnswer]:
         """Return the answer to each way of asking that was tried, or none if the turn ran out."""
