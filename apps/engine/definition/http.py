@@ -17,6 +17,10 @@ from apps.engine.definition.base import Name, StepSpec, Text
 from apps.engine.web_credentials import HEADER_NAME, OWN_HEADERS
 
 HeaderName = Annotated[str, StringConstraints(pattern=f"^{HEADER_NAME}$")]
+# YAML reads a bare true or false as a flag, and a URL or a header takes only text.
+Value = Annotated[
+    str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)
+]
 ANY_CASE = BeforeValidator(lambda method: method.upper() if isinstance(method, str) else method)
 
 
@@ -38,9 +42,9 @@ class HttpSpec(StepSpec):
     """What follows the connection's base URL."""
     method: Annotated[Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"] | None, ANY_CASE] = None
     """Without it, POST where there is something to send, and otherwise GET."""
-    query: dict[str, str | list[str]] = Field({}, max_length=100)
+    query: dict[str, Value | list[Value]] = Field({}, max_length=100)
     """Added to the URL, escaped."""
-    headers: dict[HeaderName, str] = Field({}, max_length=100)
+    headers: dict[HeaderName, Value] = Field({}, max_length=100)
     json_: JsonValue = Field(None, alias="json")
     """Sent as JSON."""
     body: str | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from apps.engine.definition.base import Names, Spec, Text
-from apps.engine.definition.http import ANY_CASE, HeaderName, check_headers
+from apps.engine.definition.http import ANY_CASE, HeaderName, Value, check_headers
 
 WAYS = ("next", "cursor", "page_parameter", "offset_parameter", "one_page")
 NEEDS = {"cursor_parameter": "cursor", "first_page": "page_parameter", "limit_parameter": "limit"}
@@ -16,15 +16,15 @@ class PagingSpec(Spec):
 
     model_config = ConfigDict(serialize_by_alias=True, populate_by_name=True)
 
-    query: dict[str, str | list[str]] = Field({}, max_length=100)
+    query: dict[str, Value | list[Value]] = Field({}, max_length=100)
     """Added to the URL, escaped."""
-    headers: dict[HeaderName, str] = Field({}, max_length=100)
+    headers: dict[HeaderName, Value] = Field({}, max_length=100)
     """Sent with each request. A secret one belongs on the connection."""
     method: Annotated[Literal["GET", "POST"] | None, ANY_CASE] = None
     """POST if there is `json` or `form`, and otherwise GET."""
     json_: JsonValue = Field(None, alias="json")
     """Sent as a JSON body. A paging parameter named like `body.variables.after` is set in it."""
-    form: dict[str, str | list[str]] | None = Field(None, max_length=100)
+    form: dict[str, Value | list[Value]] | None = Field(None, max_length=100)
     """Sent as a form's body. A paging parameter named like `body.offset` is set in it."""
     next: Text | None = None
     """The key or header that holds the next page's URL, such as `links.next`."""

@@ -38,11 +38,15 @@ def find_inconsistency(read: Pager, earlier: Pager | None = None) -> StepError |
     if spec.one_page:
         return None
     if stats.pages > 1 and not spec.allow_repeats and _has_overlap(read, earlier):
-        by_offset = "If `page_parameter` counts records and not pages, use `offset_parameter` instead. "
+        advice = ""
+        if spec.page_parameter:
+            advice = "If `page_parameter` counts records and not pages, use `offset_parameter` instead. "
+        elif spec.offset_parameter:
+            advice = f"If {spec.offset_parameter} counts from 1, set it to 1 in `query` or the body. "
         return StepError(
             "pages_overlap",
             f"The pages of {read.name} overlap: a record came twice, and another may be missing. "
-            f"{by_offset if spec.page_parameter else ''}{STABLE_ORDER}. To load each record once, name its "
+            f"{advice}{STABLE_ORDER}. To load each record once, name its "
             "`key`. If the service really has equal records, set `allow_repeats`.",
         )
     if spec.check_total and (stated := stats.find_wrong_total()):

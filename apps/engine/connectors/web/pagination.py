@@ -29,8 +29,6 @@ MAX_EMPTY_PAGES = 3
 MAX_PROMISED_PAGES = 100
 # The statuses that services return for the page after the last.
 PAST_THE_END = (400, 404, 416, 422)
-# A single page with fewer records is assumed not to be full.
-SMALLEST_FULL_PAGE = 10
 # A parameter with one of these words is a keyset cursor, which stays valid when records shift.
 KEYSET_WORDS = frozenset({"since", "after", "before", "id", "time"})
 HOW_TO_PAGE = (
@@ -58,7 +56,7 @@ class Pager:
         self.stats = ReadStats(self.spec.key)
         # Whether pages are requested by position, so that a change at the source shifts records between them.
         self.is_positional = False
-        self._spans_pages = False
+        self._lone_page_changed = False
         if "?" in path:
             raise StepError("bad_url", "`path` holds a `?`. Put the parameters in `query`, under `http`.")
         spec = self.spec
@@ -83,6 +81,7 @@ class Pager:
         request: PageRequest | None = self.first
         requested: set[int] = set()
         previous: list[str] = []
+        lone: list[str] = []  # the first page's records, unless it says that there are no others
         may_end = False
         while request is not None:
             if (mark := hash((str(request.url), dump(request.body)))) in requested:
@@ -96,7 +95,7 @@ class Pager:
             request, page, lines = self._get(request, may_end=may_end)
             if lines and lines == previous:
                 if may_end:
-                    return
+                    break
                 # Equal records can fill two pages, but a parameter that is ignored fills them all.
                 if not self.spec.allow_repeats:
                     cause = "repeats the page before it. Check the name of the page parameter"
@@ -105,9 +104,14 @@ class Pager:
             self.stats.add(self.count, page, lines)
             if following := self._find_next(request, page):
                 self._note_position(page, request, following)
+                if self.count == 1 and not page.find(Signal.NO_MORE, Signal.NO_NEXT):
+                    lone = lines
                 may_end = self.spec.counts_pages and says_last(page, self.stats, self.count)
             request = following
             yield page.records, lines
+        if lone and self.spec.counts_pages and self.stats.pages == 1:
+            # A deletion can pull all of the second page onto the first, however short the pages are.
+            self._lone_page_changed = self._get(self.first, may_end=False)[2] != lone
 
     def _get(self, request: PageRequest, *, may_end: bool) -> tuple[PageRequest, Page, list[str]]:
         """Request a page, following redirects and rate limits. Return the last request with its page."""
@@ -238,15 +242,12 @@ class Pager:
             or any(value.isdigit() and not split_words(name) & KEYSET_WORDS for name, value in changed)
             or (path != page.url.path and path.rstrip("/").rpartition("/")[2].isdigit())
         )
-        # A deletion can pull all of the second page onto the first, so one full page counts as several.
-        is_full = len(page.records) >= SMALLEST_FULL_PAGE or page.find_full()
-        self._spans_pages |= bool(is_full or not self.spec.counts_pages)
 
     @property
     def may_have_shifted(self) -> bool:
         """Whether a change at the source during this read could have hidden a record, or repeated one."""
         stats = self.stats
-        if self.is_positional and (self._spans_pages or stats.pages > 1):
+        if self.is_positional and (stats.pages > 1 or self._lone_page_changed or not self.spec.counts_pages):
             return True
         if stats.pages < 2:
             return False

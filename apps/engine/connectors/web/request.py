@@ -16,6 +16,7 @@ from apps.engine.formats.read.records import JsonObject, dump
 from apps.engine.webclient import Call
 
 IN_BODY = "body."
+GRAPHQL_NAMES = ("operationName", "variables")
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
@@ -35,7 +36,10 @@ class PageRequest:
 
     @property
     def is_graphql(self) -> bool:
-        return isinstance(self.body, JsonObject) and isinstance(dict(self.body).get("query"), str)
+        """Whether it has a GraphQL query, in its body or URL, or names one that the service has stored."""
+        members = dict(self.body) if isinstance(self.body, JsonObject) else {}
+        has_query = isinstance(members.get("query"), str) or "{" in self.url.params.get("query", "")
+        return has_query or any(name in members or name in self.url.params for name in GRAPHQL_NAMES)
 
     def is_in_json(self, name: str) -> bool:
         return self._is_in_body(name) and not self.is_form

@@ -62,11 +62,19 @@ def test_graphql_pages_by_a_variable_and_waits_when_throttled(api, fetch):
     assert {(one.command, one.path) for one in api.requests} == {("POST", "/v1/orders")}
 
 
-@pytest.mark.parametrize("data", [None, {"orders": ROWS}])
-def test_graphql_errors_fail_even_beside_records(api, fetch, data):
+@pytest.mark.parametrize(
+    ("data", "http"),
+    [
+        (None, {"json": {"query": GRAPHQL}}),
+        ({"orders": ROWS}, {"json": {"query": GRAPHQL}}),
+        ({"orders": ROWS}, {"query": {"query": GRAPHQL}}),
+        ({"orders": ROWS}, {"json": {"operationName": "StoredOrders"}}),
+    ],
+)
+def test_graphql_errors_fail_even_beside_records(api, fetch, data, http):
     api.answer = lambda query: {"data": data, "errors": [{"message": "No access to total"}]}
     with pytest.raises(StepError, match="No access to total") as raised:
-        fetch("data.orders", json={"query": GRAPHQL})
+        fetch("data.orders", **http)
     assert "total" not in remove_citations(raised.value.message)
 
 
@@ -93,6 +101,27 @@ def test_the_watermark_takes_the_place_and_type_of_a_value(api, fetch, default, 
     api.answer = lambda query: ROWS
     fetch(json={"filters": [{"gt": default}, 1]}, since_parameter="body.filters.0.gt", since=since)
     assert json.loads(api.requests[0].text) == {"filters": [{"gt": sent}, 1]}
+
+
+def test_a_flag_is_sent_as_it_was_typed(api, fetch):
+    api.answer = lambda query: ROWS
+    fetch(query={"open": True}, headers={"X-Test": False}, form={"paid": [True, False]})
+    (sent,) = api.requests
+    assert (sent.path, sent.headers["X-Test"]) == ("/v1/orders?open=true", "false")
+    assert sent.text == "paid=true&paid=false"
+
+
+@pytest.mark.parametrize(("way", "size"), [("offset_parameter", 1), ("page_parameter", 3)])
+def test_a_deletion_that_empties_the_second_of_two_short_pages_hides_no_record(api, fetch, way, size):
+    api.answer = lambda query: ROWS[len(api.requests) > 1 : 4][int(query["at"]) * size :][:3]
+    assert fetch(**{way: "at"}, **({"first_page": 0} if size > 1 else {})) == [1, 2, 3]
+
+
+def test_an_offset_that_counts_from_one_is_named_as_the_cause(api, fetch):
+    api.answer = lambda query: ROWS[max(int(query["start"]) - 1, 0) :][:3]
+    with pytest.raises(StepError, match="If start counts from 1"):
+        fetch(offset_parameter="start")
+    assert fetch(offset_parameter="start", query={"start": 1}) == [0, 1, 2, 3, 4]
 
 
 def test_placeholders_stay_values(api, fetch):
@@ -161,7 +190,7 @@ def test_offsets_give_every_lasting_record_once_or_fail(api, fetch, seed):
     chance = random.Random(seed)
     ids = list(range(0, 100 * chance.randrange(45), 100))
     lasting, place = set(ids), ("query", "form", "json")[seed % 3]
-    cap, limit, start = chance.randint(10, 20), chance.randint(10, 30), chance.randrange(2)
+    cap, limit, start = chance.randint(2, 20), chance.randint(10, 30), chance.randrange(2)
     is_deaf, has_total = seed % 8 == 7, chance.random() < 0.5
     changes = [] if seed % 2 else chance.sample(range(2, 6), 2)
 

@@ -54,7 +54,7 @@ def test_a_key_continues_past_an_empty_page(api, load, http):
 def test_numbered_pages_end_at_an_empty_one_and_keep_the_query(api, load):
     api.answer = lambda query: PAGES[int(query["p"])]
     assert load(http={"page_parameter": "p", "first_page": 0, "query": {"q": "a&b"}}) == [1, 2]
-    assert api.asked == [{"q": "a&b", "p": "0"}, {"q": "a&b", "p": "1"}]
+    assert api.asked == [{"q": "a&b", "p": page} for page in "010"]
 
 
 def test_values_are_exact(api, steps, postgres):
