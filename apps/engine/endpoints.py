@@ -58,8 +58,9 @@ class Endpoint:
     obtained: list[str] = field(default_factory=list, repr=False, compare=False)
 
     def qualify(self, key: str) -> str:
-        """Return a table's key, with the remote agent's name if a path or `localhost` is all that it has."""
-        is_local = self.path or (_LOOPBACK_KEY.match(key) and not self.via)
+        """Return a table's key, with the remote agent's name if it may mean another table elsewhere."""
+        is_private = self.pinned_to and key.startswith(f"{self.scheme}://{self.host.lower()}:")
+        is_local = self.path or is_private or (_LOOPBACK_KEY.match(key) and not self.via)
         return f"{self.agent}@{key}" if self.agent and is_local else key
 
     def note_secret(self, secret: str) -> None:

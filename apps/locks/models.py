@@ -15,7 +15,6 @@ class Lock(models.Model):
 
     node = models.ForeignKey(Node, models.CASCADE, related_name="locks")
     key = models.CharField(max_length=64, db_index=True)  # a digest of the physical table's identity
-    agent = models.CharField(max_length=100, blank=True)  # the node's, if that is remote
     label = models.TextField()
     state = models.CharField(max_length=10, choices=State)
     requested_at = models.DateTimeField()
@@ -29,11 +28,8 @@ class Lock(models.Model):
     class Meta:
         ordering = ["id"]
         constraints = [
-            # A remote agent's node may hold a key beside a tenant that the agent was not granted.
             models.UniqueConstraint(
-                fields=["key", "agent"],
-                condition=models.Q(state__in=["held", "releasing"]),
-                name="lock_one_holder",
+                fields=["key"], condition=models.Q(state__in=["held", "releasing"]), name="lock_one_holder"
             )
         ]
 

@@ -1,20 +1,16 @@
-"""Table locks. A node gets all of its locks at once, first come, first served.
-
-A node takes no notice of its strangers in a queue: see `match_strangers`. Only remote agents make any.
-"""
+"""Table locks. A node gets all of its locks at once, first come, first served."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 
-from django.db.models import Exists, Min, QuerySet
+from django.db.models import Min, QuerySet
 
 from apps.core.db.prepared import execute, insert, prepared, store
 from apps.engine.job import Table
 from apps.locks.models import Lock
 from apps.nodes.models import Node
 from apps.runs.status import Status
-from apps.workflows.agents import match_strangers
 
 
 def digest_key(key: str) -> str:
@@ -26,31 +22,28 @@ def label_keys(tables: Iterable[Table]) -> dict[str, str]:
     return {digest_key(table.key): table.label for table in tables}
 
 
-def request_locks(
-    node: Node, labels: Mapping[str, str], now: datetime, *, is_remote: bool = False
-) -> tuple[bool, set[str]]:
+def request_locks(node: Node, labels: Mapping[str, str], now: datetime) -> tuple[bool, set[str]]:
     """Join the queue for each key, keeping any place held from before. The caller has locked the keys.
 
     Return whether the node holds all the locks, and the keys of any queues that it left.
     """
     own, given_up = {lock.key: lock for lock in _read_own(node.pk)}, set[str]()
-    agent = node.agent if is_remote else ""
-    granted = _is_first(node.pk, node.tenant_id, agent, labels)
+    granted = _is_first(node.pk, labels)
     # While a node waited, a log may have named other tables, or a connection moved to another database.
     if own and own.keys() != labels.keys():
         if not granted:  # Keeping some of its places while it joins other queues could deadlock.
             given_up = release_locks(node)
-            return request_locks(node, labels, now, is_remote=is_remote)[0], given_up
+            return request_locks(node, labels, now)[0], given_up
         given_up = own.keys() - labels.keys()
         Lock.objects.filter(pk__in=[own.pop(key).pk for key in given_up]).delete()
     state, acquired_at = (Lock.State.HELD, now) if granted else (Lock.State.WAITING, None)
     for key, label in labels.items():
         if key not in own:
-            lock = Lock(node=node, key=key, agent=agent, label=label, state=state, requested_at=now)
-            lock.acquired_at = acquired_at
-            insert(lock)
+            insert(
+                Lock(node=node, key=key, label=label, state=state, requested_at=now, acquired_at=acquired_at)
+            )
         elif granted:
-            store(own[key], agent=agent, state=state, acquired_at=acquired_at)
+            store(own[key], state=state, acquired_at=acquired_at)
     return granted, given_up
 
 
@@ -73,51 +66,18 @@ def list_awaited_keys() -> set[str]:
 
 def find_next_in_line(keys: Iterable[str]) -> list[int]:
     """Return the ids of the waiting nodes that are first in one of these queues, and in all their others."""
-    firsts, ready = set[int](), []
-    for key in keys:
-        for pk, state, has_agents in _read_head(key):
-            if has_agents:  # Those behind a stranger may be first too.
-                groups = Lock.objects.filter(key=key, state=Lock.State.WAITING).values(
-                    "node__tenant", "agent"
-                )
-                heads = Lock.objects.filter(pk__in=groups.annotate(first=Min("pk")).values("first"))
-                firsts.update(heads.values_list("node", flat=True))
-            elif state == Lock.State.WAITING:
-                firsts.add(pk)
-    for pk in sorted(firsts):
-        if awaited := _read_awaited(pk):
-            _, tenant_id, agent = awaited[0]
-            if _is_first(pk, tenant_id, agent, [key for key, _, _ in awaited]):
-                ready.append(pk)
-    return ready
+    firsts = {pk for key in keys for pk, state in _read_first(key) if state == Lock.State.WAITING}
+    return [pk for pk in sorted(firsts) if (awaited := _read_awaited(pk)) and _is_first(pk, awaited)]
 
 
 def find_unsettled(node: Node) -> list[Node]:
     """Return the earlier nodes on this node's tables whose outcome is still unknown."""
-    if not (found := _read_unsettled(node.pk)):
-        return []
-    strangers = match_strangers(node.tenant_id, node.agent, tenant_field="tenant", agent_field="agent")
-    return list(Node.objects.filter(pk__in=[one.pk for one in found]).exclude(strangers))
+    return _read_unsettled(node.pk)
 
 
-def find_queued_beside(tenant_id: int, agent: str) -> QuerySet[Lock]:
-    """Return the holds and the places in queues that this tenant's work on this agent must wait for."""
-    strangers = match_strangers(tenant_id, agent, tenant_field="node__tenant", agent_field="agent")
-    return _find_queued().exclude(strangers)
-
-
-def _is_first(node_id: int, tenant_id: int, agent: str, keys: Iterable[str]) -> bool:
-    """Return whether no other node is ahead in any of these queues. `agent` is as in `Lock`."""
-    for key in keys:
-        for first, its_agent in _read_first(key):
-            if first == node_id:
-                continue
-            if not (agent or its_agent):
-                return False
-            queue = find_queued_beside(tenant_id, agent).filter(key=key).values_list("node", flat=True)
-            if queue.first() not in (None, node_id):
-                return False
-    return True
+def _is_first(node_id: int, keys: Iterable[str]) -> bool:
+    """Return whether no other node is ahead in any of these queues."""
+    return all(first == node_id for key in keys for first, _ in _read_first(key))
 
 
 def _find_queued() -> QuerySet[Lock]:
@@ -127,14 +87,7 @@ def _find_queued() -> QuerySet[Lock]:
 @prepared
 def _read_first(key: str) -> QuerySet[Lock, tuple[int, str]]:
     # One query for several keys would test every waiter against the others, which is slow in a long queue.
-    return _find_queued().filter(key=key).values_list("node", "agent")[:1]
-
-
-@prepared
-def _read_head(key: str) -> QuerySet[Lock, tuple[int, str, bool]]:
-    """Return the first node of a queue, its state, and whether any in the queue is on a remote agent."""
-    queue = _find_queued().filter(key=key)
-    return queue.values_list("node", "state", Exists(queue.exclude(agent="")))[:1]
+    return _find_queued().filter(key=key).values_list("node", "state")[:1]
 
 
 @prepared
@@ -143,10 +96,9 @@ def _read_own(node_id: int) -> QuerySet[Lock]:
 
 
 @prepared
-def _read_awaited(node_id: int) -> QuerySet[Lock, tuple[str, int, str]]:
-    """Return the keys that a node waits for, with its tenant and agent, or none if it has been woken."""
-    awaited = Lock.objects.filter(node=node_id, node__status=Status.WAITING)
-    return awaited.values_list("key", "node__tenant", "agent")
+def _read_awaited(node_id: int) -> QuerySet[Lock, str]:
+    """Return the keys that a node waits for, or none if it has been woken already."""
+    return Lock.objects.filter(node=node_id, node__status=Status.WAITING).values_list("key", flat=True)
 
 
 @prepared

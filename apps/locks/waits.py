@@ -7,7 +7,6 @@ from datetime import datetime
 from django.db.models import Min
 
 from apps.locks.models import Lock
-from apps.locks.services import find_queued_beside
 from apps.permissions.models import Member
 from apps.runs.models import Run
 
@@ -29,13 +28,12 @@ def find_holders(member: Member | None, locks: Iterable[Lock]) -> dict[int, Wait
     """Return the head of each waiting lock's queue, by lock id, in two queries. None is the site API."""
     waiting = [lock for lock in locks if lock.state == Lock.State.WAITING]
     queues = Lock.objects.filter(key__in={lock.key for lock in waiting}).exclude(state=Lock.State.UNSETTLED)
-    heads = {
+    firsts = {
         lock.key: lock
         for lock in Lock.objects.filter(
             pk__in=queues.order_by().values("key").annotate(first=Min("pk")).values("first")
         ).select_related("node")
     }
-    firsts = {lock.pk: first for lock in waiting if (first := _find_first(lock, heads.get(lock.key)))}
     visible = (Run.objects.restrict(member, "view") if member else Run.objects).select_related("tenant")
     runs = visible.in_bulk({lock.node.run_id for lock in firsts.values()})
     return {
@@ -46,20 +44,8 @@ def find_holders(member: Member | None, locks: Iterable[Lock]) -> dict[int, Wait
             first.state == Lock.State.RELEASING,
         )
         for lock in waiting
-        if (first := firsts.get(lock.pk)) and first.pk != lock.pk
+        if (first := firsts.get(lock.key)) and first.pk != lock.pk
     }
-
-
-def _find_first(lock: Lock, head: Lock | None) -> Lock | None:
-    """Return the first in the lock's queue that is no stranger to it. Only a remote agent costs queries."""
-    if not (head and (head.agent or lock.agent)):
-        return head
-    return (
-        find_queued_beside(lock.node.tenant_id, lock.agent)
-        .filter(key=lock.key)
-        .select_related("node")
-        .first()
-    )
 
 
 def describe_holder(member: Member, lock: Lock) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from django.db import transaction
-from django.db.models import Exists, Q, QuerySet
+from django.db.models import QuerySet
 
 from apps.core.db.prepared import prepared
 from apps.core.errors import Invalid, Refused
@@ -14,7 +14,7 @@ from apps.permissions.actors import Actor
 from apps.permissions.members import act_as
 from apps.permissions.models import Member
 from apps.tenants.models import Tenant
-from apps.workflows.models import DEFAULT_AGENT, Agent, AgentQuerySet, TableUse
+from apps.workflows.models import DEFAULT_AGENT, Agent, AgentQuerySet
 
 
 def find_agents() -> AgentQuerySet:
@@ -45,25 +45,6 @@ def explain_no_agent(tenant_id: int, name: str | None) -> str:
 
 def list_remote_agents() -> QuerySet[Agent, str]:
     return Agent.objects.filter(is_remote=True).values_list("name", flat=True)
-
-
-def match_strangers(tenant_id: int, agent: str, *, tenant_field: str, agent_field: str) -> Q:
-    """Match the rows that must neither affect this tenant's work on this agent, nor show to it.
-
-    A remote agent can name any table. So its work and a tenant that it was not granted ignore each other.
-    """
-    remote, grants = Agent.objects.filter(is_remote=True), Agent.tenants.through.objects
-    closed_to_us = remote.exclude(pk__in=grants.filter(tenant=tenant_id).values("agent")).values("name")
-    open_to_them = Q(**{f"{tenant_field}__in": grants.filter(agent__name=agent).values("tenant")})
-    return ~Q(**{tenant_field: tenant_id}) & (
-        Q(**{f"{agent_field}__in": closed_to_us}) | (Q(Exists(remote.filter(name=agent))) & ~open_to_them)
-    )
-
-
-def list_known_uses(tenant_id: int, agent: str) -> QuerySet[TableUse]:
-    """Return all tenants' uses of tables, except those of strangers to this tenant's work on this agent."""
-    strangers = match_strangers(tenant_id, agent, tenant_field="workflow__tenant", agent_field="agent")
-    return TableUse.objects.exclude(strangers)
 
 
 def require_agent(tenant_id: int, name: str | None) -> None:

@@ -341,7 +341,6 @@ class TableUse(models.Model):
     lock_key = models.CharField(max_length=64, blank=True)
     is_copy = models.BooleanField()  # as the target of a copy, and not by SQL
     is_read = models.BooleanField(default=False)
-    agent = models.CharField(max_length=100, blank=True)  # whose node last reported it
     used_at = models.DateTimeField()
 
     ownership = Ownership(tenant="workflow__tenant", type="workflow__type")

@@ -15,8 +15,7 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.placeholders import PLACEHOLDER
 from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.definition.sql import SqlSpec
-from apps.workflows.agents import list_known_uses
-from apps.workflows.models import Workflow
+from apps.workflows.models import TableUse, Workflow
 from apps.workflows.replicas import list_copies
 from apps.workflows.streams import read_bindings
 from apps.workflows.target_names import normalize_name, strip_schema
@@ -91,7 +90,7 @@ def _list_by_past_writes(workflow: Workflow) -> Iterator[tuple[str, Workflow]]:
     """Find other writers by the real tables that they wrote, whatever the tenant, connection or name."""
     tables = workflow.table_uses.filter(is_copy=True, version=workflow.version_id).exclude(name="")
     ours = dict(tables.values_list("identity", "name"))
-    uses = list_known_uses(workflow.tenant_id, workflow.agent).filter(
+    uses = TableUse.objects.filter(
         identity__in=ours, is_read=False, version=F("workflow__version"), workflow__archived_at=None
     )
     for use in uses.exclude(workflow=workflow).select_related("workflow"):

@@ -8,8 +8,7 @@ from apps.engine.job import Mark, Table
 from apps.workflows.models import TableUse, Version, Watermark, Workflow
 
 UPDATE_USE = "(workflow_id, identity, is_copy, is_read) DO UPDATE SET " + ", ".join(
-    f"{column} = excluded.{column}"
-    for column in ("version_id", "label", "name", "lock_key", "agent", "used_at")
+    f"{column} = excluded.{column}" for column in ("version_id", "label", "name", "lock_key", "used_at")
 )
 
 
@@ -31,15 +30,9 @@ def store_watermarks(workflow: Workflow, marks: Iterable[Mark], now: datetime) -
 
 
 def record_table_uses(
-    version: Version,
-    tables: Iterable[Table],
-    now: datetime,
-    *,
-    agent: str = "",
-    is_copy: bool = False,
-    is_read: bool = False,
+    version: Version, tables: Iterable[Table], now: datetime, *, is_copy: bool = False, is_read: bool = False
 ) -> None:
-    """Record which real tables a version of a workflow writes or reads, as a node on `agent` says."""
+    """Record which real tables a version of a workflow writes or reads."""
     insert_all(
         [
             TableUse(
@@ -51,7 +44,6 @@ def record_table_uses(
                 lock_key=table.lock_key,
                 is_copy=is_copy,
                 is_read=is_read,
-                agent=agent,
                 used_at=now,
             )
             # Sorted, so that two runs lock the rows in the same order.

@@ -9,7 +9,8 @@ from apps.engine.definition.system_steps import dump_system_step
 from apps.engine.worker import handlers
 from apps.execution.actions.start import launch, reload_for
 from apps.execution.worker.rpc import ask
-from apps.locks.services import digest_key, find_queued_beside
+from apps.locks.models import Lock
+from apps.locks.services import digest_key
 from apps.locks.waits import describe_holder
 from apps.permissions import audit
 from apps.permissions.actions import Action
@@ -38,7 +39,7 @@ def alter_table(
     keys = [] if when_free else ask(member, connection, handlers.find_locks, agent=agent, change=change)
     with lock_tenant(member.tenant_id) as now:
         check_confirmation(confirmation, fingerprint_workflow(workflow))
-        queue = find_queued_beside(member.tenant_id, agent).filter(key__in=map(digest_key, keys))
+        queue = Lock.objects.filter(key__in=map(digest_key, keys)).exclude(state=Lock.State.UNSETTLED)
         # A stream's poll soon ends, and the change then gets the lock before the next one.
         if ahead := queue.exclude(node__run__is_routine=True).first():
             raise TableBusy(f"{change.table} is busy: {describe_holder(member, ahead)}.")

@@ -30,7 +30,6 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import OUTCOME_UNKNOWN, SUCCEEDED, Status
-from apps.workflows.agents import match_strangers
 from apps.workflows.confirmations import fingerprint, fingerprint_workflow
 from apps.workflows.models import TableUse, Version, Workflow
 from apps.workflows.validity import get_valid_definition
@@ -207,8 +206,7 @@ def _find_later_load(run: Run) -> Run | None:
             return sibling
     # A load that compares receives every row, even if it writes none. These siblings have nothing to undo.
     wrote_nothing = Q(received=0, deleted=0) | (Q(is_replicate=True) | Q(run__in=siblings)) & ~CHANGED_ROWS
-    strangers = match_strangers(run.tenant_id, run.agent, tenant_field="tenant", agent_field="agent")
-    others = others.exclude(wrote_nothing).exclude(strangers)
+    others = others.exclude(wrote_nothing)
     if not _filter_later(others, own).exists():
         return None
     by_scope = defaultdict(list)

@@ -4,7 +4,7 @@ Each function raises BadReport, or returns the value in the form that the portal
 """
 
 import json
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Annotated, Any, Literal, NotRequired
@@ -21,6 +21,7 @@ from apps.engine.outputs import MAX_DEPTH
 from apps.engine.worker.endings import FAILED_TABLE, Ended, Ending, Listing
 from apps.engine.worker.orders import Item
 from apps.engine.worker.portal import BadReport, RejectBatch
+from apps.execution.worker.table_keys import AgentKeys
 from apps.nodes.models import Kind, Node
 
 MAX_OUTPUT_CHARACTERS = 1_000_000
@@ -145,7 +146,9 @@ def check_result(node: Node, result: Result) -> Result:
     outputs = result.outputs
     if node.is_log:
         outputs = _conform(_LogOutputs, outputs, "The log's outputs")
-        for report in outputs["tables"]:
+        tables = AgentKeys(node).confine(Table(**report["table"]) for report in outputs["tables"])
+        for report, table in zip(outputs["tables"], tables, strict=True):
+            report["table"] = asdict(table)
             _check_outputs(report["outputs"])
     elif node.kind == Kind.VERIFY:
         found = _conform(_Verification, outputs.get("verification"), "The verification")
@@ -173,11 +176,20 @@ def check_rejects(batch: RejectBatch) -> None:
     require(all(map(_is_reject, batch.lines)), "A rejected row is malformed.")
 
 
-def check_report(node: Node, report: Report, now: datetime) -> Report:
+def check_reports(node: Node, reports: list[Report], now: datetime) -> list[Report]:
     def bound(moment: datetime | None) -> datetime | None:
         return moment and min(max(moment, node.queued_at - CLOCK_SKEW), now + CLOCK_SKEW)
 
-    return replace(report, started_at=bound(report.started_at), finished_at=bound(report.finished_at))
+    keys = AgentKeys(node)
+    return [
+        replace(
+            one,
+            started_at=bound(one.started_at),
+            finished_at=bound(one.finished_at),
+            table=one.table and keys.confine([one.table])[0],
+        )
+        for one in reports
+    ]
 
 
 def _check_listing(loop: Node, listing: Listing | None) -> Listing:
@@ -190,7 +202,7 @@ def _check_listing(loop: Node, listing: Listing | None) -> Listing:
     tables, own = check_tables([*listing.items, *listing.logged]), len(listing.items)
     if not listing.digest:
         return Listing(tables[:own])
-    return replace(listing, items=tables[:own], logged=tables[own:])
+    return Listing(tables[:own], tables[own:], listing.digest, AgentKeys(loop).confine(listing.written))
 
 
 def _check_outputs(outputs: dict[str, Any], *, is_load: bool = True) -> None:

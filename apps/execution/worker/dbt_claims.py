@@ -19,7 +19,6 @@ from apps.execution.worker.claims import reload_held
 from apps.nodes.models import Node
 from apps.runs.models import Run
 from apps.runs.status import SUCCEEDED
-from apps.workflows.agents import list_known_uses
 from apps.workflows.models import TableUse, Version
 from apps.workflows.validity import get_valid_definition
 from apps.workflows.watermarks import record_table_uses
@@ -41,11 +40,10 @@ def claim_models(node: Node, models: Table) -> bool:
     with lock_run(node.tenant_id, node.run_id) as now:
         reload_held(node)
         # Or a workflow that is restored from the archive would stop the one that has taken its place.
-        others = list_known_uses(node.tenant_id, node.agent).exclude(workflow__tenant=node.tenant_id)
-        others.filter(identity=identity).delete()
+        TableUse.objects.filter(identity=identity).exclude(workflow__tenant=node.tenant_id).delete()
         if not PLACEHOLDER.search(spec.schema_ or ""):  # Its connection may have led elsewhere before.
             TableUse.objects.filter(workflow=node.version.workflow_id, lock_key=claim.lock_key).delete()
-        record_table_uses(node.version, [claim], now, agent=node.agent)
+        record_table_uses(node.version, [claim], now)
     return True
 
 
@@ -72,8 +70,7 @@ def find_shared_tables(node: Node, built: Sequence[Table]) -> list[Table]:
 
 
 def _list_other_writers(node: Node, identities: Sequence[str]) -> QuerySet[TableUse]:
-    uses = list_known_uses(node.tenant_id, node.agent)
-    uses = uses.filter(identity__in=identities, is_read=False, workflow__archived_at=None)
+    uses = TableUse.objects.filter(identity__in=identities, is_read=False, workflow__archived_at=None)
     return uses.exclude(workflow__tenant=node.tenant_id).select_related("version", "workflow__version")
 
 

@@ -112,7 +112,7 @@ def _await_file(ending: Ending, node: Node, now: datetime) -> None:
 
 def _open_loop(listing: Listing, warning: str, node: Node, now: datetime) -> None:
     if listing.written and node.version:
-        record_table_uses(node.version, listing.written, now, agent=node.agent, is_copy=True)
+        record_table_uses(node.version, listing.written, now, is_copy=True)
     if listing.digest:
         listing = replace(listing, items=postpone_failed(node, listing.items))
     items = replicas.open_listing(node, listing, now)

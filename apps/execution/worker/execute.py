@@ -107,7 +107,7 @@ def record_ending(portal: NodePortal, ending: Ending) -> None:
 
     def conclude(node: Node, now: datetime) -> None:
         if ending.tables_read and node.version and node.run.scope not in DRY_SCOPES:
-            record_table_uses(node.version, ending.tables_read, now, agent=node.agent, is_read=True)
+            record_table_uses(node.version, ending.tables_read, now, is_read=True)
         endings.conclude(ending, node, now)
 
     _record(portal.node, conclude, partial(save_events, progress=ending.progress, is_remote=portal.is_remote))

@@ -43,6 +43,7 @@ from apps.execution.worker.claims import (
     renew_lease,
 )
 from apps.execution.worker.reports import record_reports
+from apps.execution.worker.table_keys import AgentKeys
 from apps.execution.worker.table_loaders import find_loaders
 from apps.execution.worker.table_locks import take_locks
 from apps.locks.services import find_unsettled
@@ -117,7 +118,7 @@ class NodePortal:
 
     def take_locks(self, tables: list[Table]) -> list[UUID]:
         require(self._is_leaf, "Only a step takes locks.")
-        take_locks(self.node, tables, is_remote=self.is_remote)
+        take_locks(self.node, self._confine(tables))
         unsettled = find_unsettled(self.node) if tables and self.node.target_connection else []
         return [node.claim for node in unsettled if node.claim]
 
@@ -180,19 +181,19 @@ class NodePortal:
         outages.persist(partial(self._tokens.end_turn, connection, grant, turn, tokens))
 
     def find_loaders(self, tables: list[Table], known: list[str]) -> dict[str, datetime]:
-        return find_loaders(self.node, tables, known)
+        return find_loaders(self.node, self._confine(tables), known, hide_names=self.is_remote)
 
     def claim_models(self, models: Table) -> bool:
         require(self._is_leaf and isinstance(self.node.spec.action, DbtSpec), "This step does not run dbt.")
-        return dbt_claims.claim_models(self.node, models)
+        return dbt_claims.claim_models(self.node, *self._confine([models]))
 
     def find_shared_tables(self, built: list[Table]) -> list[Table]:
-        return dbt_claims.find_shared_tables(self.node, built)
+        return dbt_claims.find_shared_tables(self.node, self._confine(built))
 
     def keep_reports(self, start: int, reports: list[Report]) -> None:
         if self.is_remote:
             require(self._is_leaf and not start % REPORTS_PER_CALL, "These reports do not suit the node.")
-            reports = [checks.check_report(self.node, report, database_now()) for report in reports]
+            reports = checks.check_reports(self.node, reports, database_now())
         outages.persist(partial(record_reports, self.node, start, reports))
 
     def review_tables(self, items: list[Item]) -> Review:
@@ -213,8 +214,8 @@ class NodePortal:
         else:
             endpoints = orders.open_endpoints(node, spec.connections, is_remote=False)
             spec = fill_spec(spec, gather_variables(node))
-        # Otherwise an agent could take up the name of any tenant's slot.
-        server = f"{node.agent}@{server}" if self.is_remote else server
+        if self.is_remote and not AgentKeys(node).is_shared(f"postgresql:{server}"):
+            server = f"{node.agent}@{server}"
         register_log(node, name_stream(node), endpoints, spec.log, name, server)
 
     def explain_release(self) -> str:
@@ -243,6 +244,9 @@ class NodePortal:
     def _rejected_parts(self) -> list[RejectPart]:
         rejecter = orders.find_rejecter(self.node)
         return list(rejecter.reject_parts.all()) if rejecter else []
+
+    def _confine(self, tables: list[Table]) -> list[Table]:
+        return AgentKeys(self.node).confine(tables) if self.is_remote and tables else tables
 
     def _require_uploads(self) -> None:
         if self.is_remote:

@@ -34,7 +34,7 @@ def record_reports(step: Node, start: int, reports: Sequence[Report]) -> None:
         pairs = list(zip(nodes, reports, strict=True))
         written = [(node, report.table) for node, report in pairs if report.table]
         if step.version:
-            record_table_uses(step.version, [table for _, table in written], now, agent=step.agent)
+            record_table_uses(step.version, [table for _, table in written], now)
         TableLoad.objects.bulk_create(TableLoad(node=node, identity=table.digest) for node, table in written)
         write_each(step, [(node, report.message) for node, report in pairs])
 

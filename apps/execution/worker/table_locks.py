@@ -21,22 +21,22 @@ class MustWait(ClaimLost):
     """Another node is ahead at one of the tables, so this one was handed back."""
 
 
-def take_locks(node: Node, tables: list[Table], *, is_remote: bool = False) -> None:
+def take_locks(node: Node, tables: list[Table]) -> None:
     # Only the target can say which table a name means, so this comes after the claim, not with it.
     if node.spec.is_read_only:
         return  # It only reads, so it needs no lock, and whether it has begun changes nothing.
-    if not (_join_queues(node, tables, is_remote) if tables else mark_begun(node)):
+    if not (_join_queues(node, tables) if tables else mark_begun(node)):
         raise MustWait if tables else Stopped
 
 
 @retry_on_deadlock
-def _join_queues(node: Node, tables: list[Table], is_remote: bool) -> bool:
+def _join_queues(node: Node, tables: list[Table]) -> bool:
     """Returns whether the node holds all its tables. If not, it has been handed back."""
     version, labels = node.version if node.run.scope not in DRY_SCOPES else None, label_keys(tables)
     with lock_run(node.tenant_id, node.run_id, tables=labels) as now:
         if not mark_begun(node):
             raise Stopped
-        granted, given_up = request_locks(node, labels, now, is_remote=is_remote)
+        granted, given_up = request_locks(node, labels, now)
         wake_waiters(given_up if granted else {*given_up, *labels})
         if not granted:
             # `mark_begun` has checked the claim and locked the row. `node` keeps its claim for a retry.
@@ -45,7 +45,7 @@ def _join_queues(node: Node, tables: list[Table], is_remote: bool) -> bool:
             refresh_status(fetch(Run, node.run_id))
         elif version:
             is_copy = node.kind in ("copy", Kind.LOG)
-            record_table_uses(version, tables, now, agent=node.agent, is_copy=is_copy)
+            record_table_uses(version, tables, now, is_copy=is_copy)
             loads = [TableLoad(node=node, identity=one.digest) for one in tables if one.name or is_copy]
             insert_all(loads, on_conflict="DO NOTHING")
     return granted
