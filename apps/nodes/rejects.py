@@ -31,20 +31,20 @@ class Cause:
     rows: int
 
 
-def store_batch(node: Node, batch: RejectBatch, check: Callable[[], object] | None = None) -> None:
-    """Store rejected rows as a part. `check` comes last in the transaction, and may undo it by raising."""
+def store_batch(node: Node, batch: RejectBatch, is_wanted: Callable[[], bool] = lambda: True) -> None:
+    """Store rejected rows as a part, if `is_wanted` says so inside the transaction."""
     causes = [[*map(make_storable, cause), rows] for *cause, rows in batch.causes]
     part = RejectPart(run_id=node.run_id, node=node, batch=batch.id, causes=causes, table=batch.table)
     name = f"{name_folder(node.tenant_id, node.run_id)}{uuid4()}.jsonl.gz" if batch.lines else ""
     content = ContentFile(gzip.compress("\n".join(batch.lines).encode(), compresslevel=1))
     try:
         with storing(name, content) if name else nullcontext(), transaction.atomic():
+            if not is_wanted():
+                return
             part.file.name = name
             part.save()
             if name:
                 keep(name)
-            if check:
-                check()
     except OSError as error:
         cause = error.strerror or type(error).__name__
         message = f"The rejected rows cannot be stored, so nothing was loaded: {cause}."

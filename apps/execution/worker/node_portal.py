@@ -136,14 +136,17 @@ class NodePortal:
             recovery.settle_late(earlier, settlement, through=node)
 
     def keep_rejects(self, batch: RejectBatch) -> None:
-        if self.is_remote:
-            require(self._is_leaf, "Only a step rejects rows.")
-            if self.node.reject_parts.filter(batch=batch.id).exists():
-                return
-            require(self.node.reject_parts.count() < MAX_REJECT_BATCHES, "The step rejects too many rows.")
-            checks.check_rejects(batch)
-        # A worker that was presumed dead can add only to its own attempt, unless it has handed that back.
-        rejects.store_batch(self.node, batch, partial(check_held, self.node) if self.is_remote else None)
+        if not self.is_remote:
+            # A worker that was presumed dead can add only to its own attempt, unless it has handed that back.
+            rejects.store_batch(self.node, batch)
+            return
+        require(self._is_leaf, "Only a step rejects rows.")
+        require(self.node.reject_parts.count() < MAX_REJECT_BATCHES, "The step rejects too many rows.")
+        checks.check_rejects(batch)
+        # Under the lock of the node's row, since a slow call may be repeated while it is still under way.
+        rejects.store_batch(
+            self.node, batch, lambda: not reload_held(self.node).reject_parts.filter(batch=batch.id).exists()
+        )
 
     def drop_rejects(self) -> None:
         self.node.reject_parts.all().delete()
