@@ -149,15 +149,23 @@ def find_rivals(
         ):
             item = ours.get(locate(theirs.target.connection, theirs.target.table))
             own = spec.make_copy(item) if item else None
-            if own and _deletes_rows_of(own, theirs) and describe_rows(own) != describe_rows(theirs):
+            # A worker finds these out by listing the other step's tables, which a remote agent cannot.
+            is_sibling = bool(
+                own_stream and theirs.replica and not other.definition.outline.places[step].items
+            )
+            if (
+                own
+                and _may_undo(own, theirs, by_merging=is_sibling)
+                and describe_rows(own) != describe_rows(theirs)
+            ):
                 found[own.target.table or ""] = other, step
     return found
 
 
-def _deletes_rows_of(replica: CopySpec, other: CopySpec) -> bool:
-    """Return whether either copy may delete rows that the other has loaded into their table."""
+def _may_undo(replica: CopySpec, other: CopySpec, *, by_merging: bool) -> bool:
+    """Return whether either copy may delete, or with `by_merging` overwrite, rows that the other loaded."""
     for copy, victim in (replica, other), (other, replica):
-        if copy.deletes == "keep" and copy.target.mode != "replace":
+        if copy.deletes == "keep" and copy.target.mode != "replace" and not by_merging:
             continue
         theirs = _fold_keys(victim.with_scope_columns().constants)
         # Values with placeholders, such as a loop's item, are taken to differ.

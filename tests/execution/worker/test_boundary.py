@@ -183,15 +183,17 @@ def test_a_replica_follows_its_source_s_log(acme, warehouse, make_postgres_datab
     assert (run.status, run.error_step) == ("failed", "shop[public.t]")
 
 
+@pytest.mark.parametrize("deletes", ["remove", "keep"])
 def test_two_replicas_with_one_copy_are_found_out_without_each_other_s_secrets(
-    acme, shop, warehouse, tmp_path
+    acme, shop, warehouse, tmp_path, deletes
 ):
     other = Warehouse(tmp_path / "other.db")
     other.query("CREATE TABLE orders (id integer PRIMARY KEY, total integer)")
     connect(acme, "other", f"sqlite:///{other.path}")
-    step = "{id: %s, replicate: {from: {connection: %s}, to: {connection: warehouse}}}"
+    step = "{id: %s, replicate: {from: {connection: %s}, to: {connection: warehouse}, deletes: %s}}"
+    steps = ", ".join(step % (*names, deletes) for names in [("a", "shop"), ("b", "other")])
 
-    run = finish(start(apply(acme, write(f"steps: [{step % ('a', 'shop')}, {step % ('b', 'other')}]"))))
+    run = finish(start(apply(acme, write(f"steps: [{steps}]"))))
 
     assert (run.error_step, run.error_code) == ("b[orders]", "table_refused")
     assert warehouse.query("SELECT count(*) FROM orders") == [(2,)]
