@@ -15,6 +15,7 @@ from apps.engine.worker.host import Host
 from apps.engine.worker.orders import Order
 from apps.engine.worker.portal import ClaimLost, Portal
 from apps.engine.worker.run import run_order
+from apps.execution.worker.checks import check_ending
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import begin, record_ending, work_in_portal
 from apps.execution.worker.node_portal import NodePortal
@@ -61,6 +62,19 @@ def make_json_portal(node, called=None):
     return SimpleNamespace(**{name: partial(call, method) for name, method in METHODS.items()})
 
 
+def assert_kept_whole(node, ending):
+    """The portal's checks leave out the keys that they do not know, and so must know all of the engine's."""
+
+    def list_keys(value):
+        if isinstance(value, dict):
+            return {key: list_keys(one) for key, one in value.items()}
+        return [*map(list_keys, value)] if isinstance(value, list) else None
+
+    checked = check_ending(node, ending)
+    assert checked.listing == ending.listing
+    assert list_keys(checked.result.outputs) == list_keys(ending.result.outputs)
+
+
 def work_remotely(node, *, pool=None, called=None):
     if work_in_portal(node) or not (order := begin(open_portal(node))):
         return
@@ -68,6 +82,7 @@ def work_remotely(node, *, pool=None, called=None):
     ending = run_order(send(Order, order), make_json_portal(node, called), host)
     if ending.how is not Ended.UNCLAIMED:
         portal = open_portal(node)
+        assert_kept_whole(portal.node, send(Ending, ending))
         record_ending(portal, send(Ending, ending))
         with pytest.raises(ClaimLost):
             record_ending(portal, send(Ending, ending))

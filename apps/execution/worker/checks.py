@@ -6,10 +6,9 @@ Each function raises BadReport, or returns the value in the form that the portal
 import json
 from dataclasses import asdict, fields, replace
 from datetime import datetime, timedelta
-from functools import cache
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import AfterValidator, AwareDatetime, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, AwareDatetime, Field
 from typing_extensions import TypedDict
 
 from apps.engine.columns import Reject
@@ -18,6 +17,7 @@ from apps.engine.job import Mark, Report, Result, Settlement, Table, Warnings
 from apps.engine.limits import Code, Count, Label, Line, make_storable
 from apps.engine.monitor import Counts
 from apps.engine.outputs import MAX_DEPTH
+from apps.engine.worker import wire
 from apps.engine.worker.endings import FAILED_TABLE, Ended, Ending, Listing
 from apps.engine.worker.orders import Item
 from apps.engine.worker.portal import BadReport, RejectBatch
@@ -249,16 +249,8 @@ def _is_reject(line: str) -> bool:
 
 
 def _conform(kind: Any, value: Any, what: str) -> Any:
-    """Return plain JSON values of exactly the given shape."""
-    adapter = _make_adapter(kind)
+    """Return plain JSON values of exactly the given shape. As on the wire, other keys are left out."""
     try:
-        return adapter.dump_python(adapter.validate_python((value,)), mode="json")[0]
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise BadReport(f"{what} cannot be read: {first['msg'].removeprefix('Value error, ')}.") from None
-
-
-@cache
-def _make_adapter(kind: Any) -> TypeAdapter[Any]:
-    # In a tuple, since pydantic takes no configuration for a bare TypedDict.
-    return TypeAdapter(tuple[kind], config=ConfigDict(extra="forbid"))
+        return wire.simplify(kind, wire.convert(kind, value))
+    except wire.Failure as failure:
+        raise BadReport(f"{what} cannot be read. {failure}") from None

@@ -1,9 +1,11 @@
 """The portal refuses a remote agent's reports whose contents are wrong, and stores nothing of them."""
 
 import json
+import tracemalloc
 from uuid import uuid4
 
 import pytest
+from django.core.files.storage import FileSystemStorage
 
 from apps.engine.columns import Reject
 from apps.engine.job import Mark, Result, Table
@@ -12,6 +14,7 @@ from apps.engine.worker.portal import BadReport, RejectBatch
 from apps.execution.actions.verify import start_verify
 from apps.execution.worker.dispatch import claim_node
 from apps.execution.worker.execute import record_ending
+from apps.nodes.rejects import read_rejects
 from tests.support.boundary import add_remote_agent, open_portal
 from tests.support.cast import apply, connect, reload
 from tests.support.running import start
@@ -86,11 +89,12 @@ def test_a_verification(define, editor):
 def test_a_listing_and_the_log_s_outputs(define):
     start(define(REPLICATE))
     loop = claim(has_begun=False)
-    wrong = [[1], [ITEM | {"table": "a.b.c"}], [ITEM | {"postponed": {"until": "never"}}], [ITEM, ITEM]]
+    wrong = [[1], [ITEM | {"table": "a.b.c"}], [ITEM | {"gone": "never"}], [ITEM, ITEM]]
     refuse(loop, [("missing", finish()), *(("table", finish(listing=Listing(items))) for items in wrong)])
     for items in wrong:
         with pytest.raises(BadReport):
             loop.keep_tables(items)
+    assert loop.review_tables([ITEM | {"postponed": {"until": "never"}}]).items == [ITEM]
 
     record_ending(loop, finish(listing=Listing([], [ITEM], "0" * 32)))
     outputs = {"tables": [{"item": ITEM}], "position": "", "snapshot_at": "soon"}
@@ -112,6 +116,36 @@ def test_rejected_rows(define):
             keep(*lines)
     keep(json.dumps(row))
     assert portal.node.reject_parts.count() == 1
+
+
+def test_rejected_rows_are_kept_once_if_a_slow_call_is_repeated(define, monkeypatch):
+    start(define(COPY))
+    portal, save = claim(), FileSystemStorage.save
+    batch = RejectBatch(uuid4(), [("bad_value", "n", "", 1)], [json.dumps(vars(Reject("bad_value", "")))])
+
+    def save_slowly(*arguments):
+        monkeypatch.setattr(FileSystemStorage, "save", save)
+        open_portal(portal.node).keep_rejects(batch)
+        return save(*arguments)
+
+    monkeypatch.setattr(FileSystemStorage, "save", save_slowly)
+    portal.keep_rejects(batch)
+
+    assert len(list(read_rejects(portal.node.reject_parts.all()))) == 1
+
+
+def test_a_long_wrong_report_is_refused_in_little_memory(define):
+    start(define(REPLICATE))
+    loop, items = claim(has_begun=False), [dict.fromkeys(map(str, range(50_000))), *[{}] * 50_000]
+    loop.keep_tables([ITEM])
+
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadReport):
+            loop.keep_tables(items)
+        assert tracemalloc.get_traced_memory()[1] < 20_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_calls_that_do_not_suit_the_node(define, acme):
