@@ -21,8 +21,6 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.permissions.roles import find_role
-from apps.workflows.agents import explain_no_agent, is_remote
-from apps.workflows.models import DEFAULT_AGENT
 
 ADDRESS_FIELDS = ("scheme", "host", "port", "database", "username", "path", "options")
 # The texts that are given beside the URL, such as a certificate or a private key, by their names.
@@ -39,10 +37,14 @@ def add_connection(
     parts: Parts = None,
     description: str = "",
     agent: str = "",
+    is_remote: bool = False,
 ) -> Connection:
-    """Add a connection. The password can be given in `password` or in the URL."""
+    """Add a connection. The password can be given in `password` or in the URL.
+
+    Here and below, the caller has checked that the tenant may use `agent`, and says whether it `is_remote`.
+    """
     connection = draft_connection(
-        member=member, name=name, url=url, password=password, parts=parts, agent=agent
+        member=member, name=name, url=url, password=password, parts=parts, agent=agent, is_remote=is_remote
     )
     connection.description = description
     validate_and_save(connection)
@@ -51,12 +53,20 @@ def add_connection(
 
 
 def draft_connection(
-    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None, agent: str = ""
+    *,
+    member: Member,
+    name: str,
+    url: str,
+    password: str = "",
+    parts: Parts = None,
+    agent: str = "",
+    is_remote: bool = False,
 ) -> Connection:
     """Return an unsaved connection whose address the guard allows."""
     member.require_any(Action.EDIT)
     connection = Connection(tenant=member.tenant, name=name)
-    _set_address(connection, member, _pin(attach(_parse(name, url, password), parts or {}), agent))
+    endpoint = replace(attach(_parse(name, url, password), parts or {}), pinned_to=agent)
+    _set_address(connection, member, endpoint, is_remote)
     return connection
 
 
@@ -111,6 +121,7 @@ def change_connection(
     parts: Parts = None,
     description: str | None = None,
     agent: str | None = None,
+    is_remote: bool = False,
 ) -> Connection:
     """Change a connection. An omitted secret is kept only if the address is unchanged.
 
@@ -118,13 +129,15 @@ def change_connection(
     """
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
-    endpoint = revise_endpoint(connection, url=url, password=password, parts=parts, agent=agent)
+    endpoint = revise_endpoint(
+        connection, url=url, password=password, parts=parts, agent=agent, is_remote=is_remote
+    )
     # A tap's settings hold its addresses, so whoever changes them must not inherit a site admin's trust.
     has_new_settings = endpoint.kind.address == "tap" and endpoint.secrets != _read_secrets(connection)
     if has_new_settings or replace(endpoint, secrets={}) != connection.address:
-        _set_address(connection, member, endpoint)
+        _set_address(connection, member, endpoint, is_remote)
     elif endpoint.secrets != _read_secrets(connection):
-        _set_secrets(connection, endpoint)
+        _set_secrets(connection, endpoint, is_remote)
     if description is not None:
         connection.description = description
     validate_and_save(connection)
@@ -139,7 +152,13 @@ def read_endpoint(connection: Connection) -> Endpoint:
 
 
 def revise_endpoint(
-    connection: Connection, *, url: str, password: str = "", parts: Parts = None, agent: str | None = None
+    connection: Connection,
+    *,
+    url: str,
+    password: str = "",
+    parts: Parts = None,
+    agent: str | None = None,
+    is_remote: bool = False,
 ) -> Endpoint:
     """Return the address and secrets that `change_connection` would store."""
     if connection.scheme == UPLOADS and (url != connection.display_url or password):
@@ -150,12 +169,14 @@ def revise_endpoint(
     kept = {name: text for name, text in connection.options.items() if name in public}
     if "via" in connection.options and "via" in parts and not parts["via"].strip():
         parts = {**parts, "via_host_key": ""}  # It goes with its bastion, though a form still holds it.
-    endpoint = _pin(attach(endpoint, {**kept, **parts}), connection.agent if agent is None else agent)
+    endpoint = replace(
+        attach(endpoint, {**kept, **parts}), pinned_to=connection.agent if agent is None else agent
+    )
     if replace(endpoint, secrets={}) == connection.address:
         stored = {name: text for name, text in _read_secrets(connection).items() if name not in parts}
         return replace(endpoint, secrets={**stored, **endpoint.secrets})
     # A remote agent can hold the password itself, so a move to one may leave the portal without any.
-    may_drop = endpoint.pinned_to != connection.agent and is_remote(endpoint.pinned_to)
+    may_drop = endpoint.pinned_to != connection.agent and is_remote
     if not may_drop and (missing := _name_missing_secrets(connection, endpoint)):
         raise Invalid(f"The address has changed, so enter the {missing} again.")
     # Without its refresh token or a header, the connection could silently read another account's data.
@@ -237,11 +258,7 @@ def _parse(name: str, url: str, password: str) -> Endpoint:
     return replace(endpoint, secrets={**endpoint.secrets, "password": password}) if password else endpoint
 
 
-def _pin(endpoint: Endpoint, agent: str) -> Endpoint:
-    return replace(endpoint, pinned_to="" if agent.strip() == DEFAULT_AGENT else agent.strip())
-
-
-def _set_address(connection: Connection, member: Member, endpoint: Endpoint) -> None:
+def _set_address(connection: Connection, member: Member, endpoint: Endpoint, is_remote: bool) -> None:
     if endpoint.kind.site_admins_only and not member.is_trusted:
         raise Invalid(
             f"Only a site admin can add a connection to {endpoint.kind.title}, or change its address."
@@ -253,7 +270,7 @@ def _set_address(connection: Connection, member: Member, endpoint: Endpoint) -> 
     connection.agent = endpoint.pinned_to
     for field in ADDRESS_FIELDS:
         setattr(connection, field, getattr(endpoint, field))
-    _set_secrets(connection, endpoint)
+    _set_secrets(connection, endpoint, is_remote)
     connection.is_trusted = member.is_trusted
 
 
@@ -265,10 +282,10 @@ def _check_token_server(server: Endpoint) -> None:
             raise Invalid(f"Check token_url. {error.message}") from None
 
 
-def _set_secrets(connection: Connection, endpoint: Endpoint) -> None:
+def _set_secrets(connection: Connection, endpoint: Endpoint, is_remote: bool) -> None:
     try:
         # A remote agent may hold some of them itself, and checks them when it connects.
-        if endpoint.is_web and not (endpoint.pinned_to and is_remote(endpoint.pinned_to)):
+        if endpoint.is_web and not is_remote:
             read_oauth(endpoint)
             read_secret_headers(endpoint)
         if endpoint.kind.address == "tap":
@@ -280,8 +297,6 @@ def _set_secrets(connection: Connection, endpoint: Endpoint) -> None:
 
 def _check_agent(member: Member, endpoint: Endpoint) -> None:
     """The host or folder is not judged here. It may exist only on the agent, whose guard does that."""
-    if reason := explain_no_agent(member.tenant_id, endpoint.pinned_to):
-        raise Invalid(reason)
     if endpoint.scheme == UPLOADS or endpoint.path == str(locate_site_database(member.tenant_id)):
         raise Invalid(f"The site keeps the data of {endpoint.name} itself, so it cannot have an agent.")
 

@@ -1,6 +1,7 @@
 """Manages agents and the tenants that may use them. Only site admins and the command line change them."""
 
 from collections.abc import Iterable
+from typing import TypedDict
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -41,6 +42,21 @@ def explain_no_agent(tenant_id: int, name: str | None) -> str:
     if name in usable:
         return ""
     return f"There is no agent `{name}` for this tenant; a site admin can add it. {suggest(name, usable)}"
+
+
+class Pin(TypedDict):
+    """A connection's agent, as the services of connections take it."""
+
+    agent: str
+    is_remote: bool
+
+
+def check_pin(tenant_id: int, agent: str | None, current: str = "") -> Pin:
+    """Refuse an agent that the tenant may not use. None keeps the `current` one, and `default` is none."""
+    name = current if agent is None else "" if agent.strip() == DEFAULT_AGENT else agent.strip()
+    if name != current and (reason := explain_no_agent(tenant_id, name)):
+        raise Invalid(reason)
+    return {"agent": name, "is_remote": bool(name) and is_remote(name)}
 
 
 def list_remote_agents() -> QuerySet[Agent, str]:

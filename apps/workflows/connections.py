@@ -15,6 +15,7 @@ from apps.engine.definition.copy import CopySpec
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
+from apps.workflows.agents import check_pin
 from apps.workflows.keep_or_reset import KEEP, Question, explain_reset
 from apps.workflows.models import DEFAULT_AGENT, Version, Workflow
 from apps.workflows.services import lock_definitions
@@ -24,10 +25,11 @@ from apps.workflows.validity import HasDefinition, get_valid_definition
 
 @transaction.atomic
 def add_connection(
-    *, member: Member, watermarks: str = "", confirmation: str = "", **values: Any
+    *, member: Member, agent: str | None = None, watermarks: str = "", confirmation: str = "", **values: Any
 ) -> Connection:
     """Add a connection. If a deleted one had its name, this counts as a change of address."""
-    added = services.add_connection(member=member, **values)
+    member.require_any(Action.EDIT)
+    added = services.add_connection(member=member, **check_pin(member.tenant_id, agent), **values)
     lock_definitions(member)
     _apply_address_change(member, added, None, Question(watermarks, confirmation))
     return added
@@ -35,13 +37,20 @@ def add_connection(
 
 @transaction.atomic
 def change_connection(
-    *, member: Member, connection: Connection, watermarks: str = "", confirmation: str = "", **values: Any
+    *,
+    member: Member,
+    connection: Connection,
+    agent: str | None = None,
+    watermarks: str = "",
+    confirmation: str = "",
+    **values: Any,
 ) -> Connection:
     """Change a connection. `watermarks` is keep or reset, for a new database, folder or service."""
     member.require(Action.EDIT, connection)
     lock_definitions(member)
     before = Connection.objects.get(pk=connection.pk)
-    changed = services.change_connection(member=member, connection=connection, **values)
+    pin = check_pin(member.tenant_id, agent, before.agent)
+    changed = services.change_connection(member=member, connection=connection, **pin, **values)
     if changed.location != before.location:
         _refuse_during_confirmed_work(changed)
         _apply_address_change(member, changed, before, Question(watermarks, confirmation))

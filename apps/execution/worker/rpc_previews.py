@@ -16,6 +16,7 @@ from apps.execution.worker.rpc import ask
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
+from apps.workflows.agents import check_pin
 
 T = TypeVar("T")
 
@@ -30,9 +31,8 @@ def try_address(
     *, member: Member, name: str, url: str, password: str = "", parts: Parts = None, agent: str = ""
 ) -> dict[str, Any]:
     """Test a connection before it is added."""
-    connection = draft_connection(
-        member=member, name=name, url=url, password=password, parts=parts, agent=agent
-    )
+    pin = check_pin(member.tenant_id, agent)
+    connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts, **pin)
     record = partial(audit.record, member, "connection.test", name, **describe_address(connection))
     return dict(ask(member, connection, handlers.describe, on_send=record))
 

@@ -76,7 +76,7 @@ def add(member: "Member", name: str, **address: Any) -> None:
     """
     from apps.workflows.connections import add_connection
 
-    added = add_connection(member=member, name=name, **address | {"agent": address["agent"] or ""})
+    added = add_connection(member=member, name=name, **address)
     click.echo(f"Added the connection {name}: {added.address.full_address}")
 
 

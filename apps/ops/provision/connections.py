@@ -12,6 +12,7 @@ from apps.engine.errors import StepError
 from apps.ops.provision.changes import Outcome, compare
 from apps.ops.provision.spec import AllowancesSpec, ConnectionSpec, TenantSpec
 from apps.permissions.models import Member
+from apps.workflows.agents import check_pin
 from apps.workflows.connections import add_connection, change_connection, delete_connection, find_user_of
 from apps.workflows.models import DEFAULT_AGENT
 
@@ -83,7 +84,7 @@ def _create(outcome: Outcome, member: Member, name: str, spec: ConnectionSpec) -
             url=spec.url,
             password=spec.password or "",
             parts=spec.parts,
-            agent=spec.agent or "",
+            agent=spec.agent,
             description=spec.description or "",
             watermarks=outcome.request.watermarks,
         )
@@ -99,9 +100,8 @@ def _create(outcome: Outcome, member: Member, name: str, spec: ConnectionSpec) -
 def _update(outcome: Outcome, member: Member, connection: Connection, spec: ConnectionSpec) -> None:
     url, password = spec.url or connection.display_url, spec.password or ""
     before = services.read_endpoint(connection)
-    after = services.revise_endpoint(
-        connection, url=url, password=password, parts=spec.parts, agent=spec.agent
-    )
+    pin = check_pin(member.tenant_id, spec.agent, connection.agent)
+    after = services.revise_endpoint(connection, url=url, password=password, parts=spec.parts, **pin)
     if spec.agent is None and before.pinned_to and after.secrets and after != before:
         # Otherwise it would be sent to whatever agent the tenant's members have chosen.
         raise Invalid(f"The connection {connection} has the agent {connection.agent}. Give its `agent` too.")
