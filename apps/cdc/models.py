@@ -140,7 +140,9 @@ class Subscription(models.Model):
 
 def copy_source(connection: Connection) -> dict[str, Any]:
     """Return the fields with which a subscription reaches its slot without the connection."""
-    source = {name: getattr(connection, name) for name in (*SOURCE_FIELDS, "is_trusted", "agent")}
+    source = {
+        name: getattr(connection, name) for name in (*SOURCE_FIELDS, "is_trusted", "agent", "shared_with")
+    }
     return {"source": source, "sealed_secrets": connection.sealed_secrets}
 
 

@@ -10,13 +10,20 @@ from django.views.decorators.http import require_POST
 
 from apps.connections import services
 from apps.connections.models import Allowance, Connection
-from apps.connections.web.forms import ConnectionForm, list_agent_choices, list_part_names, read_parts
+from apps.connections.web.forms import (
+    ConnectionForm,
+    list_agent_choices,
+    list_part_names,
+    list_sharing_choices,
+    read_parts,
+)
 from apps.core.errors import Refused
 from apps.execution.worker.rpc_previews import try_connection
 from apps.permissions.models import Role
 from apps.tenants.admin import ServiceAdmin, act_in
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.workflows.agents import set_sharing
 from apps.workflows.connections import (
     add_connection,
     change_connection,
@@ -67,7 +74,13 @@ class ConnectionAdmin(ServiceAdmin):
 
     def _list_address_fields(self, request: Any, obj: Connection | None) -> tuple[str, ...]:
         agent = ("agent",) if self._list_agents(request, obj) else ()
-        return ("url", *agent, "password", *list_part_names(obj))
+        sharing = ("shared_agents",) if self._list_sharing(request, obj) else ()
+        return ("url", *agent, "password", *list_part_names(obj), *sharing)
+
+    def _list_sharing(self, request: Any, obj: Connection | None) -> list[tuple[str, str]]:
+        if not hasattr(request, "sharing_choices"):
+            request.sharing_choices = list_sharing_choices(obj) if obj else []
+        return list(request.sharing_choices)
 
     def _list_agents(self, request: Any, obj: Connection | None) -> list[tuple[str, str]]:
         if not hasattr(request, "agent_choices"):  # The admin asks for the fields many times.
@@ -80,6 +93,9 @@ class ConnectionAdmin(ServiceAdmin):
         if "agent" in form_class.base_fields:
             field = form_class.base_fields["agent"] = deepcopy(form_class.base_fields["agent"])
             field.choices = self._list_agents(request, obj)
+        field = form_class.base_fields["shared_agents"] = deepcopy(form_class.base_fields["shared_agents"])
+        field.choices = self._list_sharing(request, obj)
+        field.disabled = not (obj and field.choices and act_in(obj.tenant, request).is_trusted)
         return form_class
 
     def get_readonly_fields(self, request: HttpRequest, obj: Connection | None = None) -> tuple[str, ...]:
@@ -96,6 +112,8 @@ class ConnectionAdmin(ServiceAdmin):
                 changed = change_connection(member=member, connection=obj, **values)
                 if note := explain_dropped_secrets(before, changed):
                     messages.warning(request, note)
+                if "shared_agents" in form.changed_data:
+                    set_sharing(member=member, connection=changed, agents=form.cleaned_data["shared_agents"])
             else:
                 obj.pk = add_connection(member=member, name=obj.name, **values).pk
         except Unanswered as question:

@@ -51,12 +51,22 @@ def explain_other_agent(connection: str, pinned_to: str, agent: str | None) -> s
     return f"Only the agent {pinned_to} can reach the connection `{connection}`. {advice}"
 
 
+def explain_not_shared(connection: str, agent: str) -> str:
+    return (
+        f"The remote agent {agent} would get the password or key of the connection `{connection}`. "
+        f"A site admin can allow that, on the connection's form or with `towpath connection share`."
+    )
+
+
 def unseal(connection: Connection, access: Access) -> Endpoint:
     limit = SITE_DATABASE_BYTES if is_site_database(connection) else None
+    shared_with = tuple(connection.shared_with)
     return replace(
         connection.address,
         secrets=decrypt(connection.sealed_secrets, owner=connection.name),
-        access=replace(access, trusted=connection.is_trusted, max_database_bytes=limit),
+        access=replace(
+            access, trusted=connection.is_trusted, max_database_bytes=limit, shared_with=shared_with
+        ),
     )
 
 
@@ -66,7 +76,9 @@ def hide_site(access: Access) -> Access:
 
 
 def hand_to_agent(endpoint: Endpoint, agent: str) -> Endpoint:
-    """Return an endpoint as a remote agent gets it. Raise StepError if only the site's machines have it."""
+    """Return an endpoint as a remote agent gets it. Raise StepError if it may not, or cannot reach it."""
+    if any(endpoint.secrets.values()) and agent not in (endpoint.pinned_to, *endpoint.access.shared_with):
+        raise StepError("not_shared", explain_not_shared(endpoint.name, agent))
     home = endpoint.access.home
     if home and endpoint.path and Path(os.path.normpath(endpoint.path)).is_relative_to(home.parent):
         raise StepError(

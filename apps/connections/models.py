@@ -49,6 +49,8 @@ class Connection(models.Model):
     # The one agent that can reach it, if any. Its host or folder is then as that agent's machine knows it.
     agent = models.CharField(max_length=100, blank=True, default="")
     sealed_secrets = models.TextField(blank=True, editable=False)
+    # The agents that a site admin lets have its secrets, if they are remote and it names none.
+    shared_with = models.JSONField(default=list, blank=True, editable=False)
     # A site admin or the command line gave this exact address, so it need not be public or allowed.
     is_trusted = models.BooleanField(default=False, editable=False)
     is_limited = models.BooleanField(default=False, help_text="Only admins and the chosen roles may use it.")
@@ -85,6 +87,9 @@ class Connection(models.Model):
             options=self.options,
             pinned_to=self.agent,
         )
+
+    def withholds_secrets_from(self, remote_agent: str) -> bool:
+        return bool(self.sealed_secrets) and remote_agent not in (self.agent, *self.shared_with)
 
     @property
     def location(self) -> str:

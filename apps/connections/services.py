@@ -205,6 +205,17 @@ def limit_connection(*, member: Member, connection: Connection, roles: Collectio
 
 
 @transaction.atomic
+def share_connection(*, member: Member, connection: Connection, agents: Collection[str]) -> None:
+    """Let just these remote agents have a connection's secrets. Whoever runs one can read them."""
+    member.require_site_admin()
+    connection = Connection.objects.select_for_update().get(pk=connection.pk)
+    if (chosen := sorted(set(agents))) != connection.shared_with:
+        connection.shared_with = chosen
+        connection.save(update_fields=["shared_with", "updated_at"])
+        audit.record(member, "connection.share", connection, agents=chosen)
+
+
+@transaction.atomic
 def delete_connection(*, member: Member, connection: Connection) -> None:
     member.require(Action.DELETE, connection)
     if connection.uploads.exists():

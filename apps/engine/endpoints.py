@@ -38,6 +38,7 @@ class Access:
     private_paths: tuple[Path, ...] = ()
     # What the site keeps for this tenant. The folders beside it are other tenants', and always refused.
     home: Path | None = None
+    shared_with: tuple[str, ...] = ()  # the remote agents that may have its secrets, beside `pinned_to`
 
 
 @dataclass(frozen=True)

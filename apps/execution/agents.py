@@ -14,7 +14,9 @@ from django.db.models import Count, Min, Q, QuerySet
 from django.db.models.functions import Now
 from django.utils import timezone
 
+from apps.cdc.models import Subscription
 from apps.connections.models import Connection
+from apps.connections.services import share_connection
 from apps.core.db.locks import database_now
 from apps.core.errors import Refused
 from apps.core.formats import format_duration
@@ -23,6 +25,7 @@ from apps.execution.models import ProcessHeartbeat
 from apps.nodes.models import Node
 from apps.permissions import audit
 from apps.permissions.actors import Actor
+from apps.permissions.members import act_as
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.status import ACTIVE
@@ -188,6 +191,17 @@ def remove_agent(*, agent: Agent, by: Actor = None) -> None:
         raise Refused(
             f"The connection {connection.tenant.slug}/{connection} is reached through the agent {agent}. "
             "Move it to another, or remove it."
+        )
+    if slot := Subscription.objects.filter(agent=agent.name, has_slot=True).first():
+        raise Refused(
+            f"The agent {agent} guards the replication slot {slot.slot} of {slot.tenant_slug}. Move or "
+            "archive its workflow. If the slot cannot be dropped, Forget it under Leftover slots."
+        )
+    # The name may be given to another machine.
+    sharing = Connection.objects.filter(shared_with__icontains=agent.name, tenant__deleting_since=None)
+    for one in sharing.select_related("tenant"):
+        share_connection(
+            member=act_as(by, one.tenant), connection=one, agents={*one.shared_with} - {agent.name}
         )
     save_agent(name=agent.name, tenants=[], by=by).delete()
     ProcessHeartbeat.objects.filter(agent=agent.name).delete()

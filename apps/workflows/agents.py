@@ -1,11 +1,13 @@
 """Manages agents and the tenants that may use them. Only site admins and the command line change them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TypedDict
 
 from django.db import transaction
 from django.db.models import QuerySet
 
+from apps.connections.models import Connection
+from apps.connections.services import share_connection
 from apps.core.db.prepared import prepared
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
@@ -57,6 +59,24 @@ def check_pin(tenant_id: int, agent: str | None, current: str = "") -> Pin:
     if name != current and (reason := explain_no_agent(tenant_id, name)):
         raise Invalid(reason)
     return {"agent": name, "is_remote": bool(name) and is_remote(name)}
+
+
+def set_sharing(*, member: Member, connection: Connection, agents: Collection[str]) -> None:
+    """Choose which of the tenant's agents get a connection's secrets."""
+    member.require_site_admin()
+    added = {check_pin(member.tenant_id, name)["agent"] for name in set(agents) - {*connection.shared_with}}
+    if added and connection.agent:
+        raise Invalid(f"Only the agent {connection.agent} can reach {connection}, so no other needs it.")
+    kept = set(agents) & {*connection.shared_with}
+    share_connection(member=member, connection=connection, agents=(kept | added) - {""})
+
+
+def share_for_workflow(member: Member, agent: str | None, connections: Collection[str]) -> None:
+    """A site admin who pins a workflow to an agent means it to have the workflow's connections."""
+    if member.is_trusted and agent and agent != DEFAULT_AGENT:
+        own = Connection.objects.filter(tenant=member.tenant_id, name__in=connections, agent="")
+        for one in own.exclude(sealed_secrets="").select_for_update():
+            share_connection(member=member, connection=one, agents=[*one.shared_with, agent])
 
 
 def list_remote_agents() -> QuerySet[Agent, str]:

@@ -16,6 +16,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.tenants.models import Tenant
+from apps.workflows.agents import share_for_workflow
 from apps.workflows.diff import compare
 from apps.workflows.freshness import sync_expect
 from apps.workflows.keep_or_reset import Question
@@ -127,6 +128,7 @@ class Save:
         if any(load.needs_mask_key for load in self.definition.loads.values()):
             # Made now, so that every backup which holds the workflow also holds the key.
             ensure_mask_key(self.member.tenant_id)
+        share_for_workflow(self.member, self.definition.agent, self.definition.connections)
         return Version.objects.create(
             workflow=self.workflow,
             number=number,

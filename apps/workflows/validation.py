@@ -6,7 +6,7 @@ from itertools import islice
 
 from django.conf import settings
 
-from apps.connections.endpoints import explain_other_agent
+from apps.connections.endpoints import explain_not_shared, explain_other_agent
 from apps.connections.models import Connection
 from apps.core.errors import Invalid
 from apps.engine.catalogue import get_kind
@@ -25,6 +25,7 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member, WorkflowType
 from apps.workflows.after.checks import check_after
 from apps.workflows.after.graph import Graph
+from apps.workflows.agents import explain_no_agent, is_remote
 from apps.workflows.models import Agent, Workflow
 from apps.workflows.names import Pending
 from apps.workflows.nested import list_calls
@@ -49,7 +50,7 @@ def check_definition(
         definition = check_document(document)
     except DefinitionError as error:
         raise InvalidDefinition(*error.problems) from None
-    checks = [_check_type, _check_connections, _check_programs, check_triggers]
+    checks = [_check_type, _check_connections, _check_sharing, _check_programs, check_triggers]
     if with_calls:
         graph = graph or Graph(member.tenant_id, {definition.name: definition})
         checks += [partial(_check_calls, graph.pending), partial(check_after, graph)]
@@ -93,6 +94,18 @@ def _check_connections(member: Member, definition: Definition, document: Documen
     for name, step in definition.steps_by_id.items():
         for keys, message in find_faults(step, kinds):
             yield Problem(document.find_line((*definition.outline.places[name].location, *keys)), message)
+
+
+def _check_sharing(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
+    """Say early what each step would be refused. A site admin's save shares the connections."""
+    agent = definition.agent
+    if member.is_trusted or not (agent and is_remote(agent)) or explain_no_agent(member.tenant_id, agent):
+        return
+    usable = Connection.objects.restrict(member, Action.EDIT)
+    for one in usable.filter(name__in=definition.connections, agent=""):
+        if one.withholds_secrets_from(agent):
+            line = document.find_values("connection").get(one.name, 1)
+            yield Problem(line, explain_not_shared(one.name, agent))
 
 
 def _check_programs(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:

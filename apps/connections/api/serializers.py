@@ -8,10 +8,13 @@ from apps.engine.definition.base import NAME_PATTERN
 from apps.ui.api.base import InputSerializer
 from apps.workflows.api.serializers import AnswerSerializer
 
+SHARED_WITH = "The remote agents that get its password or key. Only a site admin can change it."
+
 
 class ConnectionSerializer(serializers.ModelSerializer[Connection]):
     url = serializers.CharField(source="display_url", help_text="Without its password.")
     agent = serializers.CharField(allow_blank=True, help_text="The one agent that reaches it, if any.")
+    shared_with = serializers.ListField(child=serializers.CharField(), help_text=SHARED_WITH)
     via = serializers.CharField(source="options.via", default="", help_text="Its SSH bastion, if any.")
     has_password = serializers.BooleanField(source="sealed_secrets")
     parts = serializers.SerializerMethodField(help_text="The public parts, such as `ca_certificate`.")
@@ -25,6 +28,7 @@ class ConnectionSerializer(serializers.ModelSerializer[Connection]):
             "url",
             "via",
             "agent",
+            "shared_with",
             "has_password",
             "parts",
             "roles",
@@ -54,6 +58,9 @@ class ChangeConnectionSerializer(AnswerSerializer):
     agent = serializers.CharField(
         max_length=100, required=False, allow_blank=True, help_text="The one agent that reaches it, or empty."
     )
+    shared_with = serializers.ListField(
+        child=serializers.CharField(max_length=100), max_length=200, required=False, help_text=SHARED_WITH
+    )
     description = serializers.CharField(max_length=200, required=False, allow_blank=True)
     roles = serializers.ListField(
         child=serializers.CharField(max_length=100),
@@ -77,7 +84,7 @@ class TryAddressSerializer(ChangeConnectionSerializer):
         default="untitled",
         help_text="By which an agent finds its own password.",
     )
-    description = roles = watermarks = None  # type: ignore[assignment]
+    description = roles = shared_with = watermarks = None  # type: ignore[assignment]
 
 
 class AddConnectionSerializer(ChangeConnectionSerializer):

@@ -22,7 +22,10 @@ from apps.execution.worker.rpc_previews import try_connection
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.ui.api.base import InputSerializer, read
+from apps.workflows.agents import set_sharing
 from apps.workflows.connections import add_connection, change_connection, delete_connection
+
+ACCESS_KEYS = {"roles", "shared_with"}
 
 
 @extend_schema_view(
@@ -46,9 +49,9 @@ class ConnectionViewSet(
     )
     def create(self, request: Request) -> Response:
         body = read(AddConnectionSerializer, request.data)
-        values = {key: value for key, value in body.items() if key != "roles"}
+        values = {key: value for key, value in body.items() if key not in ACCESS_KEYS}
         with transaction.atomic():
-            return self._save_roles(add_connection(member=get_member(request), **values), body, 201)
+            return self._save_access(add_connection(member=get_member(request), **values), body, 201)
 
     @extend_schema(
         summary="Change a connection", request=ChangeConnectionSerializer, responses=ConnectionSerializer
@@ -57,11 +60,11 @@ class ConnectionViewSet(
         """A new URL or agent needs the password again, and `watermarks` if steps have one there."""
         connection = self.get_object()
         body = read(ChangeConnectionSerializer, request.data)
-        values = {key: body[key] for key in body if key != "roles"}
+        values = {key: body[key] for key in body if key not in ACCESS_KEYS}
         values.setdefault("url", connection.display_url)
         with transaction.atomic():
             changed = change_connection(member=get_member(request), connection=connection, **values)
-            return self._save_roles(changed, body, 200)
+            return self._save_access(changed, body, 200)
 
     @extend_schema(summary="Delete a connection", responses={204: None})
     def destroy(self, request: Request, name: str) -> Response:
@@ -99,10 +102,13 @@ class ConnectionViewSet(
             rpc_previews.preview(member=get_member(request), connection=connection, source=source)
         )
 
-    def _save_roles(self, connection: Connection, body: dict[str, Any], status: int) -> Response:
+    def _save_access(self, connection: Connection, body: dict[str, Any], status: int) -> Response:
+        member = get_member(self.request)
         if "roles" in body:
-            member = get_member(self.request)
             services.limit_connection(member=member, connection=connection, roles=body["roles"])
+        if "shared_with" in body:
+            set_sharing(member=member, connection=connection, agents=body["shared_with"])
+        if body.keys() & ACCESS_KEYS:
             connection.refresh_from_db()
         return Response(ConnectionSerializer(connection).data, status)
 

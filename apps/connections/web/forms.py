@@ -29,6 +29,12 @@ def list_agent_choices(tenant_id: int | None, current: str = "") -> list[tuple[s
     return [("", "None"), *((name, name) for name in names)] if names else []
 
 
+def list_sharing_choices(connection: Connection) -> list[tuple[str, str]]:
+    """Return the agents that have a connection's secrets, and the remote ones that could."""
+    remote = Agent.objects.open_to(connection.tenant_id).filter(is_remote=True).values_list("name", flat=True)
+    return [(name, name) for name in sorted({*connection.shared_with, *(() if connection.agent else remote)})]
+
+
 def make_part_fields(
     area: forms.Widget, password: forms.Widget, line: forms.Widget
 ) -> dict[str, forms.Field]:
@@ -92,6 +98,12 @@ class ConnectionForm(forms.ModelForm[Connection]):
     )
     # The admin sets the choices.
     agent = forms.ChoiceField(required=False, widget=UnfoldAdminSelectWidget, help_text=AGENT_HELP)
+    shared_agents = forms.MultipleChoiceField(
+        label="Share its secrets with",
+        required=False,
+        widget=UnfoldAdminCheckboxSelectMultipleWidget,
+        help_text="Whoever runs one of these agents can read its password or key. A site admin chooses them.",
+    )
 
     # TenantConnectionAdmin sets the choices.
     role_names = forms.MultipleChoiceField(
@@ -116,6 +128,7 @@ class ConnectionForm(forms.ModelForm[Connection]):
                 self.initial[part.name] = self.instance.options.get(part.name, "")
         if self.instance.pk:
             self.initial["url"] = self.instance.display_url
+            self.initial["shared_agents"] = self.instance.shared_with
             self.initial["role_names"] = [role.name for role in self.instance.roles.all()]
         if self.instance.sealed_secrets:
             stored = "Leave this empty to keep what is stored. If you change the address, enter it again."

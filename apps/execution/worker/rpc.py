@@ -35,7 +35,15 @@ from apps.workflows.models import DEFAULT_AGENT
 PICK_UP_SECONDS = 5
 POLL_SECONDS = 0.03
 MAX_OPEN_REQUESTS = 12  # for each tenant, since every request occupies a thread of a worker
-UNSAVED_FIELDS = ("tenant_id", "name", "sealed_secrets", "is_trusted", "agent", *ADDRESS_FIELDS)
+UNSAVED_FIELDS = (
+    "tenant_id",
+    "name",
+    "sealed_secrets",
+    "is_trusted",
+    "agent",
+    "shared_with",
+    *ADDRESS_FIELDS,
+)
 STALE_AFTER = timedelta(minutes=5)
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from apps.execution.worker.rpc import ask
 from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.workflows.agents import check_pin
+from apps.workflows.agents import check_pin, is_remote
 
 T = TypeVar("T")
 
@@ -84,8 +84,12 @@ def _check_source(connection: Connection, source: dict[str, Any]) -> SourceSpec:
         raise Invalid(explain_first(error)) from None
 
 
-def _ask_preview(member: Member, connection: Connection, handler: Callable[..., T], **arguments: Any) -> T:
+def _ask_preview(
+    member: Member, connection: Connection, handler: Callable[..., T], agent: str = "", **arguments: Any
+) -> T:
     # Only someone who could save a workflow that reads it may see what a connection holds.
     for action in (Action.EDIT, Action.VIEW_OBJECTS):
         member.require(action, connection)
-    return ask(member, connection, handler, **arguments)
+    if agent and connection.withholds_secrets_from(agent) and is_remote(agent):
+        agent = ""  # The wizard asks before its workflow is saved, which may share the connection.
+    return ask(member, connection, handler, agent=agent, **arguments)

@@ -118,6 +118,24 @@ def test(member: "Member", name: str, log_sql: bool) -> None:
 
 @connection.command()
 @click.argument("name")
+@click.argument("agent")
+@click.option("--withdraw", is_flag=True, help="Stop sending them.")
+@in_tenant
+def share(member: "Member", name: str, agent: str, withdraw: bool) -> None:
+    """Let a remote agent have a connection's password or key."""
+    from apps.workflows.agents import set_sharing
+
+    found = find_connection(member, name)
+    agents = {*found.shared_with} - {agent} if withdraw else {*found.shared_with, agent}
+    set_sharing(member=member, connection=found, agents=agents)
+    found.refresh_from_db()
+    click.echo(f"The connection {name} is shared with {', '.join(found.shared_with) or 'no agent'}.")
+    if withdraw:
+        click.echo("An agent may have kept what it was sent, so change the password.", err=True)
+
+
+@connection.command()
+@click.argument("name")
 @in_tenant
 def remove(member: "Member", name: str) -> None:
     """Remove a connection. Its data stays, and steps that name it fail."""
