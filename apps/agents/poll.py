@@ -39,8 +39,9 @@ def answer_poll(agent: Agent, poll: Poll) -> Work:
         raise Failure(Code.WRONG_VERSION, detail, retry_after=HEARTBEAT_SECONDS)
     if poll.holding is not None:
         has_nodes |= give_back(agent, poll, keep=poll.holding)
-    questions = _take_questions(agent, poll) if any(has_requests) else []
     claims, has_more = _claim_nodes(agent, poll) if has_nodes else ([], False)
+    # Last, since claims are given back if this poll fails, and requests are not.
+    questions = _take_questions(agent, poll) if any(has_requests) else []
     return Work(agent.name, 0 if has_more else PAUSE_SECONDS, tuple(claims), tuple(questions))
 
 

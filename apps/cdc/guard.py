@@ -24,6 +24,7 @@ from apps.connections.models import Connection
 from apps.core.db import outages
 from apps.core.db.locks import database_now
 from apps.core.formats import format_size
+from apps.core.waiting_threads import reserve_thread
 from apps.engine.errors import StepError
 from apps.engine.limits import make_storable
 from apps.engine.worker import handlers
@@ -33,7 +34,7 @@ from apps.permissions import audit
 from apps.workflows.agents import list_remote_agents
 
 INTERVAL = timedelta(seconds=30)
-# How long `check_now` waits for a remote agent. It may be called while that agent waits for the portal.
+# How long `check_now` waits for other processes. A remote agent may be waiting for the portal meanwhile.
 REMOTE_SECONDS = 10
 POLL_SECONDS = 0.1
 # A check that takes longer is left to itself, so healthy sources need few threads and hung ones delay little.
@@ -64,18 +65,24 @@ def take_checks(subscriptions: QuerySet[Subscription], *, if_due: bool = True) -
             yield pk, agent
 
 
-def check_now(subscriptions: QuerySet[Subscription]) -> list[str]:
-    """Check these subscriptions, and return a warning for each unneeded slot that is left."""
+def check_now(subscriptions: QuerySet[Subscription], *, may_connect: bool = True) -> list[str]:
+    """Check these subscriptions, and return a warning for each unneeded slot that is left.
+
+    The web server connects to no tenant's system. Without `may_connect`, each one's own agent is awaited.
+    """
     ids = list(subscriptions.values_list("pk", flat=True))
     if not ids:
         return []
     chosen = Subscription.objects.filter(pk__in=ids)
-    for thread in [*filter(None, map(_threads.get, ids))]:
-        if thread.is_alive():  # It may have read the record before it was retired.
+    awaited = chosen.filter(has_slot=True)
+    if may_connect:
+        for thread in [*filter(None, map(_threads.get, ids))]:
+            if thread.is_alive():  # It may have read the record before it was retired.
+                thread.join(2 * handlers.SLOT_SECONDS)
+        for thread in start_checks(chosen, if_due=False):
             thread.join(2 * handlers.SLOT_SECONDS)
-    for thread in start_checks(chosen, if_due=False):
-        thread.join(2 * handlers.SLOT_SECONDS)
-    waiting = _await_remote(chosen.filter(agent__in=list_remote_agents(), has_slot=True))
+        awaited = awaited.filter(agent__in=list_remote_agents())
+    waiting = _await_agents(awaited)
     retrying = "Towpath keeps trying while its scheduler and a worker run."
     return [
         f"{one.explain_leftover()} {one.drop_advice if one.is_stray else f'{one.problem} {retrying}'}"
@@ -83,16 +90,18 @@ def check_now(subscriptions: QuerySet[Subscription]) -> list[str]:
     ] + [f"{one.explain_leftover()} That waits for the agent {one.agent}." for one in waiting]
 
 
-def _await_remote(subscriptions: QuerySet[Subscription]) -> list[Subscription]:
-    """Give remote agents a moment to drop the unneeded slots, and return those that they have not tried."""
+def _await_agents(subscriptions: QuerySet[Subscription]) -> list[Subscription]:
+    """Give agents a moment to drop the unneeded slots, and return those that they have not tried."""
     now, deadline = database_now(), time.monotonic() + REMOTE_SECONDS
     if not subscriptions.update(check_at=now):
         return []
     untried = subscriptions.filter(retired_at__isnull=False, is_stray=False, problem="")
     untried = untried.filter(Q(measured_at=None) | Q(measured_at__lt=now))
-    calling = list_remote_agents().filter(seen_at__gt=now - INTERVAL)
-    while untried.filter(agent__in=calling).exists() and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
+    expected = untried.exclude(agent__in=list_remote_agents().exclude(seen_at__gt=now - INTERVAL))
+    if first := expected.first():
+        with reserve_thread(first.tenant_id or 0) as may_wait:
+            while may_wait and expected.exists() and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
     return list(untried)
 
 

@@ -58,7 +58,7 @@ def register_log(
     retire(former, "its step's source, target or `log` changed")
     # The guard would otherwise wait for this very node to end, and then release the slot a second time.
     former.filter(retired_at__gte=node.started_at).update(retired_at=node.started_at - timedelta.resolution)
-    guard.check_now(former.releasing())
+    guard.check_now(former.releasing(), may_connect=not is_remote(node.agent))
     values: dict[str, Any] = {
         "tenant_id": node.tenant_id,
         "tenant_slug": node.run.tenant.slug,
@@ -115,7 +115,7 @@ def _free_owners_slot(node: Node, values: Mapping[str, Any], former: QuerySet[Su
     holders = holders.exclude(workflow=node.workflow, step=node.step, retired_at__isnull=False)
     for holder in holders:
         review(holder)
-    guard.check_now(holders.releasing())
+    guard.check_now(holders.releasing(), may_connect=not is_remote(node.agent))
     Subscription.objects.filter(owners_key=values["owners_key"], is_stray=True).delete()
     # The step's former address may never answer again.
     former.filter(owners_key=values["owners_key"]).update(owners_key="")

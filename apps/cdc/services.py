@@ -16,14 +16,14 @@ from apps.permissions.actors import Actor
 from apps.workflows.models import Workflow
 
 
-def release_for_reset(workflow: Workflow) -> list[str]:
+def release_for_reset(workflow: Workflow, *, may_connect: bool) -> list[str]:
     """Drop a workflow's slots now, and return a warning for each that is still there.
 
     An owner's slot cannot be dropped, so it stays within the step's limit instead.
     """
     own = Subscription.objects.filter(workflow=workflow, options__slot="")
     retire(own, "its workflow was reset")
-    return guard.check_now(own)
+    return guard.check_now(own, may_connect=may_connect)
 
 
 def release_unneeded(tenant_ids: Iterable[int]) -> list[str]:

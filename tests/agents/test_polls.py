@@ -1,5 +1,6 @@
 from collections import Counter
 from datetime import timedelta
+from unittest.mock import Mock
 from uuid import uuid4
 
 import pytest
@@ -8,12 +9,16 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from apps.agents.processes import MAX_PROCESSES
+from apps.connections.calls import Call
+from apps.core.db.locks import Busy
+from apps.engine.secret_store import SecretStore
 from apps.engine.worker import handlers, wire
 from apps.engine.worker.requests import Reply, Request, answer_request
 from apps.execution.agents import Reporter
 from apps.execution.models import ProcessHeartbeat, RpcRequest
 from apps.execution.scheduler import resend_wakeups
 from apps.execution.worker import queue
+from apps.execution.worker.rpc import tell
 from apps.nodes.models import Node
 from apps.tenants.models import Tenant
 from apps.workflows.agents import save_agent
@@ -201,6 +206,26 @@ def test_a_request_is_answered_only_by_the_agent_that_was_given_it(depot, questi
     depot.post(question.path, answer)
 
     assert "No file is there yet" in RpcRequest.objects.get().reply
+
+
+def test_a_request_opens_nothing_once_its_tenant_is_withdrawn(depot, question):
+    turn = wire.list_methods(SecretStore)["take_turn"].encode_arguments("warehouse", "0" * 64, "0" * 32)
+    depot.post(f"requests/{question.id}/calls/take_turn", turn)
+
+    depot.agent.tenants.clear()
+
+    assert refusal(depot.post, f"requests/{question.id}/calls/take_turn", turn).code == "not_found"
+    assert refusal(depot.post, question.path, b'{"error": "No."}').code == "not_found"
+
+
+def test_a_poll_that_fails_loses_no_request(depot, acme, monkeypatch):
+    start(pin(acme))
+    tell(Call(acme.connections.get(), handlers.describe), agent="depot")
+    monkeypatch.setattr("apps.agents.poll.work_in_portal", Mock(side_effect=Busy))
+
+    assert refusal(depot.poll).code == "unavailable"
+
+    assert len(depot.poll().questions) == 1
 
 
 def test_a_refused_answer_ends_the_wait_for_it(depot, question):

@@ -89,6 +89,17 @@ def test_the_command_line_and_provisioning_set_the_agent(acme, depot, provision,
     assert (shop.agent, list(read_endpoint(shop).secrets)) == ("yard", ["password"])
 
 
+def test_provisioning_makes_an_agent_remote_before_its_connections_need_that(provision):  # noqa: F811
+    oauth = "{url: 'https://crm.depot/v2', agent: depot, token_url: 'https://crm.depot/token'}"
+    acme = f"{{agents: [depot], connections: {{crm: {oauth}}}}}"
+    text = f"agents: {{depot: {{remote: true}}}}\ntenants: {{acme: {acme}}}"
+
+    assert "remote: true" in provision(text)
+
+    provision(text, "--check")
+    assert Agent.objects.get(name="depot").is_remote
+
+
 def test_a_workflow_must_name_its_connections_agent(transactional_db, acme, orders, shop, warehouse, depot):
     run_now(orders)
     for name in ("shop", "warehouse"):

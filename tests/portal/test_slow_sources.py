@@ -14,11 +14,11 @@ from django.utils import timezone
 from playwright.sync_api import expect
 
 from apps.connections.models import Allowance
+from apps.core.waiting_threads import reserve_thread
 from apps.engine.errors import StepError
 from apps.execution.actions.force_release import fingerprint_lock
 from apps.execution.models import RpcRequest
 from apps.execution.worker import queue, rpc
-from apps.execution.worker.rpc_threads import reserve_thread
 from apps.locks.models import Lock
 from apps.permissions.models import AuditEvent
 from apps.permissions.tokens import create_token

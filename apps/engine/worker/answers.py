@@ -1,4 +1,4 @@
-"""What each handler returns. The portal checks every answer against these, and refuses unknown keys."""
+"""What each handler returns. The portal checks every answer against these, and drops unknown keys."""
 
 from typing import Annotated, Literal
 

@@ -13,11 +13,12 @@ from functools import cache
 from types import GenericAlias
 from typing import Annotated, Any, NoReturn, TypeVar, get_type_hints
 
-from pydantic import ConfigDict, StringConstraints, TypeAdapter, ValidationError
+from pydantic import ConfigDict, StringConstraints, TypeAdapter
 
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
+from apps.engine.worker import wire
 from apps.engine.worker.handlers import HANDLERS
 
 MAX_ANSWER_CHARACTERS = 8_000_000
@@ -79,11 +80,9 @@ def answer_request(request: Request, monitor: Monitor | None = None) -> Reply:
 def dump_arguments(handler: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return a handler's arguments as JSON values."""
     assert HANDLERS[handler.__name__].function is handler
+    options: dict[str, Any] = {"mode": "json", "by_alias": True, "exclude_unset": True}
     return {
-        name: _find_type(handler, name).dump_python((value,), mode="json", by_alias=True, exclude_unset=True)[
-            0
-        ]
-        for name, value in arguments.items()
+        name: _find_type(handler, name).dump_python((one,), **options)[0] for name, one in arguments.items()
     }
 
 
@@ -97,27 +96,25 @@ def read_answer(handler: Callable[..., T], reply: Reply) -> T:
         raise StepError(reply.code, reply.error)
     try:
         given = json.loads(reply.answer, parse_constant=_refuse_constant)
-        answer: T = _find_type(handler, "return").validate_python((given,))[0]
-    except (ValueError, RecursionError) as error:
-        logger.warning("An answer to %s was refused: %.500s", handler.__name__, _locate(error))
+        answer: T = wire.conform(_read_hints(handler)["return"], given)
+    except (wire.Failure, ValueError, RecursionError) as error:
+        # Neither kind of message quotes the answer, which may hold a tenant's rows.
+        logger.warning("An answer to %s was refused: %s", handler.__name__, error)
         raise StepError("malformed_answer", MALFORMED) from None
     return answer
 
 
 @cache
+def _read_hints(function: Callable[..., Any]) -> dict[str, Any]:
+    return get_type_hints(function, include_extras=True)
+
+
+@cache
 def _find_type(function: Callable[..., Any], name: str) -> TypeAdapter[tuple[Any]]:
     # In a tuple, since pydantic takes no configuration for a bare TypedDict or dataclass.
-    single: Any = GenericAlias(tuple, get_type_hints(function, include_extras=True)[name])
+    single: Any = GenericAlias(tuple, _read_hints(function)[name])
     return TypeAdapter(single, config=ConfigDict(extra="forbid"))
 
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
-
-
-def _locate(error: Exception) -> str:
-    """Say what is wrong without quoting the answer, which may hold a tenant's rows."""
-    if isinstance(error, ValidationError):
-        first = error.errors(include_input=False)[0]
-        return f"{first['loc'][1:]!r}: {first['msg']}"
-    return type(error).__name__

@@ -166,11 +166,23 @@ def decode(kind: Any, body: bytes) -> Any:
     try:
         return _make_validator(kind).validate_json(b"[%b]" % body)[0]
     except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False, include_context=False)[0]
-        if "recursion limit" in first["msg"]:
-            raise Failure(Code.INVALID, "The message is nested too deeply.") from None
-        place = re.sub(r"[^\w.]", "?", ".".join(map(str, first["loc"][1:])), flags=re.ASCII)[:100]
-        raise Failure(Code.INVALID, f"{place or 'The message'}: {first['msg'][:200]}.") from None
+        raise _describe_invalid(error) from None
+
+
+def conform(kind: Any, value: Any) -> Any:
+    """Like `decode`, for JSON that has been parsed."""
+    try:
+        return _make_validator(kind).validate_python((value,))[0]
+    except ValidationError as error:
+        raise _describe_invalid(error) from None
+
+
+def _describe_invalid(error: ValidationError) -> Failure:
+    first = error.errors(include_input=False, include_url=False, include_context=False)[0]
+    if "recursion limit" in first["msg"]:
+        return Failure(Code.INVALID, "The message is nested too deeply.")
+    place = re.sub(r"[^\w.]", "?", ".".join(map(str, first["loc"][1:])), flags=re.ASCII)[:100]
+    return Failure(Code.INVALID, f"{place or 'The message'}: {first['msg'][:200]}.")
 
 
 def convert(kind: Any, value: JsonValue) -> Any:

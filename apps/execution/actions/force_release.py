@@ -8,8 +8,7 @@ from apps.core.db.locks import lock_tenant, retry_on_deadlock
 from apps.core.errors import Refused
 from apps.engine.worker import handlers
 from apps.execution.orchestration.advance import error_boundary
-from apps.execution.worker.queue import FOREGROUND
-from apps.execution.worker.recovery import name_claim, record_settlement, take_back
+from apps.execution.worker.recovery import choose_settling_agent, name_claim, record_settlement, take_back
 from apps.execution.worker.rpc import ask
 from apps.locks.models import Lock
 from apps.nodes.models import Node
@@ -18,7 +17,6 @@ from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.status import Status
 from apps.workflows.confirmations import check_confirmation, fingerprint
-from apps.workflows.models import DEFAULT_AGENT
 
 
 @retry_on_deadlock
@@ -66,6 +64,6 @@ def _recover_now(member: Member, node: Node, *, on_send: Callable[[], object]) -
         raise Refused(
             f"The connection {node.target_connection} is gone, so its ledger cannot be read. Add it again."
         )
-    agent = DEFAULT_AGENT if node.agent == FOREGROUND else node.agent
+    agent = choose_settling_agent(node)
     send = partial(ask, member, connection, agent=agent, on_send=on_send)
-    send(handlers.settle, claim=node.claim, then=record_settlement, context=name_claim(node))
+    send(handlers.settle, claim=node.claim, then=record_settlement, context=name_claim(node, agent))

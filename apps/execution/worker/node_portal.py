@@ -228,7 +228,7 @@ class NodePortal:
     def release_slots(self) -> list[str]:
         action = self.node.spec.action if self._is_leaf else None
         require(isinstance(action, ResetSpec) and not action.table, "This node does not reset its workflow.")
-        return release_for_reset(self.node.workflow)
+        return release_for_reset(self.node.workflow, may_connect=not self.is_remote)
 
     @property
     def _is_leaf(self) -> bool:

@@ -146,12 +146,16 @@ def take_settlements(agent: str, busy: Container[tuple[int, str | None]]) -> Ite
                 yield call
 
 
-def name_claim(node: Node) -> dict[str, Any]:
-    """Return the context for `record_settlement`."""
-    return {"node": node.pk, "claim": str(node.claim)}
+def name_claim(node: Node, agent: str) -> dict[str, Any]:
+    """Return the context for `record_settlement`. `agent` is the one that is asked."""
+    return {
+        "node": node.pk,
+        "claim": str(node.claim),
+        "is_checked": is_remote(agent) or is_remote(node.agent),
+    }
 
 
-def record_settlement(reply: Reply, node: int, claim: str) -> None:
+def record_settlement(reply: Reply, node: int, claim: str, is_checked: bool) -> None:
     """Conclude a lost node, or one whose outcome was declared unknown, by what its target has said."""
     own = Node.objects.filter(pk=node, claim=claim)
     lost = own.filter(lease_until__isnull=False, lost_at__isnull=False)
@@ -159,7 +163,7 @@ def record_settlement(reply: Reply, node: int, claim: str) -> None:
         return
     try:
         settlement = read_answer(handlers.settle, reply)
-        if settlement.outcome == "done" and is_remote(_choose_agent(found)):
+        if settlement.outcome == "done" and is_checked:
             settlement = _check_settlement(found, settlement)
         with lock_run(found.tenant_id, found.run_id, wait=QUEUE_SECONDS) as now:
             if fresh := lost.select_related("run").lock().first():
@@ -235,7 +239,7 @@ def fence_unsettled_claims(tenant: Tenant, *, may_connect: bool) -> bool:
     for node in Node.objects.filter(pk__in=markers.values("node")):
         if not may_connect:
             return False
-        agent, now = _choose_agent(node), database_now()
+        agent, now = choose_settling_agent(node), database_now()
         if _find_target(node) and agent == DEFAULT_AGENT:
             if call := _plan_settlement(node, agent):
                 answer_call(call)
@@ -248,7 +252,7 @@ def fence_unsettled_claims(tenant: Tenant, *, may_connect: bool) -> bool:
     return is_done
 
 
-def _choose_agent(node: Node) -> str:
+def choose_settling_agent(node: Node) -> str:
     """Return the agent that can reach a node's target. The connection may have moved since the node ran."""
     connection = _find_connection(node) if _find_target(node) else None
     own = DEFAULT_AGENT if node.agent == queue.FOREGROUND else node.agent
@@ -263,7 +267,9 @@ def _plan_settlement(node: Node, agent: str) -> Call | None:
     if (connection := _find_connection(node)) is None:
         logger.warning("Node %s cannot be settled yet: its connection is gone.", node.pk)
     elif connection.agent in ("", agent):
-        return Call(connection, handlers.settle, {"claim": node.claim}, record_settlement, name_claim(node))
+        return Call(
+            connection, handlers.settle, {"claim": node.claim}, record_settlement, name_claim(node, agent)
+        )
     else:
         UnsettledClaim.objects.filter(node=node).update(agent=connection.agent, retry_at=database_now())
     return None
@@ -318,7 +324,9 @@ def _end_unknown(node: Node, now: datetime, why: str, *, unsettled: bool = False
     error = f"{node.error} {why} Its outcome is unknown, so look at the target before you run it again."
     counts = count_rolled_back(node.counts)
     if unsettled:
-        UnsettledClaim.objects.update_or_create({"agent": _choose_agent(node), "retry_at": now}, node=node)
+        UnsettledClaim.objects.update_or_create(
+            {"agent": choose_settling_agent(node), "retry_at": now}, node=node
+        )
     finish_node(
         node, Outcome(Status.ERROR, counts, error_code=OUTCOME_UNKNOWN, error=error, unsettled=unsettled), now
     )

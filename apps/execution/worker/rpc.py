@@ -22,12 +22,12 @@ from apps.connections.models import Connection
 from apps.connections.services import ADDRESS_FIELDS
 from apps.core.db import outages
 from apps.core.errors import Refused
+from apps.core.waiting_threads import reserve_thread
 from apps.engine.errors import StepError
 from apps.engine.worker.handlers import ANSWER_SECONDS, HANDLERS
 from apps.engine.worker.requests import Reply, dump_arguments, load_arguments, read_answer
 from apps.execution.models import RpcRequest
 from apps.execution.worker import queue
-from apps.execution.worker.rpc_threads import reserve_thread
 from apps.permissions.models import Channel, Member
 from apps.workflows.agents import is_remote
 from apps.workflows.models import DEFAULT_AGENT

@@ -116,10 +116,12 @@ def _make_request(row: RpcRequest, call: Call, agent: str) -> Request:
 
 
 def _read_id(agent: str, request_id: str) -> dict[str, Any] | None:
+    """Return what an id says, if it is this agent's and its tenant has not been withdrawn since."""
     try:
-        return dict(signing.loads(request_id, salt=_salt(agent), max_age=ID_LIFETIME))
+        facts = dict(signing.loads(request_id, salt=_salt(agent), max_age=ID_LIFETIME))
     except signing.BadSignature:
         return None
+    return None if facts["tenant"] and explain_no_agent(facts["tenant"], agent) else facts
 
 
 def _salt(agent: str) -> str:

@@ -213,7 +213,7 @@ class _Reader:
 def _list_collections(model: type[spec.Entry]) -> dict[str, Any]:
     """Return a model's mappings of named entries, with the model of those entries."""
     if model is spec.SiteSpec:
-        described = dict.fromkeys(("workflow_types", "agents"), spec.DescribedSpec)
+        described = {"workflow_types": spec.DescribedSpec, "agents": spec.AgentSpec}
         return {"tenants": spec.TenantSpec, "users": spec.UserSpec, "channels": spec.ChannelSpec, **described}
     if model is spec.TenantSpec:
         connection = spec.make_connection_spec()

@@ -1,11 +1,11 @@
 """Provisions what belongs to no tenant: workflow types, agents and the site's alert channels."""
 
+from apps.agents.tokens import configure_agent
 from apps.alerts.services import list_channels
 from apps.ops.provision.changes import Mode, Outcome, compare
 from apps.ops.provision.channels import provision_channels
 from apps.permissions.models import WorkflowType
 from apps.permissions.roles import add_workflow_type, change_workflow_type, install_types
-from apps.workflows.agents import save_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
 
@@ -28,16 +28,17 @@ def provision_site(outcome: Outcome) -> None:
                 add_workflow_type(name=name, description=spec.description or "", by=by)
 
     agents = {agent.name: agent for agent in Agent.objects.all()}
-    for name, spec in (site.agents or {}).items():
+    for name, wanted in (site.agents or {}).items():
         agent = agents.pop(name, None)
-        details = compare({"description": agent.description} if agent else {}, dict(spec))
+        stored = {"description": agent.description, "remote": agent.is_remote} if agent else {}
+        details = compare(stored, dict(wanted))
         if agent and not details:
             continue
         with (
             outcome.attempt("agents", name),
             outcome.change("agent", name, "updated" if agent else "created", details),
         ):
-            save_agent(name=name, description=spec.description, by=by)
+            configure_agent(name=name, description=wanted.description, is_remote=wanted.remote, by=by)
     if site.agents is not None:
         for name in sorted(agents.keys() - {DEFAULT_AGENT}):
             outcome.may_remove("agent", name, section=site.agents, reason="`towpath agent remove` removes it")

@@ -34,9 +34,11 @@ class UserSpec(Entry):
 
 
 class DescribedSpec(Entry):
-    """An agent or a workflow type."""
-
     description: str | None = None
+
+
+class AgentSpec(DescribedSpec):
+    remote: bool | None = None
 
 
 class RoleSpec(Entry):
@@ -108,5 +110,5 @@ class SiteSpec(Entry):
     tenants: dict[str, TenantSpec] | None = None
     users: dict[str, UserSpec] | None = None
     workflow_types: dict[str, DescribedSpec] | None = None
-    agents: dict[str, DescribedSpec] | None = None
+    agents: dict[str, AgentSpec] | None = None
     channels: dict[str, ChannelSpec] | None = None

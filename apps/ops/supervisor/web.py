@@ -8,7 +8,7 @@ from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 from gunicorn.app.base import BaseApplication
 
-from apps.execution.worker.rpc_threads import MAX_WAITING_THREADS
+from apps.core.waiting_threads import MAX_WAITING_THREADS
 
 
 class WebServer(BaseApplication):  # type: ignore[misc]

@@ -1,8 +1,10 @@
 """Requests, recoveries and slot checks through a remote agent, which this process stands in for."""
 
 import json
+import tracemalloc
 from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -12,12 +14,15 @@ from hypothesis import strategies as st
 
 from apps.cdc import guard
 from apps.cdc.models import Subscription
-from apps.cdc.services import release_unneeded
+from apps.cdc.services import release_for_reset, release_unneeded
 from apps.connections.models import Connection
 from apps.connections.services import add_connection
+from apps.core import waiting_threads
+from apps.core.errors import Refused
 from apps.engine.errors import StepError
 from apps.engine.worker import handlers, wire
 from apps.engine.worker.requests import Reply, Request, answer_request, read_answer
+from apps.execution.agents import remove_agent
 from apps.execution.models import RpcRequest, UnsettledClaim
 from apps.execution.restores.strays import adopt_strays
 from apps.execution.restores.watermarks import refresh_watermarks
@@ -222,6 +227,43 @@ def test_slots_are_found_limited_and_dropped_through_the_agent(
         assert (count_slots(), Subscription.objects.count()) == (0, 0)
 
 
+@pytest.fixture
+def slot(acme, orders, depot, monkeypatch):
+    """A slot of the workflow `orders`, whose agent never drops it. Nothing may connect or wait."""
+    monkeypatch.setattr(guard, "start_checks", None)
+    monkeypatch.setattr(guard, "time", SimpleNamespace(monotonic=lambda: 0))
+    Agent.objects.update(seen_at=timezone.now())
+    own = {"tenant": acme, "workflow": orders, "source": {"name": "shop"}, "options": {"slot": ""}}
+    return Subscription.objects.create(
+        **own, slot="towpath_1", has_slot=True, agent="depot", max_retained=1, check_at=timezone.now()
+    )
+
+
+@pytest.mark.parametrize("agent", ["depot", "default"])
+def test_an_agents_call_never_connects_and_waits_only_in_a_spare_thread(slot, monkeypatch, agent):
+    Subscription.objects.update(agent=agent)
+    monkeypatch.setattr(waiting_threads, "MAX_WAITING_THREADS", 0)
+
+    [warning] = release_for_reset(slot.workflow, may_connect=False)
+
+    assert f"waits for the agent {agent}" in warning
+
+
+def test_an_agent_that_guards_a_slot_cannot_be_removed(slot, depot):
+    with pytest.raises(Refused, match="guards the replication slot towpath_1"):
+        remove_agent(agent=depot)
+
+
+def test_a_long_wrong_answer_is_refused_at_its_first_item():
+    tracemalloc.start()
+    try:
+        with pytest.raises(StepError, match="not of the expected form"):
+            read_answer(handlers.find_existing, Reply(str([0] * 50_000)))
+        assert tracemalloc.get_traced_memory()[1] < 3_000_000
+    finally:
+        tracemalloc.stop()
+
+
 def test_only_a_registered_handler_is_called(acme, inbox):
     request = Request("", "choose_free", "acme", acme.connections.get().address, "{}", 1)
 
@@ -259,7 +301,11 @@ def test_any_text_is_an_answer_of_the_right_type_or_is_refused():
 def test_a_settlement_with_foreign_watermarks_counts_only_its_rows(orders, depot):
     _, node = lose_on_depot(orders, after_commit=True)
 
-    serve(answer=lambda one: Reply(answer_request(one).answer.replace(orders.stream_prefix, "other/")))
+    request = take_request("depot")
+    Connection.objects.update(agent="yard")  # The reply is still a remote agent's.
+
+    answer = answer_request(request).answer.replace(orders.stream_prefix, "other/")
+    record_reply("depot", request.id, Reply(answer))
 
     assert (reload(node).status, reload(node).loaded, orders.watermarks.count()) == ("warning", 3, 0)
 

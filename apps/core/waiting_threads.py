@@ -1,4 +1,4 @@
-"""The limit on the threads of a web process that wait for a worker's reply."""
+"""The limit on the threads of a web process that wait for a worker or an agent."""
 
 import threading
 from collections.abc import Iterator
