@@ -1,8 +1,11 @@
 """Singer taps through the portal: their connections, the wizard, and what can be done with their runs."""
 
 import json
+import os
+import signal
 from datetime import timedelta
 from decimal import Decimal
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -138,6 +141,35 @@ def test_a_failed_run_keeps_no_state_but_the_token_that_its_tap_renewed(
 
     tap.will_send(schema(), record(1), state(1))
     assert (run_now(users).loaded, tap.was_given("config")) == (1, {"token": "second"})
+
+
+def test_a_renewed_token_is_stored_while_the_tap_runs(
+    transactional_db, tap, acme, editor, warehouse, settings, monkeypatch
+):
+    def end_turn(self, connection, grant, turn, tokens):
+        store(self, connection, grant, turn, tokens)
+        if tokens and "second" in tokens.refresh_token and OAuthGrant.objects.get().holder:
+            os.kill(tap.calls[0]["pid"], signal.SIGKILL)
+
+    store = TokenStore.end_turn
+    monkeypatch.setattr(TokenStore, "end_turn", end_turn)
+    declared = tap.declare(settings=RULES, renews=["token"], catalog_option="")
+    settings.TOWPATH_PROGRAMS = Programs(taps={"tap-crm": declared})
+    add(editor, token="first")
+    users = apply(acme, USERS.replace("- id: load", "- id: load\n        timeout: 30s"))
+    tap.will_send(schema(), record(1), state(1), rewrite={"token": "second"}, then="wait")
+
+    assert "was killed" in run_now(users).error
+    assert (OAuthGrant.objects.get().holder, users.watermarks.count()) == ("", 0)
+
+
+def test_a_timeout_ends_the_tap_and_keeps_no_state(transactional_db, tap, acme, editor, warehouse):
+    add(editor, token="first")
+    users = apply(acme, USERS.replace("- id: load", "- id: load\n        timeout: 1s"))
+    tap.will_send(schema(), record(1), state(1), then="wait")
+
+    assert (run_now(users).error_code, users.watermarks.count()) == ("timeout", 0)
+    assert not any(Path(f"/proc/{call['pid']}").exists() for call in tap.calls)
 
 
 def test_the_wizard_adds_a_tap_and_suggests_a_merge_from_its_state(answered, tap, editor, warehouse):

@@ -4,6 +4,7 @@
 # ruff: noqa: PTH116, PTH123, RUF007
 import json
 import os
+import signal
 import sys
 import time
 
@@ -17,6 +18,7 @@ for option, path in paths.items():
         call[option[2:]] = file.read()
 call["modes"] = [os.stat(path).st_mode & 0o777 for path in paths.values()]
 
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # as singer-sdk does
 if "--discover" not in arguments and script["then"] == "hang" and not os.fork():
     os.setsid()
     time.sleep(600)
@@ -34,7 +36,7 @@ sys.stderr.flush()
 for _ in range(10**9 if script["then"] == "repeat" else 1):
     sys.stdout.buffer.write(script["output"].encode(errors="surrogateescape"))
     sys.stdout.flush()
-if script["then"] == "hang":
+if script["then"] in ("hang", "wait"):
     time.sleep(600)
 if script["then"] == "die":
     os.kill(os.getpid(), 9)

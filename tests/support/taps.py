@@ -51,7 +51,7 @@ class ScriptedTap:
         return Tap.model_validate({"run": SCRIPTED, "folder": self.folder, **options})
 
     def will_send(self, *messages, log="", then=0, rewrite=None, end="\n"):
-        """A text is printed as it is. `then` is an exit code, hang, die or repeat."""
+        """A text is printed as it is. `then` is an exit code, wait, hang (with a child), die or repeat."""
         output = "\n".join(one if isinstance(one, str) else json.dumps(one) for one in messages) + end
         catalog = self.catalog if isinstance(self.catalog, str) else json.dumps(self.catalog, indent=2)
         script = {"catalog": catalog, "output": output, "log": log, "then": then, "rewrite": rewrite}

@@ -16,6 +16,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 0.5
 CANNOT_START = 127
@@ -50,14 +51,24 @@ def end_all(program: "subprocess.Popen[bytes]") -> None:
                 time.sleep(0.005)
 
 
-def supervise(command: list[str]) -> int:
+def set_option(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def supervise(command: list[str]) -> int:
+    set_option(PR_SET_CHILD_SUBREAPER, 1)
     received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, frame: received.append(number))
     try:
-        program = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False, process_group=0)
+        program = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            close_fds=False,
+            process_group=0,
+            preexec_fn=lambda: set_option(PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
     except OSError as error:
         sys.stderr.write(f"{command[0]} cannot be started: {error.strerror}.\n")
         return CANNOT_START
@@ -66,6 +77,8 @@ def supervise(command: list[str]) -> int:
             pass
     finally:
         end_all(program)
+    if received:  # A program may answer the signal by exiting with 0, with its work half done.
+        return 128 + received[0]
     return program.returncode if program.returncode >= 0 else 128 - program.returncode
 
 

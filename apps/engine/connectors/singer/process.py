@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -20,7 +22,12 @@ from apps.engine.programs.tap_settings import list_secrets, make_config
 from apps.engine.programs.transcript import Transcript, mask_lines
 
 MAX_CAUSE_CHARACTERS = 500
-KILLED = 128 + 9
+# Of the tap as the reaper reports it, or of the reaper itself.
+KILLED = (128 + signal.SIGKILL, -signal.SIGKILL)
+INTERRUPTED = (128 + signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGHUP)
+# On SIGTERM or SIGINT, singer-sdk logs this and exits with 0, however little of the stream it has sent.
+SDK_INTERRUPTED = "Gracefully shutting down..."
+WATCH_SECONDS = 0.25
 _ERROR = re.compile(r"\b(CRITICAL|ERROR|FATAL)\b|^[\w.]*(Error|Exception)\b")
 _ROUTINE = re.compile(r"\s|.{0,80}\b(INFO|DEBUG)\b")
 
@@ -50,15 +57,21 @@ class TapProcess:
                 config = config | tokens.values
                 self._secrets.update(list_secrets(self.tap, tokens.values))
 
-            def keep_going() -> None:
-                if tokens:
-                    tokens.extend_turn()
-                tick()
-
             scratch = stack.enter_context(make_scratch())
             paths = _write_files(scratch, {"--config": json.dumps(config), **files})
             # A token is spent even if the tap then fails, or is stopped.
             stack.callback(self._note_config, paths["--config"], config, tokens)
+            watched_at = time.monotonic()
+
+            def keep_going() -> None:
+                nonlocal watched_at
+                if tokens and time.monotonic() - watched_at > WATCH_SECONDS:
+                    # The worker may be killed long before the tap ends.
+                    self._note_config(paths["--config"], config, tokens)
+                    tokens.keep()
+                    watched_at = time.monotonic()
+                tick()
+
             transcript = Transcript(self.monitor, self.mask)
             exit_code = run_process(
                 [*self.tap.run, *(str(part) for pair in paths.items() for part in pair), *options],
@@ -72,6 +85,9 @@ class TapProcess:
             )
         # A tap may answer Stop by printing its state and exiting with 0.
         self.monitor.check()
+        if exit_code in INTERRUPTED or any(SDK_INTERRUPTED in line for line in transcript.logged):
+            message = f"{self.name} was ended by a signal before it had finished, so nothing was loaded."
+            raise StepError("tap_failed", message, transient=True)
         if exit_code:
             raise self._explain_exit(exit_code, list(transcript.logged))
 
@@ -88,7 +104,7 @@ class TapProcess:
                 )
 
     def _explain_exit(self, exit_code: int, lines: list[str]) -> StepError:
-        if exit_code in (KILLED, -9):
+        if exit_code in KILLED:
             message = f"{self.name} was killed, perhaps for lack of memory, so nothing was loaded."
             return StepError("tap_failed", message, transient=True)
         causes = list(filter(_ERROR.search, lines)) or [one for one in lines if not _ROUTINE.match(one)]

@@ -42,7 +42,12 @@ class RenewedTokens:
     def __exit__(self, *exception: object) -> None:
         self.store.end_turn(*self._turn, self._renewed)
 
-    def extend_turn(self) -> None:
+    def keep(self) -> None:
+        """Store the tokens that were noted, and go on holding the turn."""
+        if renewed := self._renewed:
+            # Under another id, they are stored as the next version, and the turn is not ended.
+            self.store.end_turn(*self._turn[:2], uuid4().hex, renewed)
+            self._stored, self._renewed = renewed, None
         if time.monotonic() - self._taken_at > TURN_SECONDS / 4:
             self.store.take_turn(*self._turn)
             self._taken_at = time.monotonic()
@@ -52,6 +57,7 @@ class RenewedTokens:
         values = {key: config[key] for key in self.keys if key in config}
         if not values or values == self.values:
             return
+        self.values = values
         if len(text := json.dumps(values)) > MAX_TOKEN_LENGTH:
             self.monitor.warn(
                 f"The tap's new tokens are not kept: they exceed {MAX_TOKEN_LENGTH:,} characters."

@@ -1,6 +1,8 @@
 """What a tap is given, and how its process ends."""
 
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +17,7 @@ from apps.engine.errors import StepError, Stopped, remove_citations
 from apps.engine.programs.catalog import Tap
 from apps.engine.programs.tap_settings import make_config
 from apps.engine.steps import copy
-from tests.support.taps import FIELDS, entry, record, schema, state
+from tests.support.taps import FIELDS, ON_SDK, entry, record, schema, state
 from tests.support.waiting import wait_for
 
 
@@ -182,6 +184,38 @@ def test_stop_ends_the_tap_and_all_that_it_started(tap, then):
             running.result(30)
     assert not list_processes_in(tap.folder) and not tap.target.has_table("t")
     assert not Path(tap.calls[0]["paths"]["--config"]).exists()
+
+
+def test_a_tap_on_the_sdk_that_is_signalled_loads_nothing_though_it_exits_with_0(tap, tmp_path):
+    os.mkfifo(orders := tmp_path / "orders")
+    tap.options |= {"run": ON_SDK, "config": {"api_key": "hunter2", "file": str(orders)}}
+    job, spec = tap.prepare(), tap.make_spec(reading={"stream": "orders"})
+    with ThreadPoolExecutor() as pool, orders.open("r+b", buffering=0) as pipe:
+        running = pool.submit(copy.run, spec, job)
+        pipe.write(b'{"id": 1, "updated_at": "2024-03-01T00:00:00Z"}\n')
+        wait_for(lambda: "Signing in" in tap.steps.log)
+        [process] = (
+            one for one in list_processes_in(tap.folder) if b"reaper" not in (one / "cmdline").read_bytes()
+        )
+        os.kill(int(process.name), signal.SIGTERM)
+        with pytest.raises(StepError, match="was ended by a signal"):
+            running.result(30)
+    assert not tap.target.has_table("t")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_reaper_ends_the_tap_and_loads_nothing(tap, number):
+    tap.will_send(schema(), record(1), state(1), then="wait")
+    job = tap.prepare()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(copy.run, tap.make_spec(), job)
+        wait_for(lambda: job.monitor.counts.bytes)
+        [reaper] = {int(one.name) for one in list_processes_in(tap.folder)} - {tap.calls[0]["pid"]}
+        os.kill(reaper, number)
+        with pytest.raises(StepError, match="so nothing was loaded") as raised:
+            running.result(30)
+    assert raised.value.transient and not tap.target.has_table("t")
+    wait_for(lambda: not list_processes_in(tap.folder))
 
 
 @pytest.mark.parametrize(("then", "rows"), [("repeat", 20), ("hang", 0)])
