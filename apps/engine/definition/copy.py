@@ -78,7 +78,8 @@ class SourceSpec(StreamOptions, ArrivalOptions, FileOptions):
                 "`fields` and `parent_streams` go with the `stream` of a tap. For others, use `columns`."
             )
         for option, info in (FileOptions.model_fields | ArrivalOptions.model_fields).items():
-            if self.path is None and getattr(self, option) != info.get_default(call_default_factory=True):
+            applies = self.path is not None or (option == "flatten" and self.stream is not None)
+            if not applies and getattr(self, option) != info.get_default(call_default_factory=True):
                 raise ValueError(f"`{option}` applies only to files. Remove it, or read from a `path`.")
         return self
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from apps.engine.columns import find_name
+from apps.engine.columns import Column, Kind, find_name
 from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.singer.reader import DELETED_AT
@@ -31,6 +31,8 @@ class TapRecords:
             finds_deletions=spec.deletes != "keep",
         )
         self.reader = self.sync.reader
+        if isinstance(stream.target, Database):
+            [self.reader.decimal] = stream.target.choose_types([Column("number", Kind.DECIMAL)], [])
         self.deletions: Reader | None = None
         self.is_whole = self._is_whole()
         # Any other merge keeps the last row of each key by itself.

@@ -8,8 +8,8 @@ from typing import Any
 
 from apps.engine.columns import Reject
 from apps.engine.connectors.singer.catalog import list_names
-from apps.engine.connectors.singer.records import RecordSpool, read_record
-from apps.engine.connectors.singer.types import list_alternatives
+from apps.engine.connectors.singer.records import RecordSpool
+from apps.engine.connectors.singer.types import Fields, add_fields
 from apps.engine.errors import StepError
 from apps.engine.formats.read.jsonlines import parse_line
 from apps.engine.formats.read.records import dump
@@ -19,7 +19,6 @@ MAX_LINE_BYTES = 32_000_000
 MAX_STATE_CHARACTERS = 4_000_000
 MAX_OUTPUT_BYTES = 50_000_000_000
 MAX_STREAMS = 1_000
-MAX_ALTERNATIVES = 100
 _TYPE = re.compile(r'"type"\s*:\s*"(record|schema|state|activate_version|batch)"', re.IGNORECASE)
 
 
@@ -30,8 +29,8 @@ class Messages:
         self.tap, self.names, self.records, self.strays = tap, names, records, strays
         self.lines = self.size = 0
         self.has_any = False
-        # Each field of any SCHEMA, with all the forms that it has had. None until a SCHEMA comes.
-        self.fields: dict[str, list[dict[str, Any]]] | None = None
+        self.fields: Fields | None = None  # of every SCHEMA, once one has come
+        self.schema: dict[str, Any] = {}  # the last
         self.key: list[str] | None = None
         self.version: str | None = None  # the last that a record or an ACTIVATE_VERSION named
         self.is_activated = False  # an ACTIVATE_VERSION has named that version
@@ -116,10 +115,7 @@ class Messages:
     def _take_record(self, message: dict[str, Any], size: int) -> None:
         if (version := message.get("version")) is not None and (version := str(version)) != self.version:
             self.version, self.is_activated = version, False
-        if isinstance(record := read_record(message.get("record")), Reject):
-            self.records.reject(record)
-        else:
-            self.records.add(record, size, version)
+        self.records.add(message.get("record"), size, version)
 
     def _take_state(self, message: dict[str, Any], size: int) -> None:
         if "value" not in message:
@@ -140,18 +136,8 @@ class Messages:
             raise self._refuse(f"changed the key of {self.records.stream} in mid-stream. Run the step again")
         if self.fields is None or not self.records.count:
             self.fields = {}
-        self.key = key
-        add_fields(self.fields, schema)
+        self.key, self.schema = key, schema
+        add_fields(self.fields, schema, schema)
 
     def _refuse(self, what: str) -> StepError:
         return StepError("bad_tap_output", f"Nothing was loaded, since {self.tap} {what}.")
-
-
-def add_fields(fields: dict[str, list[dict[str, Any]]], schema: dict[str, Any]) -> None:
-    properties = schema.get("properties")
-    for name, own in properties.items() if isinstance(properties, dict) else ():
-        known = fields.setdefault(name, [])
-        for alternative in list_alternatives(own, schema):
-            # Past the limit, the field may be anything.
-            if (alternative := alternative if len(known) < MAX_ALTERNATIVES else {}) not in known:
-                known.append(alternative)

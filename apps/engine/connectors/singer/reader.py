@@ -1,6 +1,6 @@
 """Reads a stream's spooled records as typed columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -26,6 +26,7 @@ class StreamReader:
     monitor: Monitor
     repeats: Repeats | None = None  # if set, only the last record of each key is read
     deleted: bool | None = None  # if set, only the records that are deletions are read, or only the others
+    decimal: Column | None = None  # what the target makes of a decimal that states no size
     _columns: list[Column] = field(default_factory=list)
 
     @property
@@ -33,30 +34,35 @@ class StreamReader:
         return list(self.types)
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
-        self._columns = [self._choose(self.types[name], target) for name, target in wanted.items()]
+        wider = self._widen(name for name, target in wanted.items() if target is None)
+        self._columns = [wider.get(name) or self._choose(name, target) for name, target in wanted.items()]
         return list(self._columns)
 
-    def _choose(self, own: FieldType, target: Column | None) -> Column:
+    def _choose(self, name: str, target: Column | None) -> Column:
         """Return the schema's type, unless the target takes more, as it does with a `cast`."""
-        column = own.column
+        column = self.types[name].column
         if target is None:
-            return own.wider if own.wider and self._needs(column, own.wider) else column
+            return column
         if target.kind is Kind.TEXT and column.kind is not Kind.JSON:
             return replace(column, kind=Kind.TEXT, precision=None, scale=None)
         if target.kind in (Kind.DECIMAL, Kind.FLOAT) and column.kind in (Kind.INTEGER, Kind.DECIMAL):
             return replace(column, kind=target.kind, precision=None, scale=None)
         return column
 
-    def _needs(self, usual: Column, wider: Column) -> bool:
-        """Return whether some value fits only the wider type."""
-        for batch in self.records.read([usual]):
+    def _widen(self, names: Iterable[str]) -> dict[str, Column]:
+        """Return the wider type of each field in which some value fits only that."""
+        waiting = {name: wider for name in names if (wider := self.types[name].wider)}
+        found = {}
+        for batch in self.records.read(list(waiting.values())) if waiting else ():
             self.monitor.check()
-            values = batch.data.column(0)
-            if (bad := _convert(values, usual).problems) and bad.keys() - _convert(
-                values, wider
-            ).problems.keys():
-                return True
-        return False
+            for name, wider in list(waiting.items()):
+                values, usual = batch.data[name], self.types[name].column
+                if usual.kind is Kind.DECIMAL and self.decimal:
+                    usual = self.decimal
+                bad = _convert(values, usual).problems
+                if bad and bad.keys() - _convert(values, wider).problems.keys():
+                    found[name] = waiting.pop(name)
+        return found
 
     def batches(self) -> Iterator[Batch]:
         names = [column.name for column in self._columns]

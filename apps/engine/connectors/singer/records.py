@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column, Kind, Reject
+from apps.engine.errors import StepError
+from apps.engine.formats.read.flatten import Flattener
 from apps.engine.formats.read.records import JsonObject, dump
 from apps.engine.formats.read.source import BATCH_CELLS, BATCH_CHARACTERS, MAX_COLUMNS, refuse_wide
 from apps.engine.formats.read.spool import BatchFile
@@ -44,8 +46,8 @@ class Records(Batch):
 
 
 class RecordSpool:
-    def __init__(self, stream: str) -> None:
-        self.stream = stream
+    def __init__(self, stream: str, flattener: Flattener | None = None) -> None:
+        self.stream, self.flattener = stream, flattener
         self.count = 0
         self.types: dict[str, set[str]] = {}  # each field that has come, with the JSON types of its values
         self._file = BatchFile()
@@ -56,13 +58,28 @@ class RecordSpool:
         self._rejects: list[Reject] = []
         self._size = self._width = 0
 
-    def add(self, record: dict[str, Any], size: int, version: str | None) -> None:
+    def add(self, value: Any, size: int, version: str | None) -> None:
+        if isinstance(record := self._read_record(value), Reject):
+            self.reject(record)
+            return
         if version != self._version:
             self.flush()
             self._version = version
         self.count += 1
         self._held[self.count] = record
         self._grow(size, len(record))
+
+    def _read_record(self, value: Any) -> dict[str, Any] | Reject:
+        if not isinstance(value, JsonObject):
+            reason = "The record is not a JSON object with named values."
+            return Reject("not_a_record", reason, "", dump(value))
+        members = self.flattener.flatten(value) if self.flattener else value
+        if len(record := dict(members)) < len(members):
+            return Reject("repeated_key", "The record has two values under one name.", "", dump(value))
+        return record
+
+    def refuse_wide(self) -> StepError:
+        return self.flattener.refuse_wide() if self.flattener else refuse_wide(self.stream)
 
     def reject(self, reject: Reject) -> None:
         self.count += 1
@@ -89,7 +106,7 @@ class RecordSpool:
         records, arrays, plain = self._held.values(), {}, set()
         names = dict.fromkeys(chain.from_iterable(records))
         if len(names.keys() | self.types.keys()) > MAX_COLUMNS:
-            raise refuse_wide(self.stream)
+            raise self.refuse_wide()
         for name in names:
             values = [record.get(name) for record in records]
             types = set(map(type, values)) - {NoneType}
@@ -117,11 +134,3 @@ class RecordSpool:
 
     def close(self) -> None:
         self._file.close()
-
-
-def read_record(value: Any) -> dict[str, Any] | Reject:
-    if not isinstance(value, JsonObject):
-        return Reject("not_a_record", "The record is not a JSON object with named values.", "", dump(value))
-    if len(record := dict(value)) < len(value):
-        return Reject("repeated_key", "The record has two values under one name.", "", dump(value))
-    return record

@@ -8,20 +8,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from apps.engine.columns import Column
+from apps.engine.columns import Column, fold_name
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.singer.catalog import Catalog, CatalogEntry, discover
-from apps.engine.connectors.singer.messages import Messages, add_fields
+from apps.engine.connectors.singer.messages import Messages
+from apps.engine.connectors.singer.nested import flatten_fields, list_objects
 from apps.engine.connectors.singer.process import TapProcess
 from apps.engine.connectors.singer.reader import StreamReader
 from apps.engine.connectors.singer.records import RecordSpool
 from apps.engine.connectors.singer.repeats import Repeats
-from apps.engine.connectors.singer.types import choose_type
+from apps.engine.connectors.singer.types import add_fields, choose_type
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.incremental import IncrementalSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
-from apps.engine.formats.read.source import MAX_COLUMNS, refuse_wide
+from apps.engine.formats.read.flatten import Flattener
+from apps.engine.formats.read.source import MAX_COLUMNS
 from apps.engine.monitor import Monitor
 from apps.engine.programs.transcript import Transcript
 
@@ -92,7 +94,8 @@ class TapSource(Connector):
         if finds_deletions and self.catalog and not entry.has_bookmark:
             state = None  # Only then is it certain that the tap sends the whole stream.
         others = self.catalog.entries.keys() - {entry.id} if self.catalog else set()
-        records = self._closing.enter_context(closing(RecordSpool(entry.id)))
+        flattener = Flattener(source, entry.id) if source.flatten else None
+        records = self._closing.enter_context(closing(RecordSpool(entry.id, flattener)))
         strays = Transcript(self.monitor, self.process.mask, STRAY_LINES)
         messages = Messages(self.process.name, entry.aliases - others, records, strays)
 
@@ -109,7 +112,9 @@ class TapSource(Connector):
             messages.finish()
             self._check_stream_came(entry, messages, is_first=state is None)
         records.flush()
-        reader, found = self._open(entry, messages, undeclared or {}, is_sample=bool(sample_rows))
+        reader, found = self._open(
+            entry, messages, undeclared or {}, source.hints.known, is_sample=bool(sample_rows)
+        )
         return Sync(entry, messages, reader, state is not None, found)
 
     def _select(
@@ -170,20 +175,29 @@ class TapSource(Connector):
         entry: CatalogEntry,
         messages: Messages,
         earlier: Mapping[str, Sequence[str]],
+        loaded: Sequence[str],
         *,
         is_sample: bool,
     ) -> tuple[StreamReader, dict[str, list[str]]]:
-        """Return the reader, and the fields that no schema has."""
+        """Return the reader, and the fields that no schema has. `loaded` are the columns of earlier loads."""
         records, fields = messages.records, dict(messages.fields or {})
+        schema = messages.schema or entry.schema
         if messages.fields is None and (records.count or is_sample):
-            add_fields(fields, entry.schema)
+            add_fields(fields, schema, schema)
         for name in entry.unselected:
             if name not in records.types:
                 fields.pop(name, None)
+        names = [*earlier, *records.types]
+        if flattener := records.flattener:
+            fields = dict(flatten_fields(fields, schema, flattener))
+            objects = flattener.objects | {one for name in earlier for one in list_objects(name)}
+            # An object that is null makes no column, but one that had a column keeps it.
+            names = [one for one in names if records.types.get(one) or fold_name(one) not in objects]
+            names += [one for one in (*earlier, *loaded) if fold_name(one) in objects]
         # One that no record has this time is NULL, and not a column that the source has lost.
         undeclared = {
             name: sorted({*earlier.get(name, ()), *records.types.get(name, ())})
-            for name in (*earlier, *records.types)
+            for name in names
             if name not in fields
         }
         if new := [name for name in undeclared if name not in earlier]:
@@ -191,7 +205,7 @@ class TapSource(Connector):
         if fields or records.count:
             fields |= {name: [{"type": one} for one in types] for name, types in undeclared.items()}
         if len(fields) > MAX_COLUMNS:
-            raise refuse_wide(entry.id)
+            raise records.refuse_wide()
         if records.count and not fields:
             message = f"No record of {entry.id} has a field that can be read, so nothing was loaded."
             raise StepError("bad_tap_output", message)

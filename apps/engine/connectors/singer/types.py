@@ -11,6 +11,7 @@ SYSTEM = "singer"
 DECIMAL_DIGITS = 38  # what every target can hold
 MAX_STATED_SCALE = 18
 MAX_REFERENCES = 1_000
+MAX_ALTERNATIVES = 100
 FORMATS = {
     "date-time": Kind.TIMESTAMPTZ,
     "date": Kind.DATE,
@@ -20,6 +21,8 @@ FORMATS = {
 }
 TYPES = {"string": Kind.TEXT, "integer": Kind.INTEGER, "number": Kind.DECIMAL, "boolean": Kind.BOOLEAN}
 
+Fields = dict[str, list[dict[str, Any]]]  # each field, with all the forms that its values may take
+
 
 @dataclass(frozen=True)
 class FieldType:
@@ -28,7 +31,17 @@ class FieldType:
     wider: Column | None = None
 
 
-def list_alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def add_fields(fields: Fields, schema: Mapping[str, Any], root: Mapping[str, Any]) -> None:
+    properties = schema.get("properties")
+    for name, own in properties.items() if isinstance(properties, dict) else ():
+        known = fields.setdefault(name, [])
+        for alternative in _list_alternatives(own, root):
+            # Past the limit, the field may be anything.
+            if (alternative := alternative if len(known) < MAX_ALTERNATIVES else {}) not in known:
+                known.append(alternative)
+
+
+def _list_alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield a schema with one `type` for each form that a value may take. An empty one allows anything."""
     waiting = [schema]
     for _ in range(MAX_REFERENCES):  # References can form a cycle.
@@ -39,7 +52,7 @@ def list_alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[dict[str
         elif isinstance(one.get("$ref"), str):
             waiting.append(_follow(one["$ref"], root))
         elif isinstance(choices := one.get("anyOf") or one.get("oneOf") or one.get("allOf"), list):
-            shared = {key: one[key] for key in ("type", "format", "multipleOf") if key in one}
+            shared = {key: one[key] for key in ("type", "format", "multipleOf", "properties") if key in one}
             waiting += [shared | choice if isinstance(choice, dict) else choice for choice in choices]
         elif types := one.get("type"):
             listed = types if isinstance(types, list) else [types]
@@ -92,7 +105,7 @@ def _choose_decimal(unsized: Column, alternatives: Sequence[Mapping[str, Any]]) 
     scale = max(one or 0 for one in scales)
     is_large = any(bound > 10 ** (DECIMAL_DIGITS - scale) for bound in _list_bounds(alternatives))
     if None in scales or is_large:
-        return FieldType(unsized)
+        return FieldType(unsized, replace(unsized, kind=Kind.FLOAT))
     return FieldType(replace(unsized, precision=DECIMAL_DIGITS, scale=scale))
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.singer import messages as limits
-from apps.engine.connectors.singer.messages import Messages, add_fields
+from apps.engine.connectors.singer.messages import Messages
 from apps.engine.connectors.singer.records import RecordSpool
-from apps.engine.connectors.singer.types import choose_type
+from apps.engine.connectors.singer.types import add_fields, choose_type
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 from apps.engine.programs.transcript import Transcript
@@ -67,6 +67,13 @@ def test_a_second_load_reads_values_as_the_first_did(tap, store, request):
     assert (tap.load(*EVERY_TYPE).inserted, tap.load(*EVERY_TYPE).skipped) == (1, 1)
 
 
+def test_a_number_that_the_targets_decimal_cannot_hold_makes_a_float(tap, duck):
+    tap.target, fields = duck, FIELDS | {"price": {"type": "number"}, "rate": {"type": "number"}}
+    tap.load(schema(fields), record(1, price=0.1, rate=1 / 3))
+    tap.load(schema(fields), record(2, price=2, rate=1e-30))
+    assert tap.rows("price, rate") == [(Decimal("0.1"), 1 / 3), (2, 1e-30)]
+
+
 @pytest.mark.parametrize(
     ("described", "expected"),
     [
@@ -87,7 +94,8 @@ def test_a_second_load_reads_values_as_the_first_did(tap, store, request):
 )
 def test_types(described, expected):
     fields = {}
-    add_fields(fields, {"properties": {"x": described}, "definitions": {"moment": MOMENT}})
+    root = {"properties": {"x": described}, "definitions": {"moment": MOMENT}}
+    add_fields(fields, root, root)
     column = choose_type("x", fields["x"]).column
     assert (column.kind, column.scale) == expected
 
