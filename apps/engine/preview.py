@@ -17,6 +17,7 @@ from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.web.service import WebService
 from apps.engine.connectors.web.suggest import suggest
+from apps.engine.definition.children import VALUE
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.files import FileOptions, find_format
 from apps.engine.definition.pagination import PagingSpec
@@ -25,7 +26,7 @@ from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.formats.read import SourceFile, open_files
 from apps.engine.formats.read.jsonlines import decode
-from apps.engine.formats.read.nesting import VALUE, Nesting
+from apps.engine.formats.read.nesting import Nesting
 from apps.engine.formats.read.reader import FileReader
 from apps.engine.formats.read.records import JsonObject
 from apps.engine.job import Table

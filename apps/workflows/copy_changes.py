@@ -72,7 +72,9 @@ def _describe_rows(copy: CopySpec) -> dict[str, Any]:
         "constants": constants,
         "compute": {name: _normalize_sql(text) for name, text in copy.compute.items()},
         "where": _normalize_sql(copy.where),
-        "children": {child.table: child.model_dump(exclude={"allow_empty"}) for child in copy.children},
+        "children": {
+            child.table: child.model_dump(exclude={"allow_empty", "allow_partial"}) for child in copy.children
+        },
         "mode": copy.target.mode,
         "key": set(map(fold_name, copy.target.key)) - constants.keys(),
         "runs": incremental and runs and (_normalize_sql(runs.query), fold_name(incremental.column or "")),

@@ -5,13 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from apps.engine.columns import Kind, fold_name
-from apps.engine.definition.children import EACH, ChildSpec
+from apps.engine.definition.children import EACH, VALUE, ChildSpec
 from apps.engine.definition.files import KeyPath
 from apps.engine.formats.read.jsonlines import decode, is_too_deep
-from apps.engine.formats.read.nesting import VALUE
 from apps.engine.formats.read.records import Record, fold_key, free_names
 from apps.engine.formats.read.source import JsonObject
-from apps.engine.load.parent_rows import ParentRows
+from apps.engine.load.parent_rows import ParentRows, list_keys
 
 Positions = tuple[int, ...]
 
@@ -21,9 +20,11 @@ class Elements:
         """`added` names the columns for the parent's key, and then those for the positions."""
         self.parents, self.added = parents, added
         self._taken = set(map(fold_name, added))
-        self._column, self._keys = parents.locate(child) or ("", ())
+        self._column, self._keys = parents.locate(child.keys) or ("", ())
+        self._signs = list(filter(None, map(parents.locate, child.signs_of_more)))
         # What the passes so far have met.
         self.has_any = False
+        self.partial: set[tuple[str, int]] = set()  # the records that say that their array has more
         self._has_key = bool(self._column) and set(self._keys) <= {EACH}
         self._lacks_key = not self._column and bool(parents.count)
 
@@ -33,18 +34,20 @@ class Elements:
         return self._lacks_key and not self._has_key
 
     def read(self, file: str) -> Iterator[Record]:
-        if not self._column:
+        if not self._column or file not in self.parents.files:
             return
-        kind = self.parents.reader.given[self._column].kind
+        reader, names = self.parents.reader, [*{self._column, *(name for name, _ in self._signs)}]
         for batch in self.parents.read(file):
-            self.parents.reader.job.monitor.check()
-            keys = zip(*(column.to_pylist() for column in batch.data.columns), strict=True)
-            texts = batch.source_rows[self._column].to_pylist()
-            for key, line, text in zip(keys, batch.lines.to_pylist(), texts, strict=True):
-                found = self._find(_parse(text, kind), self._keys, ()) if text else []
-                for positions, element in found:
+            reader.job.monitor.check()
+            rows = batch.source_rows.select(names).to_pylist()
+            for key, line, texts in zip(list_keys(batch.data), batch.lines.to_pylist(), rows, strict=True):
+                row = {name: _parse(text, reader.given[name].kind) for name, text in texts.items() if text}
+                if any(_is_set(row.get(name), keys) for name, keys in self._signs):
+                    self.partial.add((file, line))
+                for positions, element in (found := self._find(row.get(self._column), self._keys, ())):
                     self.has_any = True
-                    yield line, len(text) // len(found), self._make_record((*key, *positions), element)
+                    size = len(texts[self._column]) // len(found)
+                    yield line, size, self._make_record((*key, *positions), element)
 
     def _find(self, value: Any, keys: KeyPath, at: Positions) -> list[tuple[Positions, Any]]:
         if not keys:
@@ -71,6 +74,15 @@ class Elements:
         elif element is not None:
             record.append((VALUE, element))
         return record
+
+
+def _is_set(value: Any, keys: KeyPath) -> bool:
+    if not keys:
+        return bool(value) and value != "false"
+    if keys[0] == EACH:
+        return any(_is_set(item, keys[1:]) for item in _as_array(value))
+    members = value if type(value) is JsonObject else ()
+    return any(_is_set(item, keys[1:]) for key, item in members if fold_key(key) == keys[0])
 
 
 def _parse(text: str, kind: Kind) -> Any:

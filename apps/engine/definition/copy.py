@@ -10,7 +10,14 @@ from apps.engine.columns import fold_name
 from apps.engine.definition.arrival import ArrivalOptions
 from apps.engine.definition.base import Name, Names, StepSpec, Text
 from apps.engine.definition.change_choices import WatermarkChoices
-from apps.engine.definition.children import EACH, MAX_CHILDREN, ChildSpec, check_children, cut_at_array
+from apps.engine.definition.children import (
+    EACH,
+    MAX_CHILDREN,
+    ChildSpec,
+    check_children,
+    cut_at_array,
+    find_mask_around,
+)
 from apps.engine.definition.columns import ShapeOptions, TableOptions
 from apps.engine.definition.files import SEPARATOR, FileOptions, FileTargetOptions, ReadHints
 from apps.engine.definition.incremental import IncrementalSpec
@@ -260,6 +267,12 @@ class CopySpec(ShapeOptions, StepSpec):
             allow_empty=True,
             **shape,
         ).with_scope_columns()
+
+    def find_mask(self, column: str) -> str | None:
+        """A mask on an object also covers the columns that `flatten` makes of it."""
+        if self.source.flatten:
+            return find_mask_around(self, column.split(SEPARATOR))
+        return super().find_mask(column)
 
     @property
     def parent_key(self) -> list[str]:

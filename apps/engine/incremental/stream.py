@@ -45,6 +45,8 @@ class Stream:
         self.state = {key: value for key, value in self.state.items() if key != KEPT_FINGERPRINT}
         # The target's columns that the source has filled, so that losing one is noticed.
         self.fed: dict[str, str] | None = self.state.get("fed")
+        # The child tables that have followed every load of this one.
+        self.children: list[str] = self.state.get("children", [])
         if spec.source.flatten and self.fed:
             self.spec = spec.with_hints(known=tuple(self.fed.values()))
         self.parts = StateParts(ledger, self.name)
@@ -240,9 +242,13 @@ class Stream:
                     f"its keys, such as {opened[0]}. Add `new_columns: add` to `to`, or do not flatten it.",
                 )
 
-    def has_column_to_fill(self, offered: Sequence[str]) -> bool:
-        """Return whether a merge would load a column that the rows of its earlier loads lack."""
-        if not (offered and self.fed and self.spec.target.mode == "merge"):
+    def list_added_children(self) -> list[str]:
+        """Return the child tables that earlier loads have left out."""
+        return [name for name in self.spec.tables[1:] if self.fed and name not in self.children]
+
+    def has_column_to_fill(self, offered: Sequence[str], made: Sequence[str] = ()) -> bool:
+        """Return whether the copy would load a column that the rows of its earlier loads lack."""
+        if not (offered and self.fed) or self.spec.target.mode == "append":
             return False
         new = [
             name
@@ -250,8 +256,9 @@ class Stream:
             if source not in self.fed.values()
         ]
         assert self.table and isinstance(self.target, Database)
-        if not new or not (table := self.target.inspect(self.table)):
+        if not (new or made) or not (table := self.target.inspect(self.table)):
             return False
+        new += [name for name in made if not find_column(table, name)]
         columns = [find_column(table, name) for name in new]
         adds = self.spec.target.new_columns == "add"
         return any(column.name not in (*table.computed, *self.fed) if column else adds for column in columns)
@@ -298,13 +305,16 @@ class Stream:
 
     def hold(self, entry: Entry, changes: dict[str, Any] | None = None) -> None:
         """Record a write that leaves the watermark where it is. `changes` replace keys that the state has."""
-        state = {key: (changes or {}).get(key, value) for key, value in self.state.items()}
+        changes = (changes or {}) | {"children": self.children}
+        state = {key: changes.get(key, value) for key, value in self.state.items()}
         entry.extend(self.name, self.latest, state or None)
         self.parts.save(entry)
 
     def advance(self, entry: Entry, state: dict[str, Any]) -> None:
         if "epoch" in self.state:
             state = state | {"epoch": self.state["epoch"]}
+        if self.children:
+            state = state | {"children": self.children}
         if not (incremental := self.spec.incremental):
             seq = entry.extend(self.name, self.latest, state | {"way": self.way, "fed": self.fed})
             self.parts.save(entry)

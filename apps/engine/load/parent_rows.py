@@ -8,13 +8,21 @@ import numpy as np
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Reject, find_name
-from apps.engine.definition.children import ChildSpec, cut_at_array
+from apps.engine.connectors.database import Database
+from apps.engine.definition.children import cut_at_array
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.files import SEPARATOR, KeyPath
 from apps.engine.errors import StepError
 from apps.engine.formats.read.spool import BatchFile
 from apps.engine.load.plan import Plan
+from apps.engine.load.scope import match_scope
 from apps.engine.transform.reader import TransformedReader
+
+Key = tuple[str | None, ...]
+
+
+def list_keys(columns: pa.RecordBatch) -> Iterator[Key]:
+    return zip(*(column.to_pylist() for column in columns.columns), strict=True)
 
 
 class ParentRows:
@@ -28,6 +36,7 @@ class ParentRows:
         self.spec = spec
         self.was_read = False  # False if the run had nothing to read
         self.is_whole = False  # whether it has read all records, and not only some new ones
+        self.added: list[str] = []  # the child tables that earlier loads have left out
         self.plan: Plan | None = None
         self.key: list[Column] = []  # the table's columns for the copy's `key`, without the scope
         self.files: dict[str, list[int]] = {}  # the numbers of each file's batches
@@ -42,9 +51,8 @@ class ParentRows:
     def close(self) -> None:
         self._batches.close()
 
-    def locate(self, child: ChildSpec) -> tuple[str, KeyPath] | None:
-        """Return the source's column that holds a child's array, and the keys that lead on from there."""
-        keys = child.keys
+    def locate(self, keys: KeyPath) -> tuple[str, KeyPath] | None:
+        """Return the source's column that holds a nested value, and the keys that lead on from there."""
         for end in range(len(cut_at_array(keys)), 0, -1):
             for separator in (SEPARATOR, "."):
                 if column := find_name(separator.join(keys[:end]), self._names):
@@ -55,20 +63,21 @@ class ParentRows:
         """Have the reader select the arrays' columns too."""
         self._names, self.reader = reader.reader.names, reader
         for child in self.spec.children:
-            if found := self.locate(child):
-                reader.carried[found[0]] = reader.carried.get(found[0], False) or child.hides_values
+            for keys in (child.keys, *child.signs_of_more):
+                if found := self.locate(keys):
+                    reader.carried[found[0]] = reader.carried.get(found[0], False) or child.hides_values
 
     def begin(self, plan: Plan) -> None:
         found = {name: find_name(name, plan.names) for name in self.spec.parent_key}
         if missing := [name for name, match in found.items() if match is None]:
             message = f"The key column {', '.join(missing)} is not among those loaded into {plan.table.name}."
             raise StepError("missing_key", f"{message} Name the columns that identify a row with `key`.")
-        self._places = [plan.names.index(name) for name in found.values() if name]
-        self.plan, self.key = plan, [plan.targets[place] for place in self._places]
+        self.places = [plan.names.index(name) for name in found.values() if name]
+        self.plan, self.key = plan, [plan.targets[place] for place in self.places]
 
     def add(self, batch: Batch) -> None:
         """Keep the next rows that are staged."""
-        keys = Batch(batch.data.select(self._places), batch.lines, batch.file, original=batch.source_rows)
+        keys = Batch(batch.data.select(self.places), batch.lines, batch.file, original=batch.source_rows)
         self.files.setdefault(batch.file, []).append(self._batches.put(keys))
         self._starts.append(self._starts[-1] + len(batch.data))
 
@@ -86,6 +95,15 @@ class ParentRows:
     def count(self) -> int:
         return int(np.count_nonzero(self._current))
 
+    def count_others(self, target: Database) -> int:
+        """Return how many more rows the table's scope has."""
+        assert self.plan
+        scope = match_scope(self.plan.scope)
+        [(held,)] = target.query(
+            f"SELECT count(*) FROM {self.plan.table.name.sql} WHERE {scope.sql}", **scope.values
+        )
+        return int(held) - self.count
+
     def read(self, file: str | None = None) -> Iterator[Batch]:
         """Yield the current rows: their keys as loaded, and as `source_rows` what the source gave."""
         for number in range(len(self._starts) - 1) if file is None else self.files[file]:
@@ -95,12 +113,11 @@ class ParentRows:
         is_current = self._current[self._starts[number] : self._starts[number + 1]]
         return self._batches.get(number).filter(pa.array(is_current))
 
-    def _make_index(self, number: int) -> tuple[Batch, dict[tuple[str | None, ...], int]]:
+    def _make_index(self, number: int) -> tuple[Batch, dict[Key, int]]:
         batch = self._read_batch(number)
-        keys = zip(*(column.to_pylist() for column in batch.data.columns), strict=True)
-        return batch, {key: index for index, key in enumerate(keys)}
+        return batch, {key: index for index, key in enumerate(list_keys(batch.data))}
 
-    def blame(self, reject: Reject, key: tuple[str | None, ...]) -> Reject:
+    def blame(self, reject: Reject, key: Key) -> Reject | None:
         """Return a child's rejected row as its whole record, so that loading that again brings the child."""
         count = len(self._starts) - 1
         # Rejected rows come in order, so the search goes on from the last one's batch.
@@ -110,4 +127,4 @@ class ParentRows:
                 self._last_found = number
                 [row] = batch.source_rows.slice(index[key], 1).to_pylist()
                 return replace(reject, row=self.reader.redact(Reject("", "", row=row)).row)
-        return replace(reject, row={})
+        return None

@@ -97,8 +97,23 @@ class Stage(Inserter):
             if self.rows and not (self._apply_all() or self._rewrite_all()):
                 self._apply_with_bisection(spooled)
             if self.parents:
-                self.parents.conclude(self._read_current())
+                self.parents.conclude(self._read_current(self._render_not_older()))
         counts.skipped = counts.received - counts.loaded - counts.failed
+        self.temp_table.drop()
+
+    def match(self, batches: Iterable[Batch]) -> None:
+        """Write nothing, and tell `parents` which of the rows the target holds, with the same cursor."""
+        assert self.parents
+        self.temp_table.create(self.plan.targets, self.extras)
+        with closing(BatchFile()) as spooled:
+            self.insert(self._number(batches, spooled))
+        self.database.prepare_stage(self.table, self.plan.key)
+        self._drop_superseded()
+        is_same = "1 = 1"
+        if self.kept_cursor:
+            name = quote(self.kept_cursor.name)
+            is_same = f"NOT ({self.database.render_difference([f't.{name}'], [f's.{name}'])})"
+        self.parents.conclude(self._read_current(is_same))
         self.temp_table.drop()
 
     def _number(self, batches: Iterable[Batch], spooled: BatchFile) -> Iterator[Batch]:
@@ -129,11 +144,11 @@ class Stage(Inserter):
         newest = f"{cursor} IS NULL, {cursor} DESC, " if self.cursor else ""
         self.temp_table.keep_first(ROW, f"{newest}s.{ROW} DESC")
 
-    def _read_current(self) -> Iterator[pa.Array]:
+    def _read_current(self, condition: str) -> Iterator[pa.Array]:
         """Yield the numbers of the staged rows that were written, or were in the target already."""
         sql = f"SELECT s.{ROW} FROM {self.table.sql} s"
         if self.plan.key:
-            sql += f" JOIN {self.target} t ON {self.same_key} WHERE {self._render_not_older()}"
+            sql += f" JOIN {self.target} t ON {self.same_key} WHERE {condition}"
         return (rows.column(0) for rows in self.database.read_stored(sql, {}, self.extras[:1]))
 
     def _check_owners(self) -> None:

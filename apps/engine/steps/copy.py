@@ -9,6 +9,7 @@ from typing import Any
 from apps.engine import ledger
 from apps.engine.cdc.changed_rows import ChangedRows
 from apps.engine.cdc.copies import describe_load
+from apps.engine.children.earlier_rows import list_unfilled
 from apps.engine.children.rows import ChildRows
 from apps.engine.children.tables import load_children
 from apps.engine.columns import find_name
@@ -20,7 +21,7 @@ from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.singer.source import TapSource
 from apps.engine.connectors.sql.sql_lineage import find_read_tables
 from apps.engine.connectors.store import FileStore
-from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.copy import CopySpec, SourceSpec
 from apps.engine.definition.replicate import TARGET_SYSTEMS
 from apps.engine.definition.undo import SYSTEMS
 from apps.engine.errors import StepError
@@ -83,6 +84,8 @@ def has_work(spec: CopySpec, job: Job) -> bool:
         stream = Stream(target, target.open_ledger(), spec, job.stream)
         if "watermark" not in stream.state or stream.is_ahead_of(job.for_date):
             return True
+        if list_unfilled(stream, stream.list_added_children()):
+            return True
         selection = stream.select(source, job)
         if stream.has_column_to_fill(selection.names) or selection.has_work():
             return True
@@ -123,10 +126,13 @@ def _load_family(
     def load_child(rows: ChildRows, own: Job, part: ledger.Entry) -> str:
         return load_table(rows.copy, own, source, target, part, rows)
 
-    with closing(ParentRows(spec)) as parents:
+    with closing(ParentRows(spec)) as parents, ExitStack() as stack:
+        stream = Stream(target, entry.ledger, spec, job.stream)
+        parents.added = stream.list_added_children()
         destination = load_table(spec, job, source, target, entry, parents=parents)
-        if parents.plan or (parents.was_read and spec.target.mode == "replace"):
-            load_children(parents, target, job, entry, load_child)
+        # The records that are left need not have every key.
+        again = stream.spec.source.with_hints(known=tuple((stream.fed or {}).values()), pads_all=True)
+        load_children(parents, stream, job, entry, load_child, partial(_reread, source, again, job, stack))
     return f"{destination} and its child tables"
 
 
@@ -149,6 +155,7 @@ def load_table(
         monitor.tables_read += find_read_tables(source, spec.source.query)
     spec = choose_cursor(spec, source, job)
     stream = Stream(target, entry.ledger, spec, job.stream)
+    stream.children = spec.tables[1:]
     presence = TablePresence(spec, job, entry, stream.name, stream.latest)
     if spec.replica and spec.replica.is_gone:
         presence.record_gone()
@@ -165,6 +172,22 @@ def load_table(
     entry.result = replace(entry.result, outputs={"rows": counts.loaded, **asdict(counts), **changes})
     presence.conclude()
     return stream.destination
+
+
+def _reread(
+    origin: Connector, spec: SourceSpec, job: Job, stack: ExitStack, names: Sequence[str]
+) -> Reader | None:
+    """Read the whole source in a second session, since the first still has the new rows to return."""
+    source = stack.enter_context(connect(origin.endpoint, job.monitor))
+    if not isinstance(source, FileStore):
+        reader = source.read(spec, job.parameters)
+        return reader if all(find_name(name, reader.names) for name in names) else None
+    files = [
+        file
+        for file in list_arrived(source, spec.path or "", spec, missing_ok=True, singly=True)
+        if (held := source.read_files([file], spec).names) and all(find_name(name, held) for name in names)
+    ]
+    return source.read_files(files, spec) if files else None
 
 
 def _find_journal_target(target: Database | FileStore, job: Job) -> Database | None:
@@ -379,7 +402,8 @@ class _Copy:
         stream.check_filtered(self.source.filtered_tables)
         if parents := self.parents:
             parents.was_read = True
-            parents.is_whole = not (job.reload or job.window or stream.state.get("watermark"))
+            has_resumed = spec.incremental and (stream.state.get("watermark") or stream.state.get("rows"))
+            parents.is_whole = not (job.reload or job.window or has_resumed)
         if not isinstance(target, Database):
             self._check_file_is_ours(target)
         if (spec.source.path or spec.source.stream) and not reader.names:
@@ -405,7 +429,8 @@ class _Copy:
             self.record.note_keys(keys.found, keys.digest, keys.unread)
             load.remove_extra, load.unread = keys.remove_extra, keys.equal_rows
         with ExitStack() as stack:
-            if plan := load.run(reader, deletions, partial(self._reread, stack) if refills else None):
+            reread = partial(_reread, self.source, self.spec.source, self.job, stack) if refills else None
+            if plan := load.run(reader, deletions, reread):
                 self.plan, stream.fed = plan, dict(plan.fed)
 
     def _is_first_with_deletes(self) -> bool:
@@ -413,21 +438,6 @@ class _Copy:
         spec, job = self.spec, self.job
         is_plain = spec.incremental and not (spec.incremental.runs or job.window or job.reload)
         return bool(is_plain and spec.deletes != "keep" and not self.stream.state.get("rows"))
-
-    def _reread(self, stack: ExitStack, names: Sequence[str]) -> Reader | None:
-        """Read the whole source in a second session, since the first still has the new rows to return."""
-        spec = self.spec.source
-        source = stack.enter_context(connect(self.source.endpoint, self.job.monitor))
-        if not isinstance(source, FileStore):
-            reader = source.read(spec, self.job.parameters)
-            return reader if all(find_name(name, reader.names) for name in names) else None
-        files = [
-            file
-            for file in list_arrived(source, spec.path or "", spec, missing_ok=True, singly=True)
-            if (held := source.read_files([file], spec).names)
-            and all(find_name(name, held) for name in names)
-        ]
-        return source.read_files(files, spec) if files else None
 
     def _check_file_is_ours(self, store: FileStore) -> None:
         target = self.spec.target

@@ -81,10 +81,16 @@ def list_masks(names: Sequence[str], spec: ShapeOptions) -> tuple[dict[str, str]
         return {}, set()
     origins = list_copied(names, spec) | {name: name for name in (*spec.constants, *spec.compute)}
     masks, hidden = dict[str, str](), set[str]()
+    is_flattened = isinstance(spec, CopySpec) and spec.source.flatten
+    around = {one: spec.find_mask(one) for one in names if is_flattened and SEPARATOR in one}
     for name, mask in spec.mask.items():
         folded = fold_name(name)
-        loaded = {one: source for one, source in origins.items() if folded in map(fold_name, (one, source))}
-        if not loaded:
+        loaded = {
+            one: source
+            for one, source in origins.items()
+            if folded in map(fold_name, (one, source)) or around.get(source) == name
+        }
+        if not loaded and name not in around.values():
             require_column(name, names, "mask")
         masks |= dict.fromkeys(loaded, mask)
         hidden |= {one for one in names if fold_name(one) == folded or one in loaded.values()}

@@ -226,6 +226,10 @@ def test_an_emptied_child_table_stops_an_incremental_load(load, sqlite):
         ({"children": [ITEMS | {"array": "items[].taxes"}]}, "Name the array"),
         ({"children": [ITEMS | {"exclude": ["_position"]}]}, "`_position` tells whose"),
         ({"mask": {"items": "hash"}}, "does not reach"),
+        ({"mask": {"ship": "hash"}, "children": [ITEMS | {"array": "ship.to"}]}, "`ship` in orders does not"),
+        ({"children": [ITEMS | {"mask": {"taxes": "hash"}}, TAXES]}, "`taxes` in items does not reach"),
+        ({"children": [TAXES | {"mask": {"rate": "hash"}}]}, "does not reach `items` in orders"),
+        ({"children": [ITEMS | {"array": "ship.to", "mask": {"value": "null"}}]}, "reach `ship` in orders"),
     ],
 )
 def test_definitions_that_could_not_be_right_are_refused(options, message):
@@ -259,3 +263,80 @@ def test_random_merges_leave_the_tables_equal_to_the_newest_good_records(load, s
             arrays = [{}, {"items": None}, *({"items": [make_item() for _ in range(n)]} for n in range(4))]
             record = {"id": chance.randrange(5), "at": clock, "n": chance.choice([1, 2, 3, "bad"])}
             records.append(record | chance.choice(arrays))
+
+
+def test_a_child_that_is_added_or_comes_back_is_filled_for_earlier_records(load, steps, warehouse):
+    old, newer = order(1, "a", at=1), order(2, "b", at=5000)
+    options = BY_TIME | {"exclude": ["items"], "to": {"scope": {"shop": "n"}}}
+    load(warehouse, old, children=[], **options)
+    assert copy.has_work(make_spec(warehouse.name, **options), steps.prepare())
+    load(warehouse, old, newer, **options)
+    assert (list_items(warehouse), steps.job.monitor.warnings) == ([(1, 1, "a"), (2, 1, "b")], [])
+    assert not copy.has_work(make_spec(warehouse.name, **options), steps.prepare())
+
+    changed = order(1, "c", at=9000)
+    load(warehouse, changed, newer, children=[], **options)
+    load(warehouse, changed, newer, **options)
+    assert list_items(warehouse) == [(1, 1, "c"), (2, 1, "b")]
+
+
+@pytest.mark.parametrize("later", [{"to": {"new_columns": "add"}}, {"children": [ITEMS]}])
+def test_a_child_column_is_filled_for_earlier_records(load, steps, sqlite, later):
+    sqlite.run("CREATE TABLE items (_parent_id int, _position int, sku text)")
+    records = [{"id": n, "at": n * 5000, "items": [{"sku": "a", "size": n}]} for n in (1, 2)]
+    load(sqlite, *records, **BY_TIME | {"children": [ITEMS | {"exclude": ["size"]}]})
+    if "children" in later:
+        sqlite.run("ALTER TABLE items ADD size int")
+    assert copy.has_work(make_spec(sqlite.name, **BY_TIME | later), steps.prepare())
+    load(sqlite, *records, **BY_TIME | later)
+    assert sqlite.rows("SELECT _parent_id, size FROM items ORDER BY 1") == [(1, 1), (2, 2)]
+    assert "again" in steps.log
+    load(sqlite, *records, order(3, "b", at=15000), **BY_TIME | later)
+    assert "again" not in steps.log
+
+
+def test_filling_takes_only_the_versions_that_the_table_holds(load, steps, sqlite):
+    options = BY_TIME | {"exclude": ["items"], "where": "id <> 5"}
+    load(sqlite, *(order(n, "a", at=n * 5000) for n in range(1, 6)), children=[], **options)
+    sqlite.run("UPDATE orders SET at = 7 WHERE id = 2")
+    load(sqlite, *(order(n, "a", at=n * 5000) for n in (1, 2, 5, 6)), **options)
+    assert list_items(sqlite) == [(1, 1, "a"), (6, 1, "a")]
+    assert "items: It is not filled for 3 row(s) of orders" in steps.job.monitor.warnings[0]
+
+
+def test_a_child_is_filled_from_files_that_were_loaded_and_its_rejects_keep_their_record(load, steps, sqlite):
+    options = {"incremental": {"files": True}, "max_error_percent": 50}
+    load(sqlite, order(1, "7", "x"), children=[], **options)
+    load(sqlite, order(1, "7", "x"), children=[ITEMS | {"cast": {"sku": "integer"}}], **options)
+    assert (list_items(sqlite), [one.row["id"] for one in steps.rejects]) == ([(1, 1, 7)], ["1"])
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize(
+    ("more", "whole"),
+    [({"has_more": True}, {"has_more": False}), ({"pageInfo": {"hasNextPage": True}}, {"pageInfo": None})],
+)
+def test_an_array_that_is_only_its_first_page_warns(load, steps, sqlite, flatten, more, whole):
+    child = {"array": "lines.data", "table": "items"}
+    records = [{"id": n, "lines": {"data": [{"sku": "a"}], **one}} for n, one in enumerate((whole, more))]
+    load(sqlite, *records, children=[child], reading={"flatten": flatten})
+    [warning] = steps.job.monitor.warnings
+    assert warning.startswith("items: 1 record(s) say that `lines.data` has more") and "line 2" in warning
+    load(sqlite, *records, children=[child | {"allow_partial": True}], reading={"flatten": flatten})
+    assert not steps.job.monitor.warnings
+
+
+def test_a_new_child_table_that_fails_takes_its_parents_with_it(load, warehouse):
+    load(warehouse, order(1), children=[], exclude=["items"])
+    with pytest.raises(StepError, match=r"^items: 1 of 1"):
+        load(warehouse, order(1), order(2, "x"), children=[ITEMS | {"cast": {"sku": "integer"}}])
+    assert [*map(tuple, warehouse.rows("SELECT id FROM orders"))] == [(1,)]
+
+
+@pytest.mark.parametrize(
+    "options", [{"reading": {"flatten": True}}, {"reading": {"flatten": ["ship"]}}, {"exclude": ["ship"]}]
+)
+def test_a_masked_array_in_an_object_is_nowhere_in_the_clear(load, sqlite, options):
+    child = {"array": "ship.to", "table": "items", "mask": {"value": "hash"}}
+    load(sqlite, {"id": 1, "ship": {"to": ["secret"]}}, children=[child], job={"mask_key": b"k"}, **options)
+    assert "secret" not in repr(sqlite.rows("SELECT * FROM orders") + sqlite.rows("SELECT * FROM items"))

@@ -11,8 +11,6 @@ MAX_ARRAYS = 20
 MAX_KEYS = 50
 MAX_ELEMENTS = 100
 
-VALUE = "value"  # the column of an element that is not an object
-
 
 class Nesting:
     def __init__(self) -> None:

@@ -100,3 +100,11 @@ def test_objects_past_the_tenth_level_stay_json(load):
 def test_what_cannot_be_flattened_is_explained(load, records, reading, message):
     with pytest.raises(StepError, match=message):
         load(*records, **reading)
+
+
+@pytest.mark.parametrize("masked", ["customer", "customer.address"])
+def test_a_mask_on_an_object_covers_its_columns(load, masked):
+    expanded_later = {"id": 2, "customer": {"address": "a1"}}
+    [row, _] = load(ORDER, expanded_later, options={"mask": {masked: "null"}})
+    assert row["customer__address__city"] is None
+    assert row["customer__name"] == (None if masked == "customer" else "Ada")
