@@ -7,6 +7,7 @@ from django.db.models import Min, QuerySet
 
 from apps.nodes.models import Node
 from apps.permissions.models import Member
+from apps.runs.models import COUNT_FIELDS
 from apps.runs.status import SUCCEEDED
 from apps.workflows.models import TableUse
 
@@ -27,6 +28,18 @@ def find_tables(member: Member) -> QuerySet[TableUse]:
 
 def find_loads(member: Member, identity: str) -> QuerySet[Node]:
     return Node.objects.restrict(member).filter(table_loads__identity=identity)
+
+
+def count_rows(load: Node, identity: str) -> dict[str, int]:
+    """Return what a load did to one table. A copy's own counts include those of its child tables."""
+    counts = {name: getattr(load, name) for name in COUNT_FIELDS}
+    children = load.outputs.get("children") if load.kind == "copy" else None
+    for child in children.values() if isinstance(children, dict) else ():
+        if isinstance(child, dict) and all(type(child.get(name)) is int for name in counts):
+            if child.get("id") == identity:
+                return {name: child[name] for name in counts}
+            counts = {name: count - child[name] for name, count in counts.items()}
+    return counts
 
 
 def trace(member: Member, tables: Sequence[TableUse]) -> dict[str, Lineage]:

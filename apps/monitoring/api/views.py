@@ -34,7 +34,6 @@ from apps.monitoring.web.forms import DashboardForm
 from apps.ops.retention import set_retention
 from apps.permissions.api.authentication import get_member
 from apps.runs.api.serializers import RunSerializer
-from apps.runs.models import COUNT_FIELDS
 from apps.ui.api.base import read
 from apps.ui.api.schema import describe_form
 from apps.verification.api.serializers import (
@@ -188,7 +187,7 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
                     "run": node.run_id,
                     "node": node.pk,
                     **{name: getattr(node, name) for name in ("path", "status", "finished_at")},
-                    "rows": {name: getattr(node, name) for name in COUNT_FIELDS},
+                    "rows": lineage.count_rows(node, identity),
                 }
                 for node in page
             ]

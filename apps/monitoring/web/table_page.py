@@ -81,6 +81,10 @@ class TableLoads(TablePanel, Grid):
     def get_queryset(self) -> QuerySet[Node]:
         return lineage.find_loads(self.request.member, self.use.identity).select_related("run")
 
+    def add_details(self, records: Sequence[Any]) -> None:
+        for load in records:
+            vars(load).update(lineage.count_rows(load, self.use.identity))
+
     def get_row_url(self, record: Node) -> str:
         return load_url(record)
 
