@@ -57,7 +57,7 @@ def suggest(client: WebClient, source: SourceSpec) -> Suggestion:
 
 
 def _choose_request(client: WebClient, source: SourceSpec) -> "_Probe":
-    """Of the first few parents, take the one with most records, which is likeliest to have a second page."""
+    """Of the first few parents, take the one that is likeliest to have a second page."""
     if not source.parent:
         return _Probe(client, source)
     requests, probes, began = ParentRequests(client, source, sample_rows=1), [], time.monotonic()
@@ -72,7 +72,7 @@ def _choose_request(client: WebClient, source: SourceSpec) -> "_Probe":
                 break
     if not probes:
         raise StepError("no_records", "No parent has an answer.")
-    best = max(probes, key=lambda probe: (not probe.is_last, len(probe.page.records)))
+    best = max(probes, key=lambda probe: (probe.has_more, not probe.is_last, len(probe.page.records)))
     best.began = began
     return best
 
@@ -92,6 +92,10 @@ class _Probe:
         if not all(isinstance(record, JsonObject) for record in self.page.records):
             raise StepError("not_a_record", "`records` names an array of plain values.")
         self.ids = _identify(self.page.records)
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self.page.next_link or self.page.find(Signal.MORE, Signal.NEXT))
 
     @cached_property
     def is_last(self) -> bool:

@@ -109,3 +109,13 @@ def test_what_could_not_be_checked_is_said(api, answer, source, records, paging,
     found = suggest(api, lambda sent: answer, **source)
     assert (found["records"], found["paging"], found["is_checked"]) == (records, paging, False)
     assert note in found["note"]
+
+
+def test_paging_is_checked_with_a_parent_that_has_a_second_page(api):
+    def answer(sent):
+        if api.current.path.endswith("/orders"):
+            return take(0)
+        return by_link(sent) if "/2/" in api.current.path else take(0)
+
+    found = suggest(api, answer, path="orders/{id}/comments", parent={"path": "orders"})
+    assert (found["paging"], found["is_checked"]) == ({}, True)
