@@ -1,5 +1,6 @@
 """Finds the new records of a web service."""
 
+from time import monotonic
 from typing import Any
 
 import pyarrow as pa
@@ -34,14 +35,18 @@ class NewRecords(Selection):
             memory = ScanState(**old.memory)
             scans_late = memory.is_due()
             floor = memory.lowest if scans_late else floor
-        since = _render_floor(floor, old.scale, self.zoned)
+        if floor is not None and old.scale:
+            # While the last run asked about its later parents, the first ones may have gained records.
+            floor -= state.get("seconds", 0) * SCALES[old.scale].unit
+        since, began = _render_floor(floor, old.scale, self.zoned), monotonic()
         known = (state.get(PARENTS) and parts.read(PARENTS, state[PARENTS])) or ""
         files = source.fetch(spec.source, since=since, known=set(unpack_hashes(known).to_pylist()))
         self.parents = {}
         if spec.source.parent and spec.source.http and spec.source.http.since_parameter:
             answered = pack_hashes([pa.array(sorted(source.answered), pa.uint64())])
             is_same = known and answered == known
-            self.parents = {PARENTS: state[PARENTS] if is_same else parts.write(PARENTS, answered)}
+            stored = state[PARENTS] if is_same else parts.write(PARENTS, answered)
+            self.parents = {PARENTS: stored, "seconds": int(monotonic() - began)}
         # A record below the watermark may be new, if its parent is. Merging the others again does no harm.
         self.takes_all = bool(spec.source.parent) and not (state.get("is_set_by_hand") and since is None)
         # A few new records need not have every key that the earlier ones had.

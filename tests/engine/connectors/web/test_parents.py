@@ -1,3 +1,4 @@
+import itertools
 import json
 import threading
 from urllib.parse import urlsplit
@@ -175,6 +176,18 @@ def test_a_new_parent_is_asked_for_its_old_records_too(api, load):
         api.asked.clear()
         assert [row[:2] for row in load(**options)] == [(1, 1), (2, 2)]
         assert sum("since" in query for query in api.asked) == asked_since
+
+
+def test_a_record_that_arrives_during_a_long_read_is_loaded_by_the_next(api, load, monkeypatch):
+    options = {"mode": "merge", "key": ["n"], "options": {"incremental": {"column": "at"}}}
+    options["http"] = {"since_parameter": "since"}
+    monkeypatch.setattr("apps.engine.incremental.pages.monotonic", itertools.count(step=7200).__next__)
+    last = since({"n": 2, "at": "2024-03-10T14:00:00Z"})
+    api.routes = {"orders": [{"id": 1}, {"id": 2}], "orders/1/items": [], "orders/2/items": last}
+    load(**options)
+    load(**options)
+    api.routes["orders/1/items"] = since({"n": 1, "at": "2024-03-10T12:01:00Z"})
+    assert [row[:2] for row in load(**options)] == [(1, 1), (2, 2)]
 
 
 def test_with_the_parents_cursor_only_changed_parents_are_asked_about(api, load):
