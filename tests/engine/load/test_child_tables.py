@@ -326,11 +326,12 @@ def test_an_array_that_is_only_its_first_page_warns(load, steps, sqlite, flatten
     assert not steps.job.monitor.warnings
 
 
-def test_a_new_child_table_that_fails_takes_its_parents_with_it(load, warehouse):
-    load(warehouse, order(1), children=[], exclude=["items"])
+def test_a_new_child_table_that_fails_takes_its_parents_with_it(load, maria):
+    # In MySQL, creating a table would commit the transaction.
+    load(maria, order(1), children=[], exclude=["items"])
     with pytest.raises(StepError, match=r"^items: 1 of 1"):
-        load(warehouse, order(1), order(2, "x"), children=[ITEMS | {"cast": {"sku": "integer"}}])
-    assert [*map(tuple, warehouse.rows("SELECT id FROM orders"))] == [(1,)]
+        load(maria, order(1), order(2, "x"), children=[ITEMS | {"cast": {"sku": "integer"}}])
+    assert [*map(tuple, maria.rows("SELECT id FROM orders"))] == [(1,)]
 
 
 @pytest.mark.parametrize(
