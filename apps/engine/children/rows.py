@@ -67,7 +67,7 @@ class ChildRows(ExitStack):
             self._open_reader(known)
         if is_added:
             self._report_unfilled()
-        self._report_partial()
+        self._refuse_partial()
         met = [one for one in self.elements if one.parents.count]
         if met and all(one.is_absent for one in met):
             self._report_absence(stream, had_rows, met[-1].parents)
@@ -100,12 +100,13 @@ class ChildRows(ExitStack):
                 "longer has as they were loaded. It will be for any that is loaded again."
             )
 
-    def _report_partial(self) -> None:
+    def _refuse_partial(self) -> None:
         if cut := sorted(place for one in self.elements for place in one.partial):
-            self.target.monitor.warn(
+            raise StepError(
+                "more_pages",
                 f"{len(cut):,} record(s) say that `{self.child.array}` has more elements than they hold, so "
-                f"those are missing. The first is at {cut[0][0]}, line {cut[0][1]}. Load the array with a "
-                "request for each `parent`, or add `allow_partial: true` to it under `children`."
+                f"nothing was loaded. The first is at {cut[0][0]}, line {cut[0][1]}. Load the array with a "
+                "request for each `parent`, or add `allow_partial: true` to it under `children`.",
             )
 
     def _has_rows(self, stream: Stream) -> bool | None:

@@ -42,7 +42,7 @@ class ChildSpec(ShapeOptions):
     allow_empty: bool = False
     """Let the table be emptied when no record has the array's key any more."""
     allow_partial: bool = False
-    """Do not warn when a record says that it holds only the first page of the array."""
+    """Load the array even if a record says that it holds only its first page."""
 
     @model_validator(mode="after")
     def check_diagnostics(self) -> Self:
@@ -128,8 +128,10 @@ def _list_leaks(copy: "CopySpec", child: ChildSpec) -> Iterator[str]:
 
 
 def check_children(copy: "CopySpec") -> None:
-    if copy.source.path is None or copy.target.table is None:
-        raise LocatedError("`children` needs a `path` to read and a `table` to write.", "children")
+    if (copy.source.path is None and copy.source.stream is None) or copy.target.table is None:
+        raise LocatedError(
+            "`children` needs a `path` or a `stream` to read, and a `table` to write.", "children"
+        )
     if copy.target.mode == "append" or not copy.parent_key:
         advice = "Under `to`, give the `key`, and `mode: merge` or `mode: replace`."
         raise LocatedError(f"A child row is found by its parent's key. {advice}", "children")

@@ -316,14 +316,13 @@ def test_a_child_is_filled_from_files_that_were_loaded_and_its_rejects_keep_thei
     ("more", "whole"),
     [({"has_more": True}, {"has_more": False}), ({"pageInfo": {"hasNextPage": True}}, {"pageInfo": None})],
 )
-def test_an_array_that_is_only_its_first_page_warns(load, steps, sqlite, flatten, more, whole):
+def test_an_array_that_is_only_its_first_page_fails(load, steps, sqlite, flatten, more, whole):
     child = {"array": "lines.data", "table": "items"}
     records = [{"id": n, "lines": {"data": [{"sku": "a"}], **one}} for n, one in enumerate((whole, more))]
-    load(sqlite, *records, children=[child], reading={"flatten": flatten})
-    [warning] = steps.job.monitor.warnings
-    assert warning.startswith("items: 1 record(s) say that `lines.data` has more") and "line 2" in warning
+    with pytest.raises(StepError, match=r"items: 1 record\(s\) say that `lines.data` has more.* line 2"):
+        load(sqlite, *records, children=[child], reading={"flatten": flatten})
     load(sqlite, *records, children=[child | {"allow_partial": True}], reading={"flatten": flatten})
-    assert not steps.job.monitor.warnings
+    assert sqlite.rows("SELECT _parent_id, sku FROM items ORDER BY 1") == [(0, "a"), (1, "a")]
 
 
 def test_a_new_child_table_that_fails_takes_its_parents_with_it(load, maria):

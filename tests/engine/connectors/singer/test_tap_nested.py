@@ -1,4 +1,4 @@
-"""A stream's objects as columns."""
+"""A stream's objects as columns, and its arrays as child tables."""
 
 from datetime import UTC, datetime
 
@@ -55,3 +55,14 @@ def test_a_schema_that_refers_to_itself_is_opened_to_the_limit(tap):
     endless = schema(FIELDS | {"up": holding(id=TEXT, up={"$ref": "#/properties/up"})})
     tap.load(endless, record(1), reading={"flatten": True})
     assert list_columns(tap)[-1] == "__".join(["up"] * 11)
+
+
+def test_an_array_is_a_child_table_that_follows_its_parents(tap):
+    listed = schema(FIELDS | {"tags": {"type": "array", "items": holding(name=TEXT)}})
+    options = {"to": {"key": "id"}, "children": [{"array": "tags", "table": "tags"}]}
+    a, b = {"name": "a"}, {"name": "b"}
+
+    tap.load(listed, record(1, tags=[a, b]), record(2, tags=[a]), state(1), **options)
+    tap.load(listed, record(1, tags=[b]), state(2), **options)
+
+    assert tap.target.rows("SELECT _parent_id, name FROM tags ORDER BY 1") == [(1, "b"), (2, "a")]
