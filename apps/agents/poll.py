@@ -18,7 +18,7 @@ from apps.execution.models import ProcessHeartbeat
 from apps.execution.worker.claims import UNCLAIMED
 from apps.execution.worker.dispatch import Remote, claim_node
 from apps.execution.worker.execute import work_in_portal
-from apps.execution.worker.rpc_remote import list_waiting, take_request
+from apps.execution.worker.rpc_remote import list_waiting, offer_again, take_request
 from apps.nodes.models import Node
 from apps.runs.status import Status
 from apps.workflows.models import Agent
@@ -39,8 +39,9 @@ def answer_poll(agent: Agent, poll: Poll) -> Work:
         raise Failure(Code.WRONG_VERSION, detail, retry_after=HEARTBEAT_SECONDS)
     if poll.holding is not None:
         has_nodes |= give_back(agent, poll, keep=poll.holding)
+        has_requests.append(offer_again(agent.name))
     claims, has_more = _claim_nodes(agent, poll) if has_nodes else ([], False)
-    # Last, since claims are given back if this poll fails, and requests are not.
+    # Last, since a recovery that a failed poll took would wait for a whole lease.
     questions = _take_questions(agent, poll) if any(has_requests) else []
     return Work(agent.name, 0 if has_more else PAUSE_SECONDS, tuple(claims), tuple(questions))
 

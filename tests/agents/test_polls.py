@@ -218,6 +218,17 @@ def test_a_request_opens_nothing_once_its_tenant_is_withdrawn(depot, question):
     assert refusal(depot.post, question.path, b'{"error": "No."}').code == "not_found"
 
 
+def test_a_request_whose_poll_got_no_reply_is_offered_again(depot, question):
+    RpcRequest.objects.update(asked_at=timezone.now() + timedelta(minutes=1))  # however slow the test is
+    assert not depot.poll().questions
+
+    (again,) = depot.poll(holding=[]).questions
+    depot.post(again.path, b'{"error": "No."}')
+
+    assert "No." in RpcRequest.objects.get().reply
+    assert not depot.poll(holding=[]).questions
+
+
 def test_a_poll_that_fails_loses_no_request(depot, acme, monkeypatch):
     start(pin(acme))
     tell(Call(acme.connections.get(), handlers.describe), agent="depot")

@@ -32,6 +32,11 @@ def test_the_command_prints_only_a_token_and_nothing_stores_it(acme):
     assert "no agent named near" in towpath("agent token near", 1)
 
 
+def test_the_commands_warn_of_a_remote_agent_that_two_tenants_share(depot, globex):
+    assert "is open to" not in towpath("agent set depot")
+    assert "is open to 2 tenants" in towpath("agent set depot --tenant globex")
+
+
 def test_a_token_is_replaced_without_a_gap_and_revoked_at_once(depot):
     successor = Caller("depot")
     assert depot.poll().agent == successor.poll().agent == "depot"

@@ -50,11 +50,18 @@ def take_request(agent: str) -> Request | None:
     return None
 
 
+def offer_again(agent: str) -> bool:
+    """After a poll's reply was lost, offer what people have just asked for. To answer twice does no harm."""
+    since = timezone.now() - timedelta(seconds=rpc.PICK_UP_SECONDS)
+    unanswered = RpcRequest.objects.filter(agent=agent, is_awaited=True, reply="", asked_at__gt=since)
+    return bool(unanswered.update(is_taken=False))
+
+
 def record_reply(agent: str, request_id: str, reply: Reply) -> bool:
     """Act on a reply. Return False if the agent was never given the request. A repeat does nothing."""
     if (facts := _read_id(agent, request_id)) is None:
         return False
-    row = RpcRequest.objects.filter(pk=facts["row"], agent=agent, is_taken=True).first()
+    row = RpcRequest.objects.filter(pk=facts["row"], agent=agent).first()
     # A recovery's reply still counts after its page has given up. A restore may have reused the id.
     if row and row.asked_at.timestamp() == facts["at"] and (row.then or not row.reply):
         reply = Reply.refuse(reply.code, reply.error.replace("\0", "")) if reply.error else reply

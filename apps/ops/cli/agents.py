@@ -39,7 +39,7 @@ def set_agent(
     from apps.agents.tokens import configure_agent
     from apps.execution.agents import write_start_command
     from apps.tenants.models import Tenant
-    from apps.workflows.models import Agent
+    from apps.workflows.models import DEFAULT_AGENT, Agent
 
     if unknown := sorted({*granted, *withdrawn} - set(Tenant.objects.values_list("slug", flat=True))):
         raise click.ClickException(f"There is no tenant named {unknown[0]}. See `towpath tenant list`.")
@@ -51,7 +51,10 @@ def set_agent(
         advice = f"Start it with `{command}`, with TOWPATH_AGENT_TOKEN from `towpath agent token {name}`."
     else:
         advice = f"Workers join it with `{command}`."
+        if name != DEFAULT_AGENT:
+            advice += f" For a machine that you do not control, make it remote: `towpath agent token {name}`."
     click.echo(f"Saved the agent {name}. {advice}")
+    _warn_if_shared(saved)
 
 
 @agent.command()
@@ -99,7 +102,8 @@ def token(name: str) -> None:
     open_portal()
     from apps.agents.tokens import create_token
 
-    click.echo(create_token(agent=_find_agent(name))[1])
+    click.echo(create_token(agent=(found := _find_agent(name)))[1])
+    _warn_if_shared(found)
 
 
 @agent.command("tokens")
@@ -129,6 +133,14 @@ def revoke(name: str, ids: tuple[int, ...], everything: bool) -> None:
         raise click.ClickException(f"{name} has no token {unknown[0]}. See `towpath agent tokens {name}`.")
     count = revoke_tokens(tokens=tokens.filter(pk__in=ids) if ids else tokens)
     click.echo(f"Revoked {count} {'token' if count == 1 else 'tokens'} of the agent {name}.")
+
+
+def _warn_if_shared(one: "Agent") -> None:
+    if one.is_remote and (count := one.tenants.count()) > 1:
+        warning = (
+            f"{one} is open to {count} tenants. Whoever runs it sees the work and secrets that each sends it."
+        )
+        click.echo(warning, err=True)
 
 
 def _format_time(moment: datetime | None) -> str:
