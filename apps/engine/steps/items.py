@@ -9,6 +9,7 @@ from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job
+from apps.engine.limits import make_storable
 from apps.engine.outputs import to_value
 
 MAX_BYTES = 20 * 1024 * 1024
@@ -39,6 +40,11 @@ def list_query(endpoint: Endpoint, query: str, job: Job, limit: int) -> list[dic
 def list_files(endpoint: Endpoint, pattern: str, job: Job, limit: int) -> list[str]:
     with connect_store(endpoint, job.monitor) as store:
         names = [file.path for file in store.list_files(pattern, missing_ok=True)]
+    for name in names:
+        # Such a name cannot be passed on exactly, and what is left of it may match another file.
+        if (shown := make_storable(name)) != name:
+            message = f"The name of {shown} in connection {endpoint.name} is not UTF-8. Rename the file."
+            raise StepError("bad_path", message)
     _check_size(pattern, len(names), sum(map(len, names)), limit)
     return names
 

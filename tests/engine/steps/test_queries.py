@@ -65,6 +65,13 @@ def test_files_are_listed_in_order_up_to_a_limit(steps):
         items.list_files(inbox, "*.csv", steps.job, 1)
 
 
+def test_a_loop_refuses_a_file_whose_name_is_not_utf8(steps):
+    (steps.inbox / "caf\udce9.csv").touch()
+
+    with pytest.raises(StepError, match=r"caf\\udce9.csv .* Rename"):
+        items.list_files(steps.endpoints["inbox"], "*.csv", steps.job, 2)
+
+
 def test_a_last_select_gives_outputs_and_a_copy_its_counts(steps, store):
     steps.sql(store, "INSERT INTO s (id) VALUES (1), (2); SELECT id AS top, v FROM s ORDER BY id DESC")
     assert steps.result.outputs == {"rows": 2, "top": 2, "v": None}
