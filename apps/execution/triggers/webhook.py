@@ -169,15 +169,22 @@ def _store_body(body: Body, listener: ListenerSpec, name: str) -> Iterator[str]:
             yield digest.hexdigest()
 
 
+def find_body(run: Run) -> str:
+    """Return the stored file of the call that started the run, or the run whose rows it loads again."""
+    while run.reloads and (earlier := Run.objects.filter(nodes=run.reloads).first()):
+        run = earlier
+    return run.payload.name or ""
+
+
 def check_body(run: Run, copy: CopySpec) -> None:
     """Raise StepError unless the copy can read the body of the call that started the run."""
     if reason := explain_bad_source(copy):
         raise StepError("bad_body_name", reason)
-    if not run.payload.name:
+    if not (body := find_body(run)) and not run.reloads:
         raise StepError(
             "no_body", "This step reads the body of a call. Start the workflow through its listener."
         )
-    if not default_storage.exists(run.payload.name):
+    if not (body and default_storage.exists(body)):
         raise StepError(
             "body_gone", "The body of this call is no longer in the site's storage. Send it again."
         )

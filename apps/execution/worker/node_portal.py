@@ -33,6 +33,7 @@ from apps.engine.worker.portal import REPORTS_PER_CALL, PortalUnreachable, Rejec
 from apps.execution.orchestration import loops
 from apps.execution.orchestration.run_status import refresh_status
 from apps.execution.orchestration.variables import gather_variables, name_stream
+from apps.execution.triggers.webhook import find_body
 from apps.execution.worker import checks, dbt_claims, orders, recovery, table_lists
 from apps.execution.worker.checks import require
 from apps.execution.worker.claims import (
@@ -164,9 +165,9 @@ class NodePortal:
         return TenantUploads(self.node.tenant_id).open_upload(key)
 
     def open_body(self) -> BinaryIO:
-        body = self.node.run.payload.name
+        body = find_body(self.node.run)
         require(body and REQUEST in orders.list_connections(self.node), "This step reads no call's body.")
-        return cast(BinaryIO, default_storage.open(body or ""))
+        return cast(BinaryIO, default_storage.open(body))
 
     def find_former_target(self, connection: str) -> Endpoint:
         is_former = not self.is_remote or connection in orders.list_former_targets(self.node)

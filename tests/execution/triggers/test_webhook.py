@@ -9,6 +9,7 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 
 from apps.core.errors import Invalid
+from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.restart.preview import preview_restart
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.stop import stop_run
@@ -79,6 +80,23 @@ def test_restart_reads_the_same_body(transactional_db, acme, operator, warehouse
     work_off()
 
     assert (reload(run).status, reload(run).loaded) == ("success", 2)
+
+
+def test_a_bodys_rejected_rows_are_loaded_again_and_again(transactional_db, acme, operator, warehouse):
+    warehouse.query("CREATE TABLE stock (sku text, count int)")
+    warehouse.query("CREATE UNIQUE INDEX one ON stock (count)")
+    copy = "from: {connection: request, path: body.csv}, to: {connection: warehouse, table: stock}"
+    apply(acme, f"name: intake\nlistener: true\nsteps: [{{id: a, copy: {{{copy}, max_error_percent: 90}}}}]")
+    call(operator, b"sku,count\nA,1\nB,1\nC,1\n")
+    work_off()
+
+    for loaded in 2, 3:
+        warehouse.query("UPDATE stock SET count = NULL")
+        run = reload_rejects(member=operator, node=Run.objects.latest("pk").nodes.get())
+        work_off()
+        assert warehouse.query("SELECT count(DISTINCT sku), count(*) FROM stock") == [(loaded, loaded)], (
+            reload(run).error
+        )
 
 
 def test_a_run_without_a_call_says_that_it_has_no_body(transactional_db, acme):
