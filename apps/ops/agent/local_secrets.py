@@ -10,12 +10,14 @@ from pathlib import Path
 
 from apps.connections.credentials import attach
 from apps.core.errors import Invalid
-from apps.engine.endpoints import MASK, Endpoint, parse_url
+from apps.engine.endpoints import Endpoint, parse_url
 from apps.engine.errors import StepError
 from apps.workflows.files import read_text_file
 
 VARIABLE_PREFIX = "TOWPATH_AGENT_CONNECTION_"
 LONG_SECRET_LENGTH = 12
+# Unlike the usual mask, data does not hold this by chance.
+DATA_MASK = b"***local-secret***"
 EXAMPLE = "postgresql://etl:PASSWORD@db.internal/shop"
 
 
@@ -51,11 +53,21 @@ class LocalSecrets:
         The engine masks every secret in messages. In data, a short one could well be an ordinary value.
         """
         for (owner, _), endpoint in self.endpoints.items():
-            for secret in endpoint.secrets.values() if owner == tenant else ():
+            for secret in (*endpoint.secrets.values(), *endpoint.obtained) if owner == tenant else ():
                 if len(secret) >= LONG_SECRET_LENGTH and secret not in endpoint.display_url:
                     for spelling in _list_spellings(secret):
-                        body = body.replace(spelling.encode(errors="replace"), MASK.encode())
+                        body = body.replace(spelling.encode(errors="replace"), DATA_MASK)
         return body
+
+
+def check_unmasked(reply: bytes) -> None:
+    """Refuse data that comes back masked, such as a loop's item or a rejected row. It would load wrongly."""
+    if DATA_MASK in reply:
+        raise StepError(
+            "local_secret_masked",
+            "A value that this step needs contains a secret that the agent keeps, so the portal has it only "
+            f"as {DATA_MASK.decode()}. Choose a secret that is not in the data, and read the source again.",
+        )
 
 
 def _list_spellings(secret: str) -> set[str]:

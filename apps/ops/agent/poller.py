@@ -33,6 +33,7 @@ POLL_SECONDS = 10  # how long a poll may take
 SIGN_OFF_SECONDS = 2
 CHECK_SECONDS = 0.25  # how soon a signal is acted on
 REMINDER_SECONDS = 600  # between log lines about one outage
+BAD_TOKEN_EXIT_CODE = 3
 # What nearly every step needs and is slow to import. The drivers would not fit the memory of an idle agent.
 PRELOADED = ("apps.engine.columns",)
 
@@ -42,33 +43,41 @@ logger = logging.getLogger(__name__)
 class TurnedAway(Exception):
     """The agent cannot go on until a person changes something."""
 
-    EXIT_CODES = {Code.BAD_TOKEN: 3, Code.WRONG_VERSION: 4}
-
-    def __init__(self, message: str, code: Code = Code.INVALID) -> None:
+    def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(message)
-        self.exit_code = self.EXIT_CODES.get(code, 1)
+        self.exit_code = exit_code
+
+
+class WrongVersion(Unreachable):
+    """The agent waits this out, since it may be the portal that is about to be upgraded or rolled back."""
 
 
 class Outage:
-    """Logs when the portal stops answering and when it is back, and not each try in between."""
+    """Logs when the portal stops giving work and when it is back, and not each try in between."""
 
     def __init__(self) -> None:
         self.failures = 0
-        self._began_at = 0.0
-        self._logged_at: float | None = None
+        self._began_at = self._logged_at = 0.0
+        self._logged: type[Unreachable] | None = None
 
     def note(self, error: Unreachable) -> None:
         now, self.failures = time.monotonic(), self.failures + 1
         if self.failures == 1:
             self._began_at = now
-        elif self._logged_at is None or now - self._logged_at > REMINDER_SECONDS:
+        if type(error) is self._logged and now - self._logged_at < REMINDER_SECONDS:
+            return
+        if isinstance(error, WrongVersion):
+            logger.warning("%s Until then it keeps asking.", error)
+        elif self.failures > 1:
             logger.warning("The portal is out of reach: %s. The agent keeps trying.", error)
-            self._logged_at = now
+        else:
+            return
+        self._logged, self._logged_at = type(error), now
 
     def end(self) -> None:
-        if self._logged_at is not None:
-            logger.warning("The portal answers again, after %.0f s.", time.monotonic() - self._began_at)
-        self.failures, self._logged_at = 0, None
+        if self._logged:
+            logger.warning("The portal accepts the agent, after %.0f s.", time.monotonic() - self._began_at)
+        self.failures, self._logged = 0, None
 
 
 class Agent:
@@ -130,8 +139,10 @@ class Agent:
         try:
             reply = self._settings.client.post(wire.POLL, self._describe(), seconds=POLL_SECONDS)
         except Failure as failure:
-            if failure.code in TurnedAway.EXIT_CODES:
-                raise TurnedAway(failure.detail, failure.code) from None
+            if failure.code is Code.BAD_TOKEN:
+                raise TurnedAway(failure.detail, BAD_TOKEN_EXIT_CODE) from None
+            if failure.code is Code.WRONG_VERSION:
+                raise WrongVersion(failure.detail, failure.retry_after) from None
             raise Misdirected(failure.detail.rstrip(".")) from None
         try:
             work: Work = wire.decode(Work, reply)

@@ -12,6 +12,7 @@ from apps.engine.worker import wire
 from apps.engine.worker.portal import BadReport, ClaimLost, Portal
 from apps.engine.worker.wire import Code, Failure
 from apps.ops.agent.client import REPLY_SECONDS, persist
+from apps.ops.agent.local_secrets import check_unmasked
 from apps.ops.agent.settings import Settings
 
 # The heartbeat repeats these itself, with fresher arguments.
@@ -58,6 +59,7 @@ class RemotePortal:
                 reply = persist(partial(self._post, path, body), seconds=IRREPLACEABLE_SECONDS)
             else:
                 reply = self.send(path, body, seconds=seconds)
+            check_unmasked(reply)
             return wire.decode(method.result, reply)
         except Failure as failure:
             raise _translate(failure) from None

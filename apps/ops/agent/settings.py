@@ -18,6 +18,7 @@ from apps.ops.agent.local_secrets import LocalSecrets, load_secrets, read_secret
 from apps.ops.agent.token_store import FolderTokenStore
 
 TOKEN_VARIABLE = "TOWPATH_AGENT_TOKEN"
+LIMITS_PREFIX = "TOWPATH_AGENT_ALLOW"
 
 logger = logging.getLogger(__name__)
 
@@ -62,15 +63,31 @@ def load_settings(
     state = _parse_folder(state_folder, "--state-folder")
     own = [path.absolute() for path in (*secrets.files, token_file, ca_file, programs_file, state) if path]
     allowed = tuple(_parse_folder(one, "--allow-folder") for one in folders)
+    allowlist = Allowlist(tuple(map(_parse_rule, addresses)), allowed, tuple(own))
+    if allowlist.is_open:
+        _check_meant_open()
     return Settings(
         client,
-        Allowlist(tuple(map(_parse_rule, addresses)), allowed, tuple(own)),
+        allowlist,
         secrets,
         FolderTokenStore(state),
         programs,
         concurrency,
         spares,
         shutdown_seconds,
+    )
+
+
+def _check_meant_open() -> None:
+    """Refuse to run without limits if a variable tried to set some, and otherwise say what that means."""
+    if tried := sorted(name for name in os.environ if name.startswith(LIMITS_PREFIX)):
+        raise Invalid(
+            f"{tried[0]} is empty or misspelt, so nothing would be limited. "
+            f"Set {LIMITS_PREFIX}_ADDRESSES or {LIMITS_PREFIX}_FOLDERS, or remove it."
+        )
+    logger.warning(
+        "The portal's site admins can point this agent at any server on its network, and at the files "
+        "of its user. Limit that with --allow-address and --allow-folder."
     )
 
 

@@ -25,6 +25,7 @@ from apps.engine.worker.requests import Reply, Request, answer_request
 from apps.engine.worker.run import run_order
 from apps.engine.worker.wire import Claim, Code, Failure, Question
 from apps.ops.agent.client import Unreachable
+from apps.ops.agent.local_secrets import check_unmasked
 from apps.ops.agent.remote_portal import RemotePortal
 from apps.ops.agent.settings import Settings
 
@@ -100,7 +101,11 @@ def _run_node(claim: Claim, portal: RemotePortal, pool: ConnectionPool) -> None:
 
     body = portal.send(claim.path + wire.ORDER, b"{}", seconds=portal.lease_seconds)
     try:
+        check_unmasked(body)
         order: Order = wire.decode(Order, body)
+    except StepError as error:
+        report(Ending(Ended.FAILED, error_code=error.code, error=error.message))
+        return
     except Failure as failure:
         report(Ending(Ended.FAILED, error_code="agent_outdated", error=_explain_unreadable(failure)))
         return

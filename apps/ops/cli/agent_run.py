@@ -81,13 +81,8 @@ def run(**options: Any) -> None:
     from apps.ops.agent.poller import Agent, TurnedAway
     from apps.ops.agent.settings import load_settings
 
-    settings = load_settings(**options)
-    if settings.allowlist.is_open:
-        announce(
-            "The portal decides what steps may reach. To limit that, see --allow-address and --allow-folder."
-        )
     try:
-        Agent(settings, announce).run()
+        Agent(load_settings(**options), announce).run()
     except TurnedAway as error:
         failure = click.ClickException(str(error))
         failure.exit_code = error.exit_code  # type: ignore[misc]

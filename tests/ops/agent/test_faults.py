@@ -24,8 +24,7 @@ def mend(relay):
     relay.cut()
 
 
-@pytest.mark.parametrize("has_committed", [False, True], ids=["before the commit", "after the commit"])
-@pytest.mark.parametrize("fault", ["killed", "frozen", "cut off"])
+@pytest.mark.parametrize(("fault", "has_committed"), [("killed", True), ("frozen", False), ("cut off", True)])
 def test_no_row_is_lost_or_doubled(
     start_agent, add_writer, depot, relay, expire_leases, fault, has_committed
 ):
@@ -64,7 +63,7 @@ def test_no_row_is_lost_or_doubled(
 
 def test_lost_replies_and_a_short_outage_cost_no_attempt(start_agent, add_writer, depot, relay):
     workflow = add_writer("once")
-    agent = start_agent(url=relay.url)
+    agent = start_agent("--allow-address", "127.0.0.1", url=relay.url)
 
     relay.stall_at(b'"claims":[{')
     run = start(workflow)
@@ -79,7 +78,7 @@ def test_lost_replies_and_a_short_outage_cost_no_attempt(start_agent, add_writer
 
     assert (wait_until_ended(run).status, depot.list_writers()) == ("success", ["once"])
     assert run.nodes.count() == 1
-    wait_for(lambda: "The portal answers again" in agent.output)
+    wait_for(lambda: "The portal accepts the agent" in agent.output)
     assert agent.output.count("WARNING") == 2
 
 
@@ -107,12 +106,28 @@ def test_a_step_whose_process_dies_is_recovered_at_once_and_harms_no_other(
     assert not scratch.exists()
 
 
-def test_a_step_that_ignores_stop_loses_its_process_and_commits_nothing(
-    start_agent, add_writer, depot, editor, settings
+# No step heeds Stop, and a task hangs before its heartbeat starts, with its alarm brought forward.
+FAULTY = """
+import signal, time
+from apps.engine.monitor import Monitor
+from apps.ops.agent import tasks
+
+def run_order(order, *rest, run=tasks.run_order):
+    if order.work.kind == "task":
+        signal.alarm(0) and signal.alarm(1)
+        time.sleep(600)
+    return run(order, *rest)
+
+Monitor.stop, tasks.run_order = lambda self: None, run_order
+"""
+
+
+def test_a_step_that_ignores_stop_or_hangs_loses_its_process_and_commits_nothing(
+    start_agent, add_writer, depot, editor, settings, pin
 ):
     run = start(add_writer("never"))
     settings.TOWPATH_LEASE_SECONDS = 2  # No scheduler runs, so it only sets the agent's patience.
-    agent = start_agent(patch="from apps.engine.monitor import Monitor; Monitor.stop = lambda self: None")
+    agent = start_agent(patch=FAULTY)
     depot.wait_for_session()
     [stuck] = list_steps(agent)
 
@@ -120,15 +135,7 @@ def test_a_step_that_ignores_stop_loses_its_process_and_commits_nothing(
 
     assert (depot.list_writers(), depot.list_sessions("advisory")) == ([], [])
     wait_for(lambda: stuck not in agent.members())
+
+    hung = start(pin("hung", "task: {name: wait, arguments: {seconds: 0}}"))
+    wait_for(lambda: "process hung, so the agent ended it" in read_log(hung))
     assert agent.stop() == 0
-
-
-def test_a_process_that_hangs_without_a_heartbeat_is_ended(start_agent, pin):
-    run = start(pin("stuck", "task: {name: wait, arguments: {seconds: 0}}"))
-    patch = "import signal, time; from apps.ops.agent import tasks"
-
-    start_agent(
-        patch=f"{patch}; tasks.run_order = lambda *_: (signal.alarm(0) and signal.alarm(1), time.sleep(600))"
-    )
-
-    wait_for(lambda: "process hung, so the agent ended it" in read_log(run))

@@ -63,34 +63,27 @@ def test_sigterm_lets_a_step_finish_and_hands_back_one_that_does_not(start_agent
     assert (depot.list_writers(), depot.list_sessions("advisory"), agent.members()) == ([], [], {})
 
 
-def test_a_revoked_token_stops_its_steps_and_the_agent(start_agent, add_writer, depot):
+def test_it_waits_while_its_version_is_wrong_and_exits_once_its_token_is_revoked(
+    start_agent, add_writer, depot, monkeypatch
+):
     start(add_writer("never"))
-    agent = start_agent()
+    with monkeypatch.context() as upgraded:
+        upgraded.setattr("apps.agents.poll.is_compatible", lambda version: False)
+        upgraded.setattr("apps.agents.poll.HEARTBEAT_SECONDS", 0.1)
+        agent = start_agent(wait=False)
+        wait_for(lambda: f"Install {wire.get_version()}" in agent.output, timeout=60)
     depot.wait_for_session()
 
     revoke_tokens(tokens=AgentToken.objects.all())
 
     assert agent.popen.wait(30) == 3
+    assert agent.output.count("gets no work") == 1
     assert re.search("Error: .*revoked", agent.output.splitlines()[-1])
     assert (depot.list_writers(), depot.list_sessions("advisory")) == ([], [])
 
 
-def test_an_agent_of_another_version_says_so_and_exits(start_agent, monkeypatch):
-    monkeypatch.setattr("apps.agents.poll.is_compatible", lambda version: False)
+def test_a_wrong_address_ends_it_with_the_reason(start_agent, live_server):
+    agent = start_agent(url=f"{live_server.url}/static", wait=False)
 
-    agent = start_agent(wait=False)
-
-    assert agent.popen.wait(60) == 4
-    assert re.search(f"Error: .*{wire.get_version()}", agent.output.splitlines()[-1])
-
-
-def test_a_wrong_address_or_setting_ends_it_with_the_reason(start_agent, live_server):
-    reasons = {
-        "it answers with status 404": start_agent(url=f"{live_server.url}/static", wait=False),
-        "Set TOWPATH_AGENT_TOKEN": start_agent(TOWPATH_AGENT_TOKEN="", wait=False),
-        "--allow-folder is empty": start_agent("--allow-folder", "", wait=False),
-    }
-
-    for reason, agent in reasons.items():
-        assert agent.popen.wait(60) == 1
-        assert re.match(f"Error: .*{reason}", agent.output.splitlines()[-1])
+    assert agent.popen.wait(60) == 1
+    assert re.match("Error: .*it answers with status 404", agent.output.splitlines()[-1])

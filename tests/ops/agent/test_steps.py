@@ -40,7 +40,7 @@ def test_a_load_shows_its_counts_log_and_rejected_rows_and_is_undone(start_agent
     (inbox / "prices.csv").write_text("sku,price\nA,1\nB,999\nC,3\n")
     copy = "from: {connection: inbox, path: prices.csv}, to: {connection: depot, table: prices}"
     workflow = pin("prices", f"copy: {{{copy}, max_error_percent: 50}}", top="undo: 2")
-    agent = start_agent()
+    agent = start_agent("--allow-address", "127.0.0.1", "--allow-folder", inbox)
 
     def list_loaded():
         return [sku for (sku,) in depot.database.execute("SELECT sku FROM prices ORDER BY 1")]
@@ -85,7 +85,9 @@ def test_locks_previews_and_stop_work_while_every_slot_is_busy(start_agent, add_
     assert (depot.list_writers(), depot.list_sessions("advisory")) == (["second"], [])
 
 
-def test_a_replicate_steps_tables_share_their_connections(start_agent, pin, depot):
+def test_a_replicas_tables_share_connections_and_stored_files_need_no_allowed_folder(
+    start_agent, pin, depot, editor
+):
     depot.database.execute("CREATE SCHEMA shop")
     for number in range(6):
         depot.database.execute(
@@ -100,7 +102,7 @@ def test_a_replicate_steps_tables_share_their_connections(start_agent, pin, depo
            CREATE EVENT TRIGGER note ON ddl_command_end WHEN TAG IN ('CREATE TABLE')
            EXECUTE FUNCTION note()"""
     )
-    start_agent("--concurrency", 1)
+    start_agent("--concurrency", 1, "--allow-address", urlsplit(depot.url).netloc.rpartition("@")[2])
 
     run = run_to_end(workflow)
 
@@ -108,19 +110,16 @@ def test_a_replicate_steps_tables_share_their_connections(start_agent, pin, depo
     assert depot.database.execute("SELECT id FROM mirror.t5").fetchall() == [(1,)]
     assert len(depot.list_writers()) >= 6 > len(set(depot.list_writers()))
 
-
-def test_an_upload_and_a_listeners_body_reach_an_agent_that_may_use_no_folder(
-    start_agent, pin, depot, editor
-):
+    depot.database.execute("TRUNCATE orders; DROP EVENT TRIGGER note")
     save_upload(member=editor, file=ContentFile(b"writer\nupload\n", "orders.csv"))
     copy = "copy: {from: {connection: %s, path: orders.csv}, to: {connection: depot, table: orders}}"
     start(pin("upload", copy % "uploads"))
     pin("intake", copy % "request", top="listener: true")
-    make_client(editor).generic("POST", "/api/v1/workflows/intake/listener/", b"writer\nbody\n", "text/csv")
+    listener = "/api/v1/workflows/intake/listener/"
+    answer = make_client(editor).generic("POST", listener, b"writer\nbody\n", "text/csv")
 
-    start_agent("--concurrency", 1, "--allow-address", urlsplit(depot.url).netloc.rpartition("@")[2])
-
-    assert [wait_until_ended(run).error for run in Run.objects.all()] == ["", ""]
+    assert answer.status_code == 202, answer.content
+    assert [wait_until_ended(run).error for run in Run.objects.all()] == ["", "", ""]
     assert sorted(depot.list_writers()) == ["body", "upload"]
 
 
@@ -135,7 +134,9 @@ def test_local_secrets_stay_on_the_agent_and_go_only_to_their_address(
         (file := tmp_path / "secrets.toml").write_text(
             "\n".join(["[acme.crm]", *(f"{key} = '{value}'" for key, value in keys.items())])
         )
-        provider.answer = lambda query: [{"id": 1, "echo": FIRST_TOKEN}]
+        provider.answer = lambda query: [
+            {"id": 1, "echo": FIRST_TOKEN, "bearer": provider.issued[-1]["access_token"]}
+        ]
         workflow = pin(
             "crm", "copy: {from: {connection: crm, path: people}, to: {connection: warehouse, table: people}}"
         )
@@ -144,6 +145,12 @@ def test_local_secrets_stay_on_the_agent_and_go_only_to_their_address(
         shown = preview(member=editor, connection=crm, source={"path": "people"})
         provider.access_tokens.clear()  # so that the token that has rotated is needed
         assert run_to_end(workflow).status == "success"
+        warehouse.query("CREATE TABLE strict (id int CHECK (id > 1), echo text, bearer text)")
+        copy = "from: {connection: crm, path: people}, to: {connection: warehouse, table: strict}"
+        rejecting = run_to_end(pin("strict", f"copy: {{{copy}, max_error_percent: 100}}"))
+        reloading = wait_until_ended(reload_rejects(member=editor, node=rejecting.nodes.get()))
+        loop = "for_each: {connection: warehouse, query: SELECT echo FROM people}"
+        looping = run_to_end(pin("loop", f"{loop}, sql: {{connection: warehouse, run: 'SELECT :item_echo'}}"))
         provider.answer = lambda query: (f"Bad: {SECRET} {provider.issued[-1]['access_token']}", 400, {})
         failed = run_to_end(pin("call", "http: {connection: crm, path: people}"))
         Connection.objects.filter(pk=crm.pk).update(port=elsewhere.server_port)
@@ -152,11 +159,13 @@ def test_local_secrets_stay_on_the_agent_and_go_only_to_their_address(
             try_connection(member=editor, connection=reload(crm))
 
     assert (moved.error_code, elsewhere.asked) == ("local_secret_refused", [])
+    assert reloading.error_code == looping.error_code == "local_secret_masked"
     assert len(provider.issued) == 2
     [kept] = (tmp_path / "agent").glob(".local/state/towpath-agent/*")
     assert provider.issued[-1]["refresh_token"] in kept.read_text()
     assert not OAuthGrant.objects.exists()
     told = json.dumps(shown) + read_log(failed) + str(list(failed.nodes.values())) + agent.output
+    told += repr(list(read_rejects(find_parts(rejecting))))
     assert "Bad: *** ***" in told
     for secret in SECRET, FIRST_TOKEN, *(token["access_token"] for token in provider.issued):
         assert secret not in told

@@ -116,7 +116,7 @@ def test_a_long_secret_is_masked_in_data_however_json_spells_it(secret):
     def encode(text):
         return wire.encode(list[str], [text, json.dumps([text]), json.dumps([text], ensure_ascii=False)])
 
-    assert secrets.mask("acme", encode(secret)) == encode("***")
+    assert secrets.mask("acme", encode(secret)) == encode("***local-secret***")
     assert secrets.mask("globex", encode(secret)) == encode(secret)
 
 
