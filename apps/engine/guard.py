@@ -293,6 +293,10 @@ def _name_machine(address: Address) -> str:
     address = _unwrap(address)
     if address.is_loopback or address.is_unspecified or address in _look_up_if_known(socket.gethostname()):
         return THIS_MACHINE
+    # The machine's name often leads only to a loopback address. Binding sends nothing.
+    with suppress(OSError), socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6) as own:
+        own.bind((str(address), 0))
+        return THIS_MACHINE
     return str(address)
 
 

@@ -1,7 +1,9 @@
 """These tests check the guard's decisions. No connection is opened, and no name is really looked up."""
 
+import re
 import socket
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -146,6 +148,16 @@ def test_the_guard_judges_the_bastion_and_what_is_behind_it_may_be_private_or_un
 def test_a_bastion_is_no_way_round_the_guard(bastion, url, cause):
     with pytest.raises(StepError, match=cause):
         decide_behind(bastion, url, trusted=True)
+
+
+def test_every_address_of_this_machine_may_lead_to_its_broker():
+    """Debian, for one, gives the machine's own name only a loopback address."""
+    listed = re.findall(r"(\S+)\n\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text())
+    if not (own := [address for address in listed if not address.startswith("127.")]):
+        pytest.skip("This machine has only loopback addresses")
+    for bastion, host in (("public.test", own[0]), (own[0], "203.0.113.1")):
+        with pytest.raises(StepError, match="own broker"):
+            decide_behind(bastion, f"mysql://me@{host}:6379/db", trusted=True)
 
 
 def test_an_agent_must_list_both_the_bastion_and_the_server(monkeypatch):
