@@ -35,7 +35,7 @@ def choose_options(spec: ReplicateSpec, job: Job, source: SqlSource, target: Dat
 
 
 def register(options: LogOptions, job: Job, source: SqlSource) -> None:
-    job.register_log(options.name, source.identify_server() if options.slot else "")
+    job.register_log(options.name, source.name_server() if options.slot else "")
 
 
 def name_table_stream(step: str, table: str) -> str:

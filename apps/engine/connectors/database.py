@@ -196,10 +196,14 @@ class SqlSource(Connector):
 
     def identify_located(self, name: TableName) -> Table:
         """Identify a table by its exact name. Only the first call asks the server anything."""
-        self._server = self._server or self.identify_server()
+        self._server = self._server or self.name_server()
         key = self.endpoint.qualify(f"{self.system}:{self._server}/{name.sql.lower()}")
         label = f"{self.endpoint.name}: {name}"
         return Table(key, label, key, label)
+
+    def name_server(self) -> str:
+        """Return the server's identity with its bastion, since customers' servers may be clones of one."""
+        return self.identify_server() + self.endpoint.via
 
     def identify_server(self) -> str:
         """Return the server's identity. A server has many addresses, so its own id is better than this."""

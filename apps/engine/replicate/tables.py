@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
+from uuid import uuid4
 
 from apps.engine.columns import fold_name
 from apps.engine.connectors import connect, connect_database, find_endpoint
@@ -281,19 +282,19 @@ def _is_same_database(one: Connector, other: Database) -> bool:
             theirs.via,
         )
         return is_same_server and (other.system == "mysql" or ours.database == theirs.database)
-    # One server may be reached both through a bastion and without.
-    if one.system != other.system or len({_identify_without_bastion(side) for side in (one, other)}) > 1:
+    if one.system != other.system or one.identify_server() != other.identify_server():
         return False
+    if one.system == "mysql" and one.endpoint.via != other.endpoint.via:
+        # Two networks' servers may have one name or id. Only one server has the same named locks.
+        name = f"towpath {uuid4()}"
+        one.query("SELECT GET_LOCK(:name, 0)", name=name)
+        return bool(other.query("SELECT IS_USED_LOCK(:name)", name=name)[0][0])
     if one.system != "postgresql":
         return True
     # A server that was restored from another's backup has its id. Only a standby also follows its changes.
     sql = "SELECT pg_is_in_recovery(), extract(epoch FROM pg_postmaster_start_time())"
     [(is_standby, started)] = one.query(sql)
     return bool(is_standby or started == other.query(sql)[0][1])
-
-
-def _identify_without_bastion(database: SqlSource) -> str:
-    return database.identify_server().removesuffix(database.endpoint.via)
 
 
 def _abridge(names: list[str]) -> str:

@@ -93,7 +93,7 @@ def _find_schema(spec: DbtSpec, database: PostgreSQL) -> str:
 
 
 def _identify_models(spec: DbtSpec, database: PostgreSQL, schema: str) -> Table:
-    key = database.endpoint.qualify(f"dbt:{database.identify_server()}/{schema}/{spec.project}")
+    key = database.endpoint.qualify(f"dbt:{database.name_server()}/{schema}/{spec.project}")
     return Table(key, f"{spec.connection}: the models of {spec.project} in {schema}")
 
 

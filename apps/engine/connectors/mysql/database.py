@@ -180,9 +180,8 @@ class MySQL(Database):
         return [TableName(*row) for row in found]
 
     def identify_server(self) -> str:
-        if self.session.is_mariadb:
-            return f"""{self.query("SELECT concat(@@hostname, ':', @@port)")[0][0]}{self.endpoint.via}"""
-        return str(self.query("SELECT @@server_uuid")[0][0])
+        own = "concat(@@hostname, ':', @@port)" if self.session.is_mariadb else "@@server_uuid"
+        return str(self.query(f"SELECT {own}")[0][0])
 
     def check_writable(self, name: TableName) -> None:
         catalog.check_engine(self.session, name)

@@ -232,7 +232,7 @@ class PostgreSQL(Session):
         identifier = "system_identifier FROM pg_control_system()"
         address = "concat(inet_server_addr(), ':', current_setting('port'))"
         [(server,)] = self.query(f"SELECT {identifier if may_ask else address}")
-        return f"{server}/{database}{'' if may_ask else self.endpoint.via}"
+        return f"{server}/{database}"
 
     def render_type(self, column: Column) -> str:
         if column.system == self.system:
