@@ -50,7 +50,7 @@ _MASKS = [
         (rf"\b({_OWNERS}) ([\"'`])[^\"'`]*\2(?:@'[^']*')?", rf"\1 {GAP}"),
         (rf"\b(for schema|for database|no bucket|The host|made to|answer from) {_HOST}", rf"\1 {GAP}"),
         (rf"\b(certificate of|answer of|exchange with) {_HOST}", rf"\1 {GAP}"),
-        (rf"\b(bastion(?= \S+ of connection)|port \d+ of|fault is at) {_HOST}", rf"\1 {GAP}"),
+        (rf"\b(bastion(?= \S+ of connection)|port \d+ of|fault is at|lost touch with) {_HOST}", rf"\1 {GAP}"),
         (rf"^{_HOST}(?= answered | did not answer | redirects )", GAP),
         (r"(?<![\w.…-])[\w…-]+(?:\.[\w…-]+)+(?=:\d)", GAP),  # a host, before its port
         # A table's schema. Elsewhere than after these words, a short last part may be a file's suffix.

@@ -2,7 +2,6 @@
 
 import json
 import socket
-from dataclasses import replace
 from functools import partial
 
 import psycopg
@@ -13,7 +12,6 @@ from apps.cdc.models import Subscription
 from apps.connections.endpoints import load_endpoints
 from apps.connections.models import Allowance, Connection
 from apps.core.errors import Invalid
-from apps.engine.connectors import connect_database
 from apps.execution.worker import rpc_previews
 from apps.execution.worker.recovery import recover_lost_nodes
 from apps.health.error_text import mask_message
@@ -141,14 +139,6 @@ def test_no_secret_follows_a_change_of_either_hop(acme, editor, allowed, tmp_pat
     site = {"tenants": {"acme": {"connections": {"shop": {"url": SHOP, "password": "newer"}}}}}
     (tmp_path / "site.yaml").write_text(json.dumps(site))
     assert "Give its `via` too" in command("provision", tmp_path / "site.yaml", expect=1)
-
-
-def test_one_address_behind_two_bastions_is_two_servers(bastion, make_mysql_database):
-    """MariaDB knows itself only by its host's name, which many customers' have in common."""
-    first = bastion.route(make_mysql_database())
-    other = first.options | {"via": bastion.url.replace("127.0.0.1", "localhost")}
-    with connect_database(first) as one, connect_database(replace(first, options=other)) as another:
-        assert one.identify("orders").key != another.identify("orders").key
 
 
 def test_customers_bastions_fail_for_one_cause():

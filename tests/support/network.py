@@ -91,6 +91,41 @@ class PrivateNetwork:
         _start(accept)
 
 
+class VanishingRoute(ExitStack):
+    """Leads from its `port` to another on loopback, until it goes silent as a machine without power does."""
+
+    def __init__(self, port):
+        super().__init__()
+        self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self._listener.settimeout(0.02)
+        self.port, self.connections, self._is_gone = self._listener.getsockname()[1], 0, False
+        self._accepting = _start(self._accept, port)
+
+    def _accept(self, port):
+        while not self._is_gone and self._listener.fileno() >= 0:
+            with suppress(OSError):
+                client = self.enter_context(self._listener.accept()[0])
+                server = self.enter_context(socket.create_connection(("127.0.0.1", port)))
+                self.callback(_hang_up, server)
+                _start(_copy, client, server)
+                _start(_copy, server, client)
+                self.connections += 1
+
+    def vanish(self):
+        """Linux ignores new connections to a listener whose queue is full."""
+        self._is_gone = True
+        self._accepting.join()
+        self._listener.listen(0)
+        filler = self.enter_context(socket.socket())
+        filler.setblocking(False)
+        filler.connect_ex(("127.0.0.1", self.port))
+
+
+def _hang_up(connection):
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 def _copy(source, sink):
     with suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -28,7 +28,7 @@ logging.getLogger("paramiko").setLevel(logging.CRITICAL)
 @dataclass(frozen=True)
 class Login:
     subject: str  # what messages call the server, such as "connection drop"
-    host: str
+    host: str  # picks its own lines from a known_hosts file
     port: int
     username: str
     host_key: str = ""

@@ -7,6 +7,7 @@ with the tunnel's status, which is also the last thing sent.
 
 import json
 import os
+import random
 import re
 import resource
 import signal
@@ -28,6 +29,9 @@ CONNECT_SECONDS = 10
 # The time that the bastion may be silent is counted in ticks, so none passes while this process is frozen.
 TICKS, TICKS_PER_KEEPALIVE, TICKS_OF_DOUBT = 30, 5, 8
 POLL_SECONDS = 0.5
+# Past MaxStartups, sshd hangs up on a share of new clients, at first 30%. These are the longest pauses.
+RETRY_SECONDS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+TURNED_AWAY = re.compile(rb"$|Exceeded MaxStartups|Not allowed at this time")
 WINDOW_BYTES, PACKET_BYTES = 4 * 1024 * 1024, 128 * 1024
 # paramiko would buffer all that a bastion sends beyond the window.
 MAX_MEMORY_BYTES = 1024**3
@@ -37,10 +41,11 @@ LOST = (paramiko.SSHException, EOFError, OSError)
 
 class WatchedSocket(socket.socket):
     silent_ticks = 0
+    greeting = b""
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         received = super().recv(size, flags)
-        self.silent_ticks = 0
+        self.silent_ticks, self.greeting = 0, self.greeting or received
         # sshd holds a small packet back until its last is acknowledged, which Linux would delay by 40 ms.
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         return received
@@ -69,17 +74,19 @@ class Relay:
         self.target: tuple[str, int] = (settings["host"], settings["port"])
         self.connect_seconds: float = settings["connect_seconds"]
         self.silent_seconds: float = settings["silent_seconds"]
+        self.max_quiet_seconds: float = settings["quiet_seconds"]
         self.listener = socket.create_server((settings["listen"], 0))
         self.owner: dict[str, Any] = {}  # the arguments of `peers.list_sockets`
         self.has_owner = threading.Event()
         self.clients: set[str] = set()
         self.failure: StepError | None = None  # of the last connection through it
         self.socket: WatchedSocket | None = None
+        self.quiet_seconds = 0.0  # since the last sign of life from the server behind the bastion
         self._sending = threading.Lock()
 
     def run(self) -> NoReturn:
         try:
-            transport = sign_in(self.login, self._open_transport)
+            transport = self._sign_in()
         except StepError as error:
             self._end(error)
         except LOST as error:
@@ -96,7 +103,20 @@ class Relay:
             if not transport.is_active():
                 self._end_as_cut()
             self.socket.silent_ticks += 1
+            self.quiet_seconds += self.silent_seconds / TICKS
         self._end(self._explain_silence())
+
+    def _sign_in(self) -> paramiko.Transport:
+        for seconds in (*RETRY_SECONDS, 0):
+            try:
+                return sign_in(self.login, self._open_transport)
+            except LOST as error:
+                has_hung_up = isinstance(error.__context__ or error, EOFError | ConnectionResetError)
+                if not (has_hung_up and TURNED_AWAY.match(self.socket.greeting if self.socket else b"")):
+                    raise
+            time.sleep(seconds * random.uniform(0.5, 1))
+        advice = "Check its MaxStartups, and that it has not banned this worker."
+        raise self._explain(f"hung up before the login, {len(RETRY_SECONDS) + 1} times. {advice}")
 
     def _open_transport(self) -> Transport:
         for address in self.addresses:
@@ -143,20 +163,29 @@ class Relay:
                 )
             except LOST as error:
                 self._check_not_cut(transport)
-                self.failure = self._explain_refusal(
-                    *((0, "") if "Timeout" in str(error) else transport.refusal)
-                )
+                self._note_refusal(*((0, "") if "Timeout" in str(error) else transport.refusal))
             else:
-                self.failure = None
+                self.failure, self.quiet_seconds = None, 0
                 channel.settimeout(POLL_SECONDS)
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 receiver = _start(self._copy_to_client, channel, client)
                 with suppress(*LOST):
-                    _copy_to_channel(client, channel, receiver)
+                    self._copy_to_channel(client, channel, receiver)
                 with suppress(*LOST):
                     channel.close()
                 receiver.join()
         self.clients.discard(peer)
+
+    def _copy_to_channel(
+        self, client: socket.socket, channel: paramiko.Channel, receiver: threading.Thread
+    ) -> None:
+        while chunk := client.recv(PACKET_BYTES):
+            # Once the server has hung up, the rest is dropped, so that the client can read its last words.
+            while chunk and not channel.eof_received:
+                with suppress(TimeoutError):
+                    if not (receiver.is_alive() and (sent := channel.send(chunk))):
+                        return
+                    chunk, self.quiet_seconds = chunk[sent:], 0
 
     def _copy_to_client(self, channel: paramiko.Channel, client: socket.socket) -> None:
         with suppress(*LOST):
@@ -164,6 +193,7 @@ class Relay:
                 with suppress(TimeoutError):
                     if not (chunk := channel.recv(WINDOW_BYTES)):
                         break
+                    self.quiet_seconds = 0
                     client.sendall(chunk)
         if not channel.eof_received:
             self._check_not_cut(channel.get_transport())
@@ -175,6 +205,14 @@ class Relay:
         transport.join(POLL_SECONDS / 10)  # paramiko closes its channels a moment before it counts as ended.
         if not transport.is_active():
             self._end_as_cut()
+
+    def _note_refusal(self, code: int, words: str) -> None:
+        self.failure = self._explain_refusal(code, words)
+        if code and not re.search("timed out|no route|unreachable", words, re.IGNORECASE):
+            self.quiet_seconds = 0
+        elif self.quiet_seconds >= 2 * self.max_quiet_seconds and not self._is_silent:
+            message = f"{self.login.title} works, but has lost touch with {self.target[0]}."
+            self._end(StepError("connection_failed", f"{message} Check that server.", transient=True))
 
     def _explain(self, what: str, *, transient: bool = True) -> StepError:
         return StepError("bastion_failed", f"{self.login.title} {what}", transient=transient)
@@ -195,13 +233,18 @@ class Relay:
             transient=not re.search("not known|resolve", words),
         )
 
+    @property
+    def _is_silent(self) -> bool:
+        return bool(self.socket and self.socket.silent_ticks >= TICKS_OF_DOUBT)
+
     def report(self, last: StepError | None = None) -> None:
-        is_silent = bool(self.socket and self.socket.silent_ticks >= TICKS_OF_DOUBT)
+        is_silent = self._is_silent
         failure = last or (self._explain_silence() if is_silent else self.failure)
         status = {
             "port": self.listener.getsockname()[1],
             "is_working": not (last or is_silent),
             "has_ended": bool(last),
+            "is_quiet": self.quiet_seconds >= self.max_quiet_seconds,
             # A connection that its owner has closed may yet wait here for a server that reads nothing.
             "is_used": bool(self.clients and not peers.list_sockets(**self.owner).isdisjoint(self.clients)),
             "failure": failure and [failure.code, failure.message, failure.transient],
@@ -217,16 +260,6 @@ class Relay:
     def _end(self, failure: StepError) -> NoReturn:
         self.report(failure)
         os._exit(0)
-
-
-def _copy_to_channel(client: socket.socket, channel: paramiko.Channel, receiver: threading.Thread) -> None:
-    while chunk := client.recv(PACKET_BYTES):
-        # Once the server has hung up, the rest is dropped, so that the client gets to read its last words.
-        while chunk and not channel.eof_received:
-            with suppress(TimeoutError):
-                if not (receiver.is_alive() and (sent := channel.send(chunk))):
-                    return
-                chunk = chunk[sent:]
 
 
 def _start(function: Callable[..., object], *arguments: object) -> threading.Thread:

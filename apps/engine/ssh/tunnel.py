@@ -8,7 +8,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from hashlib import sha256
@@ -18,17 +19,22 @@ from apps.engine import guard
 from apps.engine.catalogue.builtin import SFTP
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
+from apps.engine.monitor import Closable
 
 LOGIN_SECONDS = 45
 SILENT_SECONDS = 30
 # A step connects several times, and so does the next table's. Firewalls limit how often one may sign in.
 IDLE_SECONDS = 2
 POLL_SECONDS = 0.5
+# A server that has been quiet for this long is probed, and is given up after as long again.
+QUIET_SECONDS = 30
 # paramiko can do without `invoke`, which takes a third of the relay's time to start.
 RELAY = "import sys; sys.modules['invoke'] = None; from apps.engine.ssh.relay import main; main()"
 
 # The last tunnel of each endpoint. One that has ended stays, to say why.
 _shared: dict[bytes, "Tunnel"] = {}
+# Tunnels that a step has begun to open, and has not asked for yet.
+_ahead: dict[bytes, Future[None]] = {}
 
 
 def check_installed() -> None:
@@ -44,17 +50,19 @@ class Tunnel:
         # So many addresses that a driver which connects again, after the tunnel has gone, finds no other.
         self.address = str(guard.TUNNELS[1 + secrets.randbelow(guard.TUNNELS.num_addresses - 2)])
         settings = _make_settings(endpoint, self._subject) | {"listen": self.address}
+        self.probe: Callable[[], Closable] | None = None  # connects to the server, through this tunnel
         self._owner: dict[str, Any] = {}
         self._status: dict[str, Any] = {}
         self._lock = threading.RLock()
         self._holds, self._used_at = 1, time.monotonic()  # It begins as held by whoever made it.
         self._control, theirs = socket.socketpair()
+        needed = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", RELAY],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env={"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=needed | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         self._replies = self._control.makefile("rb")
         self._exchange(settings, seconds or LOGIN_SECONDS)
@@ -91,7 +99,12 @@ class Tunnel:
         with self._lock:
             self._holds, self._used_at = self._holds - 1, time.monotonic()
 
-    def close_when_idle(self) -> None:
+    def watch(self) -> None:
+        """Close the tunnel when it is idle. When its server is quiet, give the relay a chance to miss it.
+
+        sshd sends that server no keep-alives. A bare TCP probe would do, but MySQL bans a host for those.
+        """
+        probed_at = 0.0
         while not self._status["has_ended"]:
             time.sleep(POLL_SECONDS)
             with self._lock:
@@ -99,6 +112,12 @@ class Tunnel:
                     self._used_at = time.monotonic()
                 elif time.monotonic() - self._used_at >= IDLE_SECONDS:
                     self.close()
+                is_quiet = self._status["is_working"] and self._status["is_used"] and self._status["is_quiet"]
+            if is_quiet and self.probe and time.monotonic() - probed_at >= QUIET_SECONDS / 6:
+                probed_at = time.monotonic()
+                with suppress(Exception):  # of any driver
+                    self.probe().close()
+        self.probe = None  # It holds the connection's secrets.
 
     def _refresh(self) -> dict[str, Any]:
         with self._lock:
@@ -124,25 +143,60 @@ class Tunnel:
 
 
 @contextmanager
-def open_tunnel(endpoint: Endpoint, *, seconds: float | None = None) -> Iterator[Tunnel]:
+def open_tunnel(
+    endpoint: Endpoint, *, seconds: float | None = None, probe: Callable[[], Closable] | None = None
+) -> Iterator[Tunnel]:
     """Yield this process's tunnel to an endpoint. Connect inside the block.
 
     The tunnel stays for as long as a connection through it is open, and closes by itself afterwards.
     """
-    key = _identify(endpoint)
-    if not ((tunnel := _shared.get(key)) and tunnel.hold()):
-        tunnel = _shared[key] = Tunnel(endpoint, seconds=seconds)
-        tunnel.admit(os.getpid())
-        threading.Thread(target=tunnel.close_when_idle, name="towpath-tunnel", daemon=True).start()
+    if opening := _ahead.pop(_identify(endpoint), None):
+        opening.result()
+    tunnel = _hold(endpoint, seconds)
+    tunnel.probe = probe or tunnel.probe
     try:
         yield tunnel
     finally:
         tunnel.release()
 
 
-def open_socket(endpoint: Endpoint, *, seconds: float | None = None) -> socket.socket:
+@contextmanager
+def open_ahead(endpoint: Endpoint | None) -> Iterator[None]:
+    """Sign in to an endpoint's bastion, if it has one, while the block goes on with other work."""
+    if not (endpoint and endpoint.bastion):
+        yield
+        return
+    key, opening = _identify(endpoint), Future[None]()
+
+    def sign_in() -> None:
+        try:
+            _hold(endpoint).release()
+            opening.set_result(None)
+        except BaseException as error:
+            opening.set_exception(error)
+
+    threading.Thread(target=sign_in, name="towpath-connect", daemon=True).start()
+    _ahead[key] = opening
+    try:
+        yield
+    finally:
+        _ahead.pop(key, None)
+
+
+def _hold(endpoint: Endpoint, seconds: float | None = None) -> Tunnel:
+    key = _identify(endpoint)
+    if not ((tunnel := _shared.get(key)) and tunnel.hold()):
+        tunnel = _shared[key] = Tunnel(endpoint, seconds=seconds)
+        tunnel.admit(os.getpid())
+        threading.Thread(target=tunnel.watch, name="towpath-tunnel", daemon=True).start()
+    return tunnel
+
+
+def open_socket(
+    endpoint: Endpoint, *, seconds: float | None = None, probe: Callable[[], Closable] | None = None
+) -> socket.socket:
     """Connect to an endpoint's server through its bastion."""
-    with open_tunnel(endpoint, seconds=seconds) as tunnel:
+    with open_tunnel(endpoint, seconds=seconds, probe=probe) as tunnel:
         opened = socket.create_connection((tunnel.address, tunnel.port), seconds or LOGIN_SECONDS)
     opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return opened
@@ -187,4 +241,5 @@ def _make_settings(endpoint: Endpoint, subject: str) -> dict[str, Any]:
         # Before the driver gives up, which would not know at which hop.
         "connect_seconds": int(endpoint.options.get("connect_timeout", 10)) * 0.9,
         "silent_seconds": SILENT_SECONDS,
+        "quiet_seconds": QUIET_SECONDS,
     }

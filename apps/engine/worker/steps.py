@@ -25,6 +25,7 @@ from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Reload, Result, Table, TargetSession
 from apps.engine.monitor import Counts
+from apps.engine.ssh.tunnel import open_ahead
 from apps.engine.worker.attempt import Attempt
 from apps.engine.worker.endings import Ended, Ending, Listing
 from apps.engine.worker.orders import ListItems, Order, RunStep
@@ -35,7 +36,12 @@ def run_step(work: RunStep, attempt: Attempt) -> Ending:
     order, portal, action = attempt.order, attempt.portal, _make_action(work, attempt)
     is_verify = work.kind == "verify"
     runner = import_module("apps.engine.steps.verify" if is_verify else load_step_kinds()[work.kind].module)
-    with _open_job(order, action, attempt) as job, TargetSession() as session:
+    source = action.source.connection if isinstance(action, CopySpec) else ""
+    with (
+        _open_job(order, action, attempt) as job,
+        open_ahead(job.endpoints.get(source)),
+        TargetSession() as session,
+    ):
         job = replace(job, window=work.window, target_session=session)
         if work.awaited is not None:
             from apps.engine.steps.file_wait import check_arrived

@@ -10,21 +10,26 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from random import Random
+from uuid import uuid4
 
 import paramiko
 import psycopg
 import pytest
 
 from apps.engine.connection_pool import ConnectionPool
-from apps.engine.connectors import check_connection, connect, connect_store
+from apps.engine.connectors import check_connection, connect, connect_database, connect_store
 from apps.engine.definition.programs import CommandSpec
+from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.errors import CommitInDoubt, StepError, Stopped
+from apps.engine.job import Job
 from apps.engine.monitor import Monitor
 from apps.engine.programs.catalog import load_programs
+from apps.engine.replicate.tables import list_tables
 from apps.engine.ssh import tunnel
 from apps.engine.steps import command
 from tests.support.bastion import Bastion, list_relays, read_command
 from tests.support.cdc import LogMirror
+from tests.support.network import VanishingRoute
 from tests.support.programs import free_port
 from tests.support.waiting import wait_for
 
@@ -159,6 +164,78 @@ def test_a_lost_tunnel_fails_the_step_and_frees_its_locks(
     assert shop.rows("SELECT * FROM t") == [(2,)]
 
 
+@BOTH
+def test_a_quiet_server_is_waited_for_and_one_that_vanishes_is_not(
+    steps, make_routed, background, monkeypatch, system
+):
+    for name, seconds in (("SILENT_SECONDS", 15), ("QUIET_SECONDS", 0.5), ("POLL_SECONDS", 0.05)):
+        monkeypatch.setattr(tunnel, name, seconds)
+    shop = make_routed("shop", system)
+    direct = replace(shop.endpoint, options={})
+    with VanishingRoute(direct.port) as route:
+        options = shop.endpoint.options | {"connect_timeout": "3"}
+        steps.endpoints["shop"] = shop.endpoint = replace(shop.endpoint, port=route.port, options=options)
+        running = background(steps.sql, shop, SLEEPS[system])
+        wait_for(lambda: shop.rows(LIST_SLEEPERS[system]))
+        connections = route.connections
+        wait_for(lambda: route.connections >= connections + 2, what="two probes")
+        assert not running.done()
+
+        route.vanish()
+
+        with pytest.raises(StepError, match="works, but has lost touch with") as raised:
+            running.result(30)
+    assert raised.value.transient
+    with connect_database(direct) as database:
+        database.end_session(f"towpath {steps.job.claim}")
+
+
+def test_a_bastion_past_its_max_startups_is_tried_again(sftp_server, postgres_url, background):
+    def take_the_only_place():
+        client = socket.create_connection(("127.0.0.1", busy.port))
+        return client if client.recv(4) == b"SSH-" else client.close()
+
+    with Bastion(sftp_server, "MaxStartups 1", "LogLevel VERBOSE").running() as busy:
+        with wait_for(take_the_only_place):
+            dropped = busy.process.read_log().count("drop connection")
+            checking = background(check_connection, busy.route(postgres_url))
+            wait_for(lambda: busy.process.read_log().count("drop connection") > dropped)
+        assert "PostgreSQL" in checking.result(30)
+
+
+def test_a_tunnel_that_is_opened_ahead_signs_in_once(bastion, sftp_server, postgres_url):
+    shop, logins = bastion.route(postgres_url), bastion.logins
+    with tunnel.open_ahead(shop):
+        wait_for(lambda: bastion.logins > logins)
+        assert check_connection(shop)
+    assert bastion.logins == logins + 1
+
+    def count_refusals():
+        return bastion.process.read_log().count("Connection closed by authenticating user")
+
+    wrong, refusals = bastion.route(shop, via_private_key=sftp_server.read("host")), count_refusals()
+    with tunnel.open_ahead(wrong):
+        wait_for(lambda: count_refusals() > refusals)
+        assert explain(wrong).code == "login_failed"
+    assert count_refusals() == refusals + 1
+
+
+@BOTH
+def test_one_server_id_behind_two_bastions_is_two_servers(steps, make_routed, bastion, system):
+    """Servers that were cloned from one image have one id, as one server has under two bastions' names."""
+    shop = make_routed("shop", system)
+    shop.run("CREATE TABLE t (id int PRIMARY KEY)")
+    clone = bastion.route(shop.endpoint, via=bastion.url.replace("127.0.0.1", "localhost"))
+    spec = ReplicateSpec.model_validate({"from": {"connection": "shop"}, "to": {"connection": "clone"}})
+    steps.endpoints["clone"] = clone
+    with connect_database(shop.endpoint) as one, connect_database(clone) as other:
+        assert one.identify("t").digest != other.identify("t").digest
+        assert one.identify("t").lock_key != other.identify("t").lock_key
+    # This one is no clone, and must not be overwritten with itself.
+    with pytest.raises(StepError, match="one database"):
+        list_tables(spec, Job(steps.endpoints, uuid4()), [])
+
+
 def test_a_tunnel_that_is_cut_during_the_commit_leaves_the_ledger_to_tell(
     steps, make_routed, bastion, background
 ):
@@ -225,6 +302,9 @@ def test_errors_name_the_hop_that_failed(bastion, sftp_server, postgres_url, mys
 
 def test_sftp_goes_through_with_a_passphrase_and_the_fingerprint_of_a_second_host_key(bastion, sftp_server):
     folder, direct = sftp_server.make_folder("drop")
+    # The server's own key counts under any name, beside an old one that has this name.
+    old = f"[127.0.0.1]:{sftp_server.port} {sftp_server.read('plain.pub')}"
+    direct.options["host_key"] = f"{old}next.example {sftp_server.read('host.pub')}"
     content = Random(2).randbytes(10 * 2**20)
     (folder / "big").write_bytes(content)
     fingerprint = paramiko.PKey.from_path(sftp_server.home / "host_ecdsa").fingerprint

@@ -100,7 +100,7 @@ class AlchemySource(Connector):
         if not self.endpoint.bastion:
             guard.resolve_server(self.endpoint)
             return self._create_engine(url).connect()
-        with open_tunnel(self.endpoint) as tunnel:
+        with open_tunnel(self.endpoint, probe=partial(self._open, url)) as tunnel:
             return self._create_engine(url, tunnel).connect()
 
     def _create_engine(self, url: sa.URL, tunnel: Tunnel | None = None) -> sa.Engine:

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+from functools import partial
 from typing import Any
 
 import pymysql
@@ -103,7 +104,7 @@ def connect(endpoint: Endpoint, *, seconds: int | None = None) -> Any:
         message = f"The installed PyMySQL cannot be relied on to encrypt connection {endpoint.name}."
         raise StepError("unsupported_driver", f"{message} Install Towpath again, with its own dependencies.")
     if endpoint.bastion:
-        connection.connect(tunnel.open_socket(endpoint, seconds=seconds))
+        connection.connect(tunnel.open_socket(endpoint, seconds=seconds, probe=partial(connect, endpoint)))
     else:
         connection.connect(_open_socket(endpoint, timeout))
     # The driver has no timeout for the greeting alone.

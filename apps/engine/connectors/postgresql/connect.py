@@ -157,7 +157,9 @@ def open_connection(endpoint: Endpoint, monitor: Monitor | None = None) -> Postg
 
 
 def _open(endpoint: Endpoint) -> PostgreSQLConnection:
-    with open_tunnel(endpoint) if endpoint.bastion else nullcontext() as tunnel:
+    with (
+        open_tunnel(endpoint, probe=partial(_open, endpoint)) if endpoint.bastion else nullcontext() as tunnel
+    ):
         return _connect_trusting(endpoint.options.get("ca_certificate"), build_parameters(endpoint, tunnel))
 
 

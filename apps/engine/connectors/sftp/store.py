@@ -43,7 +43,8 @@ class SFTP(RemoteStore):
         at = self.endpoint
         secrets = {name: at.secrets.get(name, "") for name in ("private_key", "passphrase", "password")}
         host_key = at.options.get("host_key", "")
-        login = Login(f"connection {at.name}", at.host, self.port, at.username, host_key, **secrets)
+        # With no host, each of the keys counts. A server's next key often comes under another name.
+        login = Login(f"connection {at.name}", "", self.port, at.username, host_key, **secrets)
         try:
             with self.stoppable():
                 transport = sign_in(login, self._open_transport)
