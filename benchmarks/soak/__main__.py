@@ -1,4 +1,4 @@
-"""Run many workflows while workers, schedulers, Redis and PostgreSQL fail, and check what is left."""
+"""Run many workflows while workers, a remote agent, schedulers and servers fail, and check what is left."""
 
 import argparse
 import signal
@@ -38,6 +38,9 @@ def main() -> None:
     print_table(["fault", "times", "met a working node"], rows)
     print(f"\nSeed {options.seed}: {report.seconds:.0f} s, {report.draining_seconds:.0f} s of it draining.")
     print(f"{report.runs.total():,} runs: {format_tally(report.runs)}.")
+    print(f"Nodes by agent: {format_tally(report.nodes)}.")
+    print("Nodes lost: {:,} by workers, {:,} by the remote agent.".format(*report.lost_nodes))
+    print(f"Replies that the agent lost: {report.lost_replies:,}.")
     print(f"Nodes' errors: {format_tally(report.errors)}.")
     print(f"API answers: {format_tally(report.answers)}.")
     print(f"{report.rows:,} rows were compared. The processes' output is in {log}.")

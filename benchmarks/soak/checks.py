@@ -22,6 +22,16 @@ LIST_SESSIONS = """
 ADD_UP_LOADED = """
     SELECT slug, step, sum(loaded) FROM nodes_node JOIN tenants_tenant t ON t.id = tenant_id GROUP BY 1, 2
 """
+# Only a remote agent's process has an @ in its name.
+AGENT_WORK = """
+    SELECT w.name, coalesce(sum(n.received) FILTER (WHERE n.worker LIKE '%@%'), 0)::int
+    FROM workflows_workflow w LEFT JOIN runs_run r ON r.workflow_id = w.id
+    LEFT JOIN nodes_node n ON n.run_id = r.id GROUP BY 1 ORDER BY 1
+"""
+COUNT_LOST = """
+    SELECT count(*) FILTER (WHERE agent = 'default'), count(*) FILTER (WHERE agent <> 'default')
+    FROM nodes_node WHERE lost_at IS NOT NULL OR losses > 0
+"""
 
 
 @dataclass
@@ -40,7 +50,9 @@ class Evidence:
     sessions: Rows = field(default_factory=list)  # that steps have left on the tenants' server
     tracebacks: int = 0
     deadlocks: int = 0  # that the portal's server logged
-    lost_nodes: int = 0
+    lost_nodes: tuple[int, int] = (0, 0)  # by workers, and by the remote agent
+    agent_rows: dict[str, int] = field(default_factory=dict)  # that the agent read, by workflow
+    agent_hits: dict[str, int] = field(default_factory=dict)  # how often each of its faults met its nodes
 
 
 def gather(site: Site, api_runs: list[int], last_runs: list[int]) -> Evidence:
@@ -61,7 +73,8 @@ def gather(site: Site, api_runs: list[int], last_runs: list[int]) -> Evidence:
             one.output.count("Traceback (") for service in site.services for one in service.history
         ),
         deadlocks=site.portal.process.read_log().count("deadlock detected"),
-        lost_nodes=ask("SELECT count(*) FROM nodes_node WHERE lost_at IS NOT NULL OR losses > 0")[0][0],
+        lost_nodes=ask(COUNT_LOST)[0],
+        agent_rows=dict(ask(AGENT_WORK)),
     )
     loaded = Counter({(slug, step): int(rows) for slug, step, rows in ask(ADD_UP_LOADED)})
     for tenant in site.tenants:
@@ -120,8 +133,15 @@ def find_violations(evidence: Evidence) -> Iterator[str]:
         yield f"The processes logged {evidence.tracebacks} tracebacks."
     if evidence.deadlocks:
         yield f"The portal's database logged {evidence.deadlocks} deadlocks."
-    if not evidence.lost_nodes:
-        yield "The faults hit nothing: no node lost its worker."
+    for holder, count in zip(("worker", "agent"), evidence.lost_nodes, strict=True):
+        if not count:
+            yield f"The faults hit nothing: no node lost its {holder}."
+    yield from (
+        f"The agent read no row for {name}." for name, rows in evidence.agent_rows.items() if not rows
+    )
+    for kind, hits in evidence.agent_hits.items():
+        if not hits:
+            yield f"The fault `{kind}` never met a node of the agent."
 
 
 def _find_repeated(rows: Rows) -> Rows:

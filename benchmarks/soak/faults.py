@@ -5,16 +5,18 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
+from typing import TypeVar
 
 import redis
 
 from benchmarks.soak.large_copies import WAYS, LargeCopy
-from benchmarks.soak.site import Service, Site
+from benchmarks.soak.services import Service
+from benchmarks.soak.site import Site
 from benchmarks.soak.traffic import Api
 
 WORKING = """
@@ -27,6 +29,9 @@ ENDED_EARLY = """
     WHERE status IN ('failed', 'error', 'cancelled') ORDER BY r.id DESC LIMIT 20
 """
 AIM_LEASES = 3  # long enough for any other fault to let go of a worker
+TRIES = 5  # for a fault of the remote agent to meet one of its nodes
+
+S = TypeVar("S", bound=Service)
 
 
 class NoTarget(Exception):
@@ -43,12 +48,25 @@ class Chaos:
         self._busy = {server: threading.Lock() for server in (site.portal, site.data, site.redis)}
         lease = site.size.lease_seconds
         brief, long = (0.1 * lease, 0.6 * lease), (1.2 * lease, 1.6 * lease)
+        # After two leases without an answer, an agent's step stops by itself.
+        longer = (1.2 * lease, 2.4 * lease)
+        self.agent_kinds: dict[str, Callable[[Random], bool]] = {
+            "agent's steps killed": self._kill_steps,
+            "agent killed": partial(self._kill_worker, site.agents),
+            "agent frozen past its lease": partial(self._freeze, site.agents, long, whole=True),
+            "agent cut off within its lease": partial(self._cut_off, brief),
+            "agent cut off past its lease": partial(self._cut_off, longer),
+            "agent loses some replies": partial(self._lose_replies, long, share=0.3),
+            "agent loses every reply": partial(self._lose_replies, (brief[1], longer[1]), share=1),
+            "web server killed": self._kill_web_server,
+        }
         self.kinds: dict[str, Callable[[Random], bool]] = {
             "pool process killed": self._kill_pool_process,
-            "worker killed": self._kill_worker,
-            "pool process frozen past its lease": partial(self._freeze, long, whole=False),
-            "worker frozen within its lease": partial(self._freeze, brief, whole=True),
-            "worker frozen past its lease": partial(self._freeze, long, whole=True),
+            "worker killed": partial(self._kill_worker, site.workers),
+            "pool process frozen past its lease": partial(self._freeze, site.workers, long, whole=False),
+            "worker frozen within its lease": partial(self._freeze, site.workers, brief, whole=True),
+            "worker frozen past its lease": partial(self._freeze, site.workers, long, whole=True),
+            **self.agent_kinds,
             "scheduler killed": self._kill_scheduler,
             "Redis flushed": self._flush_redis,
             "Redis restarted": partial(self._restart, site.redis, signal.SIGKILL),
@@ -86,25 +104,32 @@ class Chaos:
             strike.result()
 
     def _strike(self, kind: str, random: Random) -> None:
-        with suppress(NoTarget):
-            began = time.strftime("%X")
-            self.hits[kind] += self.kinds[kind](random)
-            self.struck[kind] += 1
-            if not kind.startswith("run "):
-                self.tell(f"{began} to {time.strftime('%X')}, {self.site.count_runs():,} runs: {kind}")
+        for _ in range(TRIES):
+            with suppress(NoTarget):
+                began = time.strftime("%X")
+                has_hit = self.kinds[kind](random)
+                self.hits[kind] += has_hit
+                self.struck[kind] += 1
+                if not kind.startswith("run "):
+                    self.tell(f"{began} to {time.strftime('%X')}, {self.site.count_runs():,} runs: {kind}")
+            if self.hits[kind] or kind not in self.agent_kinds:
+                return
 
     def _list_working(self, *, only_writing: bool = False) -> list[tuple[int, int, str]]:
         """The process, run and tenant of each node whose lease was renewed just now."""
         return self.site.ask_portal(WORKING, self.site.size.lease_seconds - 2, only_writing)
 
     @contextmanager
-    def _pick_busy_worker(self, random: Random) -> Iterator[tuple[Service, int]]:
-        """Yield a worker that no other fault is using, and a process of it whose node has begun to write."""
+    def _pick_busy(self, services: Sequence[S], random: Random) -> Iterator[tuple[S, int]]:
+        """Yield a service that no other fault is using, and a process of it whose node has begun to write.
+
+        An agent's nodes all bear the id of its main process.
+        """
         deadline = time.monotonic() + AIM_LEASES * self.site.size.lease_seconds
         while time.monotonic() < deadline and not self.ended.is_set():
             working = self._list_working(only_writing=True)
             for pid, _, _ in random.sample(working, len(working)):
-                for service in self.site.workers:
+                for service in services:
                     if service.owns(pid) and service.busy.acquire(blocking=False):
                         try:
                             yield service, pid
@@ -118,12 +143,12 @@ class Chaos:
         return any(pid == holder for holder, _, _ in self._list_working())
 
     def _kill_pool_process(self, random: Random) -> bool:
-        with self._pick_busy_worker(random) as (service, pid):
+        with self._pick_busy(self.site.workers, random) as (service, pid):
             service.kill_member(pid)
             return self._holds_node(pid)
 
-    def _kill_worker(self, random: Random) -> bool:
-        with self._pick_busy_worker(random) as (service, _):
+    def _kill_worker(self, services: Sequence[Service], random: Random) -> bool:
+        with self._pick_busy(services, random) as (service, _):
             pids = service.process.members()
             service.kill()
             was_working = any(pid in pids for pid, _, _ in self._list_working())
@@ -131,8 +156,10 @@ class Chaos:
             service.wait_until_ready()
         return was_working
 
-    def _freeze(self, seconds: tuple[float, float], random: Random, *, whole: bool) -> bool:
-        with self._pick_busy_worker(random) as (service, pid):
+    def _freeze(
+        self, services: Sequence[Service], seconds: tuple[float, float], random: Random, *, whole: bool
+    ) -> bool:
+        with self._pick_busy(services, random) as (service, pid):
             send = service.process.signal if whole else partial(os.kill, pid)
             send(signal.SIGSTOP)
             try:
@@ -142,6 +169,47 @@ class Chaos:
                 time.sleep(random.uniform(*seconds))
             finally:
                 send(signal.SIGCONT)
+        return was_working
+
+    def _kill_steps(self, random: Random) -> bool:
+        with self._pick_busy(self.site.agents, random) as (agent, pid):
+            # The agent reports a death at once, so it is held still while its nodes are looked at.
+            agent.process.signal(signal.SIGSTOP)
+            try:
+                was_working, steps = self._holds_node(pid), agent.list_steps()
+                for step in steps:
+                    os.kill(step, signal.SIGKILL)
+            finally:
+                agent.process.signal(signal.SIGCONT)
+        return was_working and bool(steps)
+
+    def _cut_off(self, seconds: tuple[float, float], random: Random) -> bool:
+        with self._pick_busy(self.site.agents, random) as (agent, pid):
+            agent.link.stall()
+            agent.link.cut()
+            was_working = self._holds_node(pid)
+            time.sleep(random.uniform(*seconds))
+            agent.link.restore()
+            agent.link.cut()
+        return was_working
+
+    def _lose_replies(self, seconds: tuple[float, float], random: Random, *, share: float) -> bool:
+        """The portal acts on each call, and the agent cannot tell."""
+        with self._pick_busy(self.site.agents, random) as (agent, pid):
+            duration, before = random.uniform(*seconds), agent.link.lost_replies
+            agent.link.lose_replies(lambda: random.random() < share)
+            was_working = self._holds_node(pid)
+            time.sleep(duration)
+            agent.link.restore()
+        return was_working and agent.link.lost_replies > before
+
+    def _kill_web_server(self, random: Random) -> bool:
+        with self.site.web.busy:
+            with self._pick_busy(self.site.agents, random) as (_, pid):
+                self.site.web.kill()
+                was_working = self._holds_node(pid)
+            self.site.web.launch()
+            self.site.web.wait_until_ready()
         return was_working
 
     def _kill_scheduler(self, random: Random) -> bool:

@@ -29,6 +29,9 @@ class Report:
     faults: Counter[str]
     hits: Counter[str]
     rows: int
+    nodes: Counter[str]  # that were claimed, by agent
+    lost_nodes: tuple[int, int]
+    lost_replies: int
     violations: list[str]
 
 
@@ -50,10 +53,11 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
         last_runs = [api.start(tenant.slug, name) for name in WORKFLOWS for tenant in site.tenants]
         last_runs += [api.start(one.slug, name) for name in ("archive", "stream") for one in site.archivists]
         _drain(site)
-        flaws = [LargeCopy(site, api, site.archivists[0].slug, way).describe_failure() for way in WAYS]
+        flaws = _break_large_copies(site, api)
         _drain(site)
         evidence = checks.gather(site, api.started, last_runs)
-        evidence.large_copies = [flaw for flaw in flaws if flaw]
+        evidence.large_copies = flaws
+        evidence.agent_hits = {kind: chaos.hits[kind] for kind in chaos.agent_kinds}
         return Report(
             seconds=time.monotonic() - began,
             draining_seconds=draining_seconds,
@@ -63,6 +67,9 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
             faults=chaos.struck,
             hits=chaos.hits,
             rows=sum(len(target) for _, target in evidence.mirrors.values()),
+            nodes=_tally(site, "agent FROM nodes_node WHERE worker <> ''"),
+            lost_nodes=evidence.lost_nodes,
+            lost_replies=sum(agent.link.lost_replies for agent in site.agents),
             violations=list(checks.find_violations(evidence)),
         )
 
@@ -88,6 +95,18 @@ def _run_with_faults(site: Site, api: traffic.Api, chaos: Chaos, random: Random)
             ended.set()
     for job in wait(jobs).done:
         job.result()
+
+
+def _break_large_copies(site: Site, api: traffic.Api) -> list[str]:
+    """Return what went wrong. The first tenant's copies run on a worker, and the second's on the agent."""
+
+    def try_each_way(slug: str) -> list[str]:
+        flaws = (LargeCopy(site, api, slug, way).describe_failure() for way in WAYS)
+        return [f"{slug}: {flaw}" for flaw in flaws if flaw]
+
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(try_each_way, [tenant.slug for tenant in site.archivists[:2]])
+    return [flaw for flaws in found for flaw in flaws]
 
 
 def _drain(site: Site) -> None:

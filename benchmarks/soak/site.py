@@ -1,15 +1,12 @@
 """The servers, processes and tenants under test."""
 
 import json
-import os
-import signal
 import sqlite3
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +14,9 @@ from typing import Any
 
 import psycopg
 
+from benchmarks.soak.services import AgentMachine, AgentService, Service
 from benchmarks.soak.workflows import (
+    AGENT,
     ARCHIVE,
     ARCHIVE_TENANTS,
     SOURCE_TABLES,
@@ -25,9 +24,9 @@ from benchmarks.soak.workflows import (
     define_stream,
     define_workflows,
 )
-from tests.support.processes import Process, Towpath
+from tests.support.processes import Towpath
+from tests.support.programs import free_port
 from tests.support.servers import Postgres, Redis
-from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 COUNT_RUNS = "SELECT count(finished_at) FROM runs_run WHERE status NOT IN ('skipped', 'no_work')"
@@ -38,78 +37,12 @@ class Size:
     tenants: int = 50
     runs: int = 2000
     workers: int = 3
+    agents: int = 2  # processes of the one remote agent
     concurrency: int = 4
     clocks: int = 2  # schedulers
     lease_seconds: float = 20  # Towpath's default
     schedule_seconds: int = 40  # the shortest interval; the longest is twice that
-    runs_per_fault: int = 35  # on average
-
-
-class Service:
-    """One `towpath` command, which is started again after it is killed, as an init system would."""
-
-    def __init__(self, towpath: Towpath, name: str, *arguments: object) -> None:
-        self.towpath, self.name, self.arguments = towpath, name, arguments
-        self.busy = threading.Lock()  # held during a fault
-        self.history: list[Process] = []
-        self.deaths: list[str] = []
-        self._known: dict[int, str] = {}
-        self._killed: set[int] = set()
-        self._spares: set[int] = set()
-        self.launch()
-
-    @property
-    def process(self) -> Process:
-        return self.history[-1]
-
-    def launch(self) -> None:
-        self.history.append(self.towpath.start(*self.arguments))
-
-    def wait_until_ready(self) -> None:
-        while True:
-            wait_for(lambda: " is ready" in self.process.output or self.process.popen.poll(), timeout=180)
-            if "cannot use its database" not in self.process.output:
-                break
-            self.process.kill()
-            self.launch()
-        self.process.wait_until_ready()
-        self._known = {}
-        self.note_deaths()
-
-    def note_deaths(self) -> None:
-        living = self.process.members()
-        # A spare process ends when it has been idle. One that crashes shows by its traceback.
-        gone = self._known.keys() - living - self._spares
-        self._spares = set(filter(_may_be_spare, living))
-        self.deaths += [f"{self.name} {pid}: {self._known[pid]}" for pid in gone]
-        self._known = living
-
-    def owns(self, pid: int) -> bool:
-        with suppress(ProcessLookupError):
-            # One that was killed stays in the group until its parent notices.
-            return pid not in self._killed and os.getpgid(pid) == self.process.popen.pid
-        return False
-
-    def kill_member(self, pid: int) -> None:
-        self.note_deaths()
-        if self._known.pop(pid, None):
-            self._killed.add(pid)
-            os.kill(pid, signal.SIGKILL)
-            wait_for(lambda: pid not in self.process.members())
-
-    def kill(self) -> None:
-        self.note_deaths()
-        self.process.kill()
-
-
-def _may_be_spare(pid: int) -> bool:
-    """A spare process takes its name only once it runs, which on a busy machine is a while after the fork."""
-    try:
-        name, _, fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
-    except OSError:
-        return True  # It has ended since it was listed.
-    started = int(fields.split()[19]) / os.sysconf("SC_CLK_TCK")
-    return name.endswith("(towpath-spare") or time.clock_gettime(time.CLOCK_BOOTTIME) - started < 2
+    runs_per_fault: float = 25  # on average
 
 
 class Site:
@@ -124,7 +57,7 @@ class Site:
         self._runs = 0
         self.shop_url, warehouse_url = self.data.create_database(), self.data.create_database()
         self.tenants = [
-            Tenant(f"t{n:02}", f"sqlite:///{folder}/t{n:02}.db" if n % 3 == 2 else warehouse_url)
+            Tenant(n, f"sqlite:///{folder}/t{n:02}.db" if n % 3 == 2 else warehouse_url)
             for n in range(size.tenants)
         ]
         self.archivists = self.tenants[:ARCHIVE_TENANTS]
@@ -138,13 +71,24 @@ class Site:
         servers.enter_context(towpath)
         self._create_tables()
         self.tokens = self._provision(towpath)
-        self.web = Service(towpath, "web", "web", "--port", 0, "--processes", 1)
+        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        self.web = Service(towpath, "web", "web", "--port", port, "--processes", 1)
         self.schedulers = [Service(towpath, f"scheduler-{n}", "beat") for n in range(size.clocks)]
         self.workers = [
             Service(towpath, f"worker-{n}", "worker", "--concurrency", size.concurrency)
             for n in range(size.workers)
         ]
-        self.services = [self.web, *self.schedulers, *self.workers]
+        self.web.wait_until_ready()  # or the agent would begin by backing off
+        self.agents = [
+            AgentService(
+                AgentMachine(self.url, self.tokens[AGENT], folder / f"agent-{n}", servers),
+                f"agent-{n}",
+                "--concurrency",
+                size.concurrency,
+            )
+            for n in range(size.agents)
+        ]
+        self.services = [self.web, *self.schedulers, *self.workers, *self.agents]
         for service in self.services:
             service.wait_until_ready()
 

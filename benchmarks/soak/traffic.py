@@ -26,6 +26,7 @@ CHANGE_ROWS = """
     INSERT INTO {slug}.prices SELECT n, random() * 9999 FROM generate_series({key}, {key} + 20) n
     ON CONFLICT DO NOTHING;
 """
+COUNT_READY = "SELECT count(*) FROM nodes_node WHERE ready_at <= now() AND agent = 'default'"
 PATIENCE_SECONDS = 180
 
 
@@ -34,7 +35,7 @@ class Api:
         self.site = site
         self.answers: Counter[int] = Counter()
         self.started: list[int] = []
-        self._client = httpx.Client(base_url=f"{site.web.process.url}/api/v1/", trust_env=False, timeout=60)
+        self._client = httpx.Client(base_url=f"{site.url}/api/v1/", trust_env=False, timeout=60)
 
     def close(self) -> None:
         self._client.close()
@@ -79,10 +80,10 @@ def change_sources(site: Site, random: Random, ended: threading.Event) -> None:
 
 
 def start_runs(site: Site, api: Api, random: Random, ended: threading.Event) -> None:
-    """Keep every worker busy, with a short queue."""
+    """Keep every worker busy, with a short queue. A third of the runs fall to the remote agent."""
     slots = site.size.workers * site.size.concurrency
     while not ended.wait(0.3):
-        for (ready,) in site.ask_portal("SELECT count(*) FROM nodes_node WHERE ready_at <= now()"):
+        for (ready,) in site.ask_portal(COUNT_READY):
             for _ in range(slots - ready):
                 slug, workflow = random.choice(site.tenants).slug, random.choice(WORKFLOWS)
                 api.start(slug, workflow)

@@ -16,6 +16,7 @@ ARCHIVE = f"""
     CREATE TABLE archive AS SELECT id, repeat('n', 2000 + (id > {ARCHIVE_ROWS} / 4)::int) AS note
     FROM generate_series(1, {ARCHIVE_ROWS}) id
 """
+AGENT = "on-site"
 SCHEDULED = ("events", "accounts", "north")
 WORKFLOWS = (*SCHEDULED, "south", "nightly", "mirror")
 REPLICATED = ("accounts", "prices", "sales")
@@ -34,8 +35,12 @@ APPENDERS = {"events": ("events",), "sales": ("north", "south"), "visits": ("vis
 
 @dataclass(frozen=True)
 class Tenant:
-    slug: str
+    number: int
     warehouse_url: str
+
+    @property
+    def slug(self) -> str:
+        return f"t{self.number:02}"
 
     @property
     def is_on_sqlite(self) -> bool:
@@ -43,6 +48,14 @@ class Tenant:
 
     def name_target(self, table: str) -> str:
         return table if self.is_on_sqlite else f"{self.slug}.{table}"
+
+    def choose_agent(self, workflow: str) -> dict[str, str]:
+        """One tenant in each three runs the workflow on the remote agent.
+
+        `north` and `south` never both do, so the agent and a worker compete for their table.
+        """
+        turn = WORKFLOWS.index(workflow) if workflow in WORKFLOWS else 0
+        return {"agent": AGENT} if (self.number + self.number // 3 + turn) % 3 == 1 else {}
 
 
 def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, Any]]:
@@ -96,14 +109,19 @@ def define_workflows(tenant: Tenant, *, every_seconds: int) -> list[dict[str, An
         ],
     }
     schedule = {"schedule": {"every": f"{every_seconds}s", "enabled": True}}
-    return [{"name": name, "steps": steps[name], **(schedule if name in SCHEDULED else {})} for name in steps]
+    return [
+        {"name": name, "steps": steps[name], **tenant.choose_agent(name)}
+        | (schedule if name in SCHEDULED else {})
+        for name in steps
+    ]
 
 
 def define_stream(tenant: Tenant) -> dict[str, Any]:
     """Only the first tenants have one, since each needs a slot that decodes all the server's log."""
     replicate = _replicate(tenant, "log_of_") | {"changes": "log"}
     schedule = {"every": "5s", "enabled": True}
-    return {"name": "stream", "schedule": schedule, "steps": [{"id": "stream", "replicate": replicate}]}
+    steps = [{"id": "stream", "replicate": replicate}]
+    return {"name": "stream", "schedule": schedule, "steps": steps, **tenant.choose_agent("stream")}
 
 
 def _replicate(tenant: Tenant, prefix: str) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from apps.nodes.models import Node
 from apps.runs.models import Run
 from apps.runs.status import ENDED_WELL
 from apps.verification.models import DIFFERENCES
-from benchmarks.soak.site import Service, query
+from benchmarks.soak.services import Service
+from benchmarks.soak.site import query
 from tests.faults.banks import BALANCES, MariaBank, PostgresBank
 from tests.support import stack
 from tests.support.api import make_client

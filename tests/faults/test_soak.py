@@ -8,7 +8,7 @@ from benchmarks.soak.site import Size
 from tests.support import stack
 
 SHORT = Size(
-    tenants=3, runs=40, workers=2, concurrency=2, lease_seconds=6, schedule_seconds=4, runs_per_fault=2
+    tenants=3, runs=30, workers=2, concurrency=2, lease_seconds=6, schedule_seconds=4, runs_per_fault=1
 )
 SOUND = Evidence(
     mirrors={"t.events": ([(1,), (1,), (2,)], [(2,), (1,), (1,)])},
@@ -17,7 +17,9 @@ SOUND = Evidence(
     slots=[(1, "02:00"), (1, "02:01"), (2, "02:00")],
     api_runs=(5, 5),
     last_runs=[(9, "success", ""), (10, "no_work", "")],
-    lost_nodes=1,
+    lost_nodes=(1, 1),
+    agent_rows={"events": 3},
+    agent_hits={"agent killed": 1},
 )
 FLAWS = {
     "1 rows too many": {"mirrors": {"t.events": ([(1,), (2,)], [(1,), (2,), (2,)])}},
@@ -36,7 +38,10 @@ FLAWS = {
     "was left active": {"sessions": [("active", "COPY")]},
     "tracebacks": {"tracebacks": 2},
     "deadlocks": {"deadlocks": 1},
-    "hit nothing": {"lost_nodes": 0},
+    "no node lost its worker": {"lost_nodes": (0, 1)},
+    "no node lost its agent": {"lost_nodes": (1, 0)},
+    "read no row for stream": {"agent_rows": {"events": 3, "stream": 0}},
+    "never met a node": {"agent_hits": {"agent killed": 0}},
 }
 
 

@@ -110,6 +110,20 @@ class Towpath:
         return self.start("up", "--port", 0, *arguments, **env).wait_until_ready()
 
 
+def start_agent_process(url, token, home, *arguments, prefix=(), **env):
+    """Start an agent that has none of the portal's environment. `home` is its HOME, and holds its TMPDIR."""
+    (home / "tmp").mkdir(parents=True, exist_ok=True)
+    kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    own = {
+        "HOME": home,
+        "TMPDIR": home / "tmp",
+        "TOWPATH_AGENT_TOKEN": token,
+        "TOWPATH_FILE_QUIET_SECONDS": 0,
+    }
+    command = [*prefix, PROGRAM, "agent", "run", "--url", url, *map(str, arguments)]
+    return Process(command, env=kept | {name: str(value) for name, value in (own | env).items()}, cwd=home)
+
+
 @pytest.fixture
 def towpath(request, tmp_path):
     """The command with an empty home, and on the production stack an empty database and broker."""

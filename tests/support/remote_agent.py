@@ -1,6 +1,5 @@
 """A real remote agent, which reaches the test's portal only through its web server."""
 
-import os
 import sys
 from contextlib import ExitStack
 
@@ -8,23 +7,9 @@ import pytest
 
 from apps.agents.tokens import create_token
 from apps.workflows.agents import save_agent
-from tests.support.processes import PROGRAM, Process
+from tests.support.processes import start_agent_process
 
 AGENT = "on-site"
-
-
-def start_agent_process(url, token, home, *arguments, prefix=(), **env):
-    """Start an agent that has none of the portal's environment. `home` is its HOME, and holds its TMPDIR."""
-    (home / "tmp").mkdir(parents=True, exist_ok=True)
-    kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
-    own = {
-        "HOME": home,
-        "TMPDIR": home / "tmp",
-        "TOWPATH_AGENT_TOKEN": token,
-        "TOWPATH_FILE_QUIET_SECONDS": 0,
-    }
-    command = [*prefix, PROGRAM, "agent", "run", "--url", url, *map(str, arguments)]
-    return Process(command, env=kept | {name: str(value) for name, value in (own | env).items()}, cwd=home)
 
 
 @pytest.fixture
