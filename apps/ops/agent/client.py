@@ -129,11 +129,11 @@ class Client:
         with self._exchange(path, body, seconds) as response:
             return response.read()
 
-    def download(self, path: str, body: bytes) -> IO[bytes]:
+    def download(self, path: str, body: bytes, *, seconds: float = REPLY_SECONDS) -> IO[bytes]:
         """Return the reply in a temporary file, which the caller closes."""
         file = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            with self._exchange(path, body, REPLY_SECONDS) as response:
+            with self._exchange(path, body, seconds) as response:
                 file.writelines(response.iter_bytes())
         except BaseException:
             file.close()

@@ -111,6 +111,7 @@ def _run_node(claim: Claim, portal: RemotePortal, pool: ConnectionPool) -> None:
         return
     portal.tenant, portal.lease_seconds = order.tenant, order.lease_seconds
     portal.silence_seconds = max(portal.silence_seconds, math.ceil(3 * order.lease_seconds))
+    portal.note_contact()
     logger.info("%s, of run %s of %s, begins.", describe(claim), order.run_id, order.tenant)
     host = Host(
         programs=portal.settings.programs,
