@@ -91,6 +91,8 @@ def test_an_error_in_the_portal_shows_nothing_of_the_call(depot, monkeypatch, ca
 
     assert failure.code == code
     assert secret not in failure.detail + caplog.text and depot.text not in caplog.text
+    # An outage would otherwise log a line for each poll of each agent.
+    assert ("/agent/v1/poll" in caplog.text) == (code == "server_error")
     assert ("in fail" in caplog.text) == (kind is ValueError)
 
 

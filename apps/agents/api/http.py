@@ -46,6 +46,8 @@ def endpoint(view: View) -> View:
             response = reply(Failure, failure, status=wire.STATUSES[failure.code])
             if failure.retry_after:
                 response["Retry-After"] = str(math.ceil(failure.retry_after))
+            # Django would log each call of every agent during an outage, which `explain` has noted.
+            response._has_been_logged = failure.code == Code.UNAVAILABLE  # type: ignore[attr-defined]
         response["Cache-Control"] = "no-store"
         return response
 
