@@ -20,7 +20,7 @@ from tests.support.programs import find_program
 from tests.support.servers import Postgres, ServerProcess
 
 HOLDER = Path(__file__).with_name("network_holder.py")
-DATABASE_HOST = "db.customer.test"  # known only inside
+DATABASE_HOST, PORTAL_HOST = "db.customer.test", "portal.towpath.test"  # known only inside
 
 
 class PrivateNetwork:
@@ -31,7 +31,9 @@ class PrivateNetwork:
         with ExitStack() as self._stack:
             self.folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="towpath-net-")))
             self.folder.chmod(0o1777)
-            (hosts := self.folder / "hosts").write_text(f"127.0.0.1 localhost {DATABASE_HOST}\n")
+            (hosts := self.folder / "hosts").write_text(
+                f"127.0.0.1 localhost {DATABASE_HOST} {PORTAL_HOST}\n"
+            )
             hosts.chmod(0o644)
             self._control, theirs = socket.socketpair()
             with theirs:
