@@ -52,39 +52,41 @@ class Trial:
         self.seconds[title].append(seconds)
 
     def check(self, table: str, copy: str) -> None:
-        if _query(self.shop, CHECKSUM.format(table)) != _query(self.warehouse, CHECKSUM.format(copy)):
+        if query(self.shop, CHECKSUM.format(table)) != query(self.warehouse, CHECKSUM.format(copy)):
             raise SystemExit(f"{copy} differs from {table}.")
 
     def time_small_tables(self, count: int, repeats: int) -> None:
         names = [f"t{number:03}" for number in range(count)]
-        _execute(self.shop, "CREATE SCHEMA small", *(_create(f"small.{name}", SMALL_ROWS) for name in names))
+        execute(
+            self.shop, "CREATE SCHEMA small", *(render_table(f"small.{name}", SMALL_ROWS) for name in names)
+        )
         # The first turn starts each worker process's drivers, and is left out.
         for turn in range(repeats + 1):
-            self.site.apply({f"small{turn}": _replicate("small", f"small{turn}")})
+            self.site.apply({f"small{turn}": define_replicate("small", f"small{turn}")})
             ours = self.site.run(f"small{turn}").seconds
             for name in names:
                 self.check(f"small.{name}", f"small{turn}.{name}")
             theirs = time_pipe(["pg_dump", "--schema=small", self.shop], render_psql(self.warehouse))
-            _execute(self.warehouse, f"DROP SCHEMA small, small{turn} CASCADE")
+            execute(self.warehouse, f"DROP SCHEMA small, small{turn} CASCADE")
             if turn:
                 self.note("first load of small tables", ours)
                 self.note("pg_dump | psql", theirs)
 
     def time_changes(self, rows: int, repeats: int, *, with_peers: bool) -> None:
         index = "CREATE INDEX ON big.orders (updated_at)"
-        _execute(self.shop, "CREATE SCHEMA big", _create("big.orders", rows), index, "VACUUM ANALYZE")
+        execute(self.shop, "CREATE SCHEMA big", render_table("big.orders", rows), index, "VACUUM ANALYZE")
         ways: dict[str, dict[str, Any]] = {
             "compare": {},
             "cursor": {"changes": "cursor", "cursor": "updated_at"},
         }
-        self.site.apply({way: _replicate("big", f"by_{way}", **keys) for way, keys in ways.items()})
+        self.site.apply({way: define_replicate("big", f"by_{way}", **keys) for way, keys in ways.items()})
         for way in ways:
             self.note(f"first load, {way}", self.site.run(way).seconds)
-        _execute(self.warehouse, "VACUUM ANALYZE")
+        execute(self.warehouse, "VACUUM ANALYZE")
         added = rows // STRIDE
         for turn in range(1, repeats + 1):
             first = rows + turn * STRIDE * added
-            _execute(self.shop, CHANGE.format(turn=turn, first=first, last=first + added - 1), "CHECKPOINT")
+            execute(self.shop, CHANGE.format(turn=turn, first=first, last=first + added - 1), "CHECKPOINT")
             sides = (self.shop, "big.orders"), (self.warehouse, "by_compare.orders")
             copies = [render_psql(url, rf"\copy {table} TO '/dev/null'") for url, table in sides]
             self.note("COPY of both tables", sum(map(time_pipe, copies)))
@@ -103,9 +105,9 @@ class Trial:
         self.note("reladiff", seconds)
         self.note("Sling's full refresh", commands.refresh_with_sling(*pair, "by_sling.orders"))
         count = "SELECT count(*), sum(price) FROM {}.orders"
-        if _query(self.shop, count.format("big")) != _query(self.warehouse, count.format("by_sling")):
+        if query(self.shop, count.format("big")) != query(self.warehouse, count.format("by_sling")):
             raise SystemExit("Sling's copy differs from the source.")
-        _execute(self.warehouse, "DROP TABLE by_sling.orders", "CHECKPOINT")
+        execute(self.warehouse, "DROP TABLE by_sling.orders", "CHECKPOINT")
 
     def report(self, rows: int, tables: int, peak_mb: float) -> None:
         found = {title: median(seconds) for title, seconds in self.seconds.items()}
@@ -128,7 +130,7 @@ class Trial:
         print(f"The largest worker process peaked at {peak_mb:.0f} MB; the limit is {MAX_MB}.")
 
 
-def _replicate(source: str, target: str, **keys: Any) -> list[dict[str, Any]]:
+def define_replicate(source: str, target: str, **keys: Any) -> list[dict[str, Any]]:
     reading, writing = (
         {"connection": "shop", "tables": f"{source}.*"},
         {"connection": "warehouse", "schema": target},
@@ -136,17 +138,17 @@ def _replicate(source: str, target: str, **keys: Any) -> list[dict[str, Any]]:
     return [{"id": "shop", "replicate": {"from": reading, "to": writing, **keys}}]
 
 
-def _create(table: str, rows: int) -> str:
+def render_table(table: str, rows: int) -> str:
     return (
         f"CREATE TABLE {table} AS {ROWS.format(first=1, last=rows)}; ALTER TABLE {table} ADD PRIMARY KEY (id)"
     )
 
 
-def _execute(url: str, *statements: str) -> None:
+def execute(url: str, *statements: str) -> None:
     time_pipe(render_psql(url, *statements))
 
 
-def _query(url: str, sql: str) -> list[Any]:
+def query(url: str, sql: str) -> list[Any]:
     with psycopg.connect(url) as connection:
         return connection.execute(sql).fetchall()
 
