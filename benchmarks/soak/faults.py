@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
@@ -44,7 +44,7 @@ class Chaos:
         self.struck: Counter[str] = Counter()
         self.hits: Counter[str] = Counter()
         self.ended = threading.Event()
-        self._first_deck: list[Future[None]] = []
+        self._has_dealt_all = False
         self._busy = {server: threading.Lock() for server in (site.portal, site.data, site.redis)}
         lease = site.size.lease_seconds
         brief, long = (0.1 * lease, 0.6 * lease), (1.2 * lease, 1.6 * lease)
@@ -56,7 +56,7 @@ class Chaos:
             "agent frozen past its lease": partial(self._freeze, site.agents, long, whole=True),
             "agent cut off within its lease": partial(self._cut_off, brief),
             "agent cut off past its lease": partial(self._cut_off, longer),
-            "agent loses some replies": partial(self._lose_replies, long, share=0.3),
+            "agent loses some replies": partial(self._lose_replies, (brief[1], lease), share=0.3),
             "agent loses every reply": partial(self._lose_replies, (brief[1], longer[1]), share=1),
             "web server killed": self._kill_web_server,
         }
@@ -79,29 +79,29 @@ class Chaos:
             "run restarted": self._restart_run,
         }
 
-    def has_tried_all(self) -> bool:
-        return bool(self._first_deck) and all(strike.done() for strike in self._first_deck)
-
     def inject_faults(self, random: Random) -> None:
-        """Inject overlapping faults in shuffled rounds, so that every kind occurs.
+        """Inject overlapping faults in shuffled rounds, until each kind was dealt and there are enough runs.
 
         They are paced by runs, not by seconds, so that a slow machine meets no more of them than a fast one.
         """
         deck, ended = [*self.kinds, *["pool process killed"] * 2], self.ended
         with ThreadPoolExecutor(32) as pool:
             strikes, due = [], 0.0
-            while not ended.is_set():
+            while not self._is_enough():
                 for kind in random.sample(deck, len(deck)):
                     due += random.expovariate(1 / self.site.size.runs_per_fault)
                     while self.site.count_runs() < due and not ended.is_set():
                         ended.wait(0.1)
-                    if ended.is_set():
+                    if self._is_enough():
                         break
                     for one in (kind, "run stopped", "run restarted"):
                         strikes.append(pool.submit(self._strike, one, Random(random.random())))
-                self._first_deck = self._first_deck or strikes.copy()
+                self._has_dealt_all = True
         for strike in strikes:
             strike.result()
+
+    def _is_enough(self) -> bool:
+        return self.ended.is_set() or (self._has_dealt_all and self.site.count_runs() >= self.site.size.runs)
 
     def _strike(self, kind: str, random: Random) -> None:
         for _ in range(TRIES):

@@ -84,13 +84,7 @@ def _run_with_faults(site: Site, api: traffic.Api, chaos: Chaos, random: Random)
             pool.submit(chaos.inject_faults, Random(random.random())),
         ]
         try:
-            _watch(
-                site,
-                lambda: (
-                    any(job.done() for job in jobs)
-                    or (chaos.has_tried_all() and site.count_runs() >= site.size.runs)
-                ),
-            )
+            _watch(site, lambda: any(job.done() for job in jobs))
         finally:
             ended.set()
     for job in wait(jobs).done:
