@@ -40,7 +40,7 @@ def main() -> None:
     print(f"{report.runs.total():,} runs: {format_tally(report.runs)}.")
     print(f"Nodes by agent: {format_tally(report.nodes)}.")
     print("Nodes lost: {:,} by workers, {:,} by the remote agent.".format(*report.lost_nodes))
-    print(f"Replies that the agent lost: {report.lost_replies:,}.")
+    print(f"The agent lost {report.lost_replies:,} replies, and gave up {report.slow_stops} slow stops.")
     print(f"Nodes' errors: {format_tally(report.errors)}.")
     print(f"API answers: {format_tally(report.answers)}.")
     print(f"{report.rows:,} rows were compared. The processes' output is in {log}.")

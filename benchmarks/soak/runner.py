@@ -32,6 +32,7 @@ class Report:
     nodes: Counter[str]  # that were claimed, by agent
     lost_nodes: tuple[int, int]
     lost_replies: int
+    slow_stops: int
     violations: list[str]
 
 
@@ -49,6 +50,8 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
                 ).raise_for_status()
         _drain(site)
         draining_seconds = time.monotonic() - ceased
+        for agent in site.agents:
+            agent.excuse_slow_stops()
         tell(f"Drained in {draining_seconds:.0f} s. Each workflow now runs once more.")
         last_runs = [api.start(tenant.slug, name) for name in WORKFLOWS for tenant in site.tenants]
         last_runs += [api.start(one.slug, name) for name in ("archive", "stream") for one in site.archivists]
@@ -70,6 +73,7 @@ def soak(size: Size, seed: int, log: Path, tell: Callable[[str], None] = print) 
             nodes=_tally(site, "agent FROM nodes_node WHERE worker <> ''"),
             lost_nodes=evidence.lost_nodes,
             lost_replies=sum(agent.link.lost_replies for agent in site.agents),
+            slow_stops=sum(len(agent.given_up) for agent in site.agents),
             violations=list(checks.find_violations(evidence)),
         )
 

@@ -15,6 +15,7 @@ from tests.support.waiting import wait_for
 
 # What an agent logs of a step's process that ended by itself, or by any signal but the soak's.
 STEP_DEATH = re.compile(r".*step's process (?:ended|hung|was killed by signal (?!9\b)).*")
+GIVEN_UP = re.compile(r"(Node \d+) did not stop when it was told to")
 
 
 class Service:
@@ -91,13 +92,22 @@ class AgentService(Service):
     def __init__(self, machine: AgentMachine, name: str, *arguments: object) -> None:
         super().__init__(machine, name, *arguments)
         self.link = machine.link
+        self.given_up: list[str] = []
+
+    def excuse_slow_stops(self) -> None:
+        """Accept that the steps so far may have lost their process for not stopping within half a lease.
+
+        Under faults, Stop can meet one that is still importing its drivers, or waiting for the portal.
+        """
+        self.given_up = [node for one in self.history for node in GIVEN_UP.findall(one.output)]
 
     def list_steps(self) -> list[int]:
         return [pid for pid, command in self.process.members().items() if command.startswith(PROCESS_NAME)]
 
     def note_deaths(self) -> None:
         """Its children come and go, so its log says which of them died."""
-        self.deaths = [line for one in self.history for line in STEP_DEATH.findall(one.output)]
+        lines = [line for one in self.history for line in STEP_DEATH.findall(one.output)]
+        self.deaths = [line for line in lines if not any(f"{node}:" in line for node in self.given_up)]
         codes = [one.popen.poll() for one in self.history]
         self.deaths += [
             f"{self.name}: exit code {code}" for code in codes if code not in (None, -signal.SIGKILL)
