@@ -208,7 +208,7 @@ def test_every_model_is_reached_from_a_tenant_or_is_known_to_be_the_sites():
         *("portal.CallCount", "signin.CacheEntry", "storage.Orphan"),
         # These are the site's.
         *("alerts.Round", "execution.ProcessHeartbeat", "execution.SiteState", "permissions.WorkflowType"),
-        *("storage.Hold", "workflows.Agent"),
+        *("agents.AgentToken", "storage.Hold", "workflows.Agent"),
     }
 
 
