@@ -123,20 +123,20 @@ def test_values_and_traces_of_a_nested_workflow_need_view_objects_on_its_type(ou
 def test_a_role_limited_to_its_own_runs_learns_nothing_of_others(prices, tenant_admin):
     member = join_as(tenant_admin, {"lake": Action.values}, own_runs_only=True)
     own = add_run(prices, "failed", starter=member.user)
-    add_run(
+    reset = add_run(
         prices,
         "error",
         scope="reset",
         system_steps=[{"reset": {"truncate": []}}],
-        id=770_001,
+        id=own.pk + 770_000,  # later than its own, and unlike any other number on a page
         error="Mallory",
     )
-    other = add_run(prices, "queued", id=770_002, started_by="Mallory")
+    other = add_run(prices, "queued", id=reset.pk + 1, started_by="Mallory")
     api = make_client(member)
 
     refusals = [api.post(f"/api/v1/{call}/") for call in (f"runs/{own.pk}/restart", "workflows/prices/reset")]
 
     assert ["another run" in one.json()["detail"] for one in refusals] == [True, True]
-    assert not re.search("77000[12]|Mallory", "".join(read_all(member, own).values()))
+    assert not re.search(f"{reset.pk}|{other.pk}|Mallory", "".join(read_all(member, own).values()))
     assert api.post(f"/api/v1/runs/{other.pk}/stop/").status_code == 404
     assert api.post(f"/api/v1/runs/{start_run(member=member, workflow=prices).pk}/stop/").status_code == 200
