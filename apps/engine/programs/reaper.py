@@ -51,13 +51,23 @@ def end_all(program: "subprocess.Popen[bytes]") -> None:
                 time.sleep(0.005)
 
 
-def set_option(option: int, value: int) -> None:
+def die_with_parent() -> None:
+    """On Linux, have the kernel kill this process when the thread that forked it ends."""
+    _set_option(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """On Linux, become the parent of every descendant whose own parent has died."""
+    _set_option(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _set_option(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def supervise(command: list[str]) -> int:
-    set_option(PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, frame: received.append(number))
@@ -67,7 +77,7 @@ def supervise(command: list[str]) -> int:
             stdin=subprocess.DEVNULL,
             close_fds=False,
             process_group=0,
-            preexec_fn=lambda: set_option(PR_SET_PDEATHSIG, signal.SIGKILL),
+            preexec_fn=die_with_parent,
         )
     except OSError as error:
         sys.stderr.write(f"{command[0]} cannot be started: {error.strerror}.\n")

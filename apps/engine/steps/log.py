@@ -23,7 +23,7 @@ from apps.engine.job import Job, Result, Table
 from apps.engine.load.differences import Referrers
 from apps.engine.monitor import Activity, Counts
 from apps.engine.replicate.schema_changes import format_option
-from apps.engine.steps.copy import create_journal, load_table
+from apps.engine.steps.copy_table import create_journal, load_table
 
 ATTEMPTS = 4
 # Finding a row by its key costs about three times what reading it in a scan does.

@@ -1,10 +1,8 @@
 """The agent's child processes. They are forked when there is work, and ended when they have been idle."""
 
-import ctypes
 import logging
 import multiprocessing
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -14,6 +12,7 @@ from pathlib import Path
 
 from apps.core.temp_folders import delete_abandoned_folders
 from apps.engine.connection_pool import ConnectionPool
+from apps.engine.programs.reaper import die_with_parent
 from apps.engine.worker.wire import Claim, Question
 from apps.ops.supervisor.child import STOP_SIGNALS, Child
 from apps.ops.supervisor.orphans import Orphans
@@ -23,7 +22,6 @@ PROCESS_NAME = "towpath-step"  # as `top` shows it
 IDLE_SECONDS = 10.0
 # A replicate step's next table comes well within this. No customer's server keeps an idle session longer.
 KEEP_CONNECTIONS_SECONDS = 2.0
-PR_SET_PDEATHSIG = 1
 
 Task = Claim | Question
 # Does a task in a child, and returns whether the portal knows how it ended.
@@ -108,11 +106,10 @@ class Pool:
 
 
 def _serve(perform: Perform, on_fork: Callable[[], None], channel: Connection, ready: Ready) -> None:
-    if sys.platform == "linux":
-        # `Child` watches its parent from a thread, which a call that holds the interpreter would stall.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        with suppress(OSError):  # Short of memory, the kernel then ends a step, and not the agent.
-            Path("/proc/self/oom_score_adj").write_text("1000")
+    # `Child` watches its parent from a thread, which a call that holds the interpreter would stall.
+    die_with_parent()
+    with suppress(OSError):  # Short of memory, Linux then ends a step, and not the agent.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     # A terminal or a service manager sends these to every process, but only the agent decides when to stop.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -13,6 +13,7 @@ from pathlib import Path
 from weakref import WeakSet
 
 from apps.core.temp_folders import claim_scratch_folder
+from apps.engine.programs.reaper import die_with_parent
 from apps.ops.supervisor.roles import Role
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -68,10 +69,8 @@ def run_apart(prepare: Callable[[], object]) -> None:
 
     If it raises, that process reports the error as the command would, and this one exits with its code.
     """
-    from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
-
     if not (pid := os.fork()):
-        set_pdeathsig("SIGKILL")
+        die_with_parent()
         prepare()
         sys.exit()
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both.
@@ -90,7 +89,7 @@ def _run(role: Role, supervisor: socket.socket) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     for inherited in _parent_sockets:
         inherited.close()
-    threading.Thread(target=_die_with_parent, args=(supervisor,), daemon=True).start()
+    threading.Thread(target=_watch_parent, args=(supervisor,), daemon=True).start()
     with Path(os.devnull).open("r+") as nothing:
         for descriptor in (0, 1):  # Logs go to stderr; stdout would only carry Celery's banners.
             os.dup2(nothing.fileno(), descriptor)
@@ -98,7 +97,7 @@ def _run(role: Role, supervisor: socket.socket) -> None:
     role.run(lambda: supervisor.send(b"."))
 
 
-def _die_with_parent(supervisor: socket.socket) -> None:
+def _watch_parent(supervisor: socket.socket) -> None:
     try:
         supervisor.recv(1)
     finally:

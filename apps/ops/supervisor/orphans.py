@@ -1,6 +1,5 @@
 """The processes that a supervised child leaves behind, such as gunicorn's and Celery's pools."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -8,7 +7,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from apps.engine.programs.reaper import GRACE_SECONDS, PR_SET_CHILD_SUBREAPER, list_children
+from apps.engine.programs.reaper import GRACE_SECONDS, adopt_orphans, list_children
 
 POLL_SECONDS = 0.02
 # A step's program gets its own grace period, and its scratch folder is deleted after that.
@@ -21,8 +20,7 @@ class Orphans:
     def __init__(self) -> None:
         # After `exec towpath up`, or with `> >(tee log)`, a shell's other jobs are our children too.
         self._inherited = set(list_children())
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
 
     def reap(self, *, except_for: Collection[int] = ()) -> None:
         """Collect the orphans that have ended, which would otherwise stay as zombies."""

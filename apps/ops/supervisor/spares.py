@@ -9,10 +9,10 @@ import signal
 import time
 from dataclasses import dataclass
 
-from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
 from django.db import close_old_connections
 
 from apps.core.db import outages
+from apps.engine.programs.reaper import die_with_parent
 from apps.execution.worker import queue, shutdown, slots
 from apps.ops.supervisor.child import name_process
 
@@ -32,7 +32,7 @@ class Spares:
             multiprocessing.get_context("fork").Process(target=self._run).start()
 
     def _run(self) -> None:
-        set_pdeathsig("SIGKILL")
+        die_with_parent()
         name_process("towpath-spare")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         # A terminal sends these to every process, but only the worker decides when to stop.
