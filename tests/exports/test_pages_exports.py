@@ -7,6 +7,7 @@ from tests.support.pages import add_run, add_workflow, sign_in
 
 
 @pytest.mark.usefixtures("warehouse")
+@pytest.mark.both_stacks
 def test_the_one_row_shown_becomes_an_excel_file(
     page, live_server, start_worker, start_scheduler, acme, viewer
 ):

@@ -20,6 +20,7 @@ ARCHIVE = """
 """
 
 
+@pytest.mark.both_stacks
 def test_the_dashboard_leads_to_a_rejected_rows_reason(live_server, page, prices, inbox, operator):
     run_now(prices)
     (inbox / "prices.csv").write_text(PRICES + "A-4,Cleat,1.00,surplus\n")

@@ -16,6 +16,7 @@ def find_action(page, name):
     return page.locator("#summary").get_by_role("link", name=name, exact=True)
 
 
+@pytest.mark.both_stacks
 def test_a_run_is_stopped_restarted_and_deleted(page, live_server, depot, worker, tenant_admin):
     run = start(depot.add_writer("slow"))
     depot.wait_for_session()

@@ -72,6 +72,7 @@ def test_cards_scopes_columns_and_notes(page, visit, acme, prices, operator):
     expect(headings).to_have_text(DEFAULT_COLUMNS)
 
 
+@pytest.mark.both_stacks
 def test_filters(page, page_problems, visit, prices, operator):
     night = datetime(2026, 3, 1, 23, 30, tzinfo=UTC)
     slow = add_run(prices, duration=timedelta(hours=1), started_at=night, starter=operator.user)
@@ -123,6 +124,7 @@ def test_filters(page, page_problems, visit, prices, operator):
     page_problems.clear()
 
 
+@pytest.mark.both_stacks
 def test_sorting_paging_and_the_kept_set_up(page, visit, prices, globex, site_admin):
     runs = [add_run(prices, "failed" if n < 2 else "success", duration=timedelta(n)) for n in range(12)]
     visit(site_admin)
@@ -175,6 +177,7 @@ def test_updates_keep_menus_and_the_selection(page, visit, prices, operator):
     expect(page.locator("#summary")).to_contain_text("150%")
 
 
+@pytest.mark.both_stacks
 def test_export(page, visit, prices, viewer):
     runs = [add_run(prices) for _ in range(12)]
     visit(viewer, "/t/acme/runs/?size=10&sort=id&columns=id,status")
