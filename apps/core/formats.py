@@ -4,17 +4,37 @@ import re
 from datetime import datetime, timedelta
 
 from django.utils import timezone
-from django.utils.html import escape, format_html
+from django.utils.html import escape
 from django.utils.safestring import mark_safe
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def format_time(moment: datetime) -> str:
+def _render_time(moment: datetime, show: str = "", lead: str = "") -> str:
+    """Render the exact time, which static/ui/times.js rewrites as `show` says and keeps up to date."""
     local = timezone.localtime(moment)
     # The offset on hover tells apart the two readings of the hour in which clocks go back.
-    exact = local.isoformat(timespec="seconds")
-    return format_html('<time datetime="{0}" title="{0}">{1}</time>', exact, f"{local:%Y-%m-%d %H:%M:%S}")
+    exact, mode = local.isoformat(timespec="seconds"), f' data-show="{show}"' if show else ""
+    return mark_safe(f'<time datetime="{exact}" title="{exact}"{mode}>{lead}{local:%Y-%m-%d %H:%M:%S}</time>')
+
+
+def format_time(moment: datetime) -> str:
+    return _render_time(moment)
+
+
+def format_ago(moment: datetime) -> str:
+    """Render a time that reads "3 min ago" or "in 5 h"."""
+    return _render_time(moment, "ago")
+
+
+def format_data_age(moment: datetime, *, brief: bool = False) -> str:
+    """Render a time that reads "3 h old", or "3 h" if it is brief."""
+    return _render_time(moment, "brief" if brief else "age", "from ")
+
+
+def format_elapsed(since: datetime) -> str:
+    """Render a duration that counts up from `since`."""
+    return _render_time(since, "elapsed", "since ")
 
 
 def format_watermark(value: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import django_tables2
 from django.utils.html import format_html
 
-from apps.core.formats import format_count, format_duration, format_time
+from apps.core.formats import format_ago, format_count, format_duration, format_time
 
 
 def styled(classes: str) -> Mapping[str, Mapping[str, str]]:
@@ -15,22 +15,34 @@ def styled(classes: str) -> Mapping[str, Mapping[str, str]]:
 
 
 class TextColumn(django_tables2.Column):  # type: ignore[misc]
-    """Text of any length, clipped to one line and given in full on hover."""
+    """Text of any length, which wraps once the table has no more room."""
 
-    attrs = styled("tp-clip")
+    attrs = styled("tp-wrap")
 
-    def render(self, value: Any) -> str:
-        return format_html('<span title="{0}">{0}</span>', value)
+
+class NameColumn(TextColumn):
+    """What a row is known by. On a phone it is the title of the row's card."""
+
+    attrs = styled("tp-name")
 
 
 class TimeColumn(django_tables2.Column):  # type: ignore[misc]
+    """A time that reads "3 min ago"."""
+
     attrs = styled("tp-time")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, initial_sort_descending=True, **kwargs)
 
     def render(self, value: datetime) -> str:
-        return format_time(value)
+        return format_ago(value)
+
+
+class ExactTimeColumn(TimeColumn):
+    """A time to the second, with "3 min ago" under it."""
+
+    def render(self, value: datetime) -> str:
+        return format_html('{}<small class="tp-ago">{}</small>', format_time(value), format_ago(value))
 
 
 class CountColumn(django_tables2.Column):  # type: ignore[misc]

@@ -160,7 +160,7 @@ class Grid(Panel):
 
     def _make_row(self, record: Any, headings: Sequence[Heading]) -> dict[str, Any]:
         row = django_tables2.rows.BoundRow(record, self.table)
-        cells = [(heading.classes, row.get_cell(heading.name)) for heading in headings]
+        cells = [(heading, row.get_cell(heading.name)) for heading in headings]
         return {"record": record, "url": self.get_row_url(record), "cells": cells}
 
     def _describe_filters(self, headings: Sequence[Heading]) -> dict[str, Any]:

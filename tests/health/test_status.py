@@ -85,7 +85,7 @@ def test_the_pages_link_to_the_cause_whatever_the_homes_layout(fleet, tenant_adm
         "1 failing",
         "1 stale",
         "1 OK",
-        "3 days old",
+        'data-show="age"',
         f'href="/t/acme/runs/{fleet.pk}/"',
         "no web parts",
     ):

@@ -47,7 +47,7 @@ def test_all_job_histories_links_each_run_to_its_tenant(prices, globex, site_adm
     client = client_for(site_admin)
 
     def find(query):
-        return re.findall(r'href="([^"]*)"><span title="prices"', client.get(f"/admin/runs/?q={query}").text)
+        return re.findall(r'href="([^"]*)">prices<', client.get(f"/admin/runs/?q={query}").text)
 
     assert find("") == [f"/t/globex/runs/{theirs.pk}/", f"/t/acme/runs/{ours.pk}/"]
     assert find("acme") == [f"/t/acme/runs/{ours.pk}/"]

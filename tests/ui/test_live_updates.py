@@ -51,7 +51,7 @@ def test_each_grid_keeps_its_state_in_the_address(page, visit, acme, prices):
     visit("")
 
     page.get_by_placeholder("Search workflows").press_sequentially("ord")
-    expect(page.locator("#transforms .tp-name a[href*=workflows] span")).to_have_text(["orders"])
+    expect(page.locator("#transforms .tp-name a[href*=workflows]")).to_have_text(["orders"])
     page.locator("#jobs").get_by_role("link", name="Records Processed").click()
     expect(page.locator("#jobs [aria-sort] a")).to_have_text("Records Processed")
     page.get_by_label("Next page").click()

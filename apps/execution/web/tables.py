@@ -1,11 +1,9 @@
-from typing import Any
-
 import django_tables2 as tables
 from django.urls import reverse
 from django.utils.html import format_html
 
 from apps.execution.models import ProcessHeartbeat
-from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
+from apps.ui.columns import CountColumn, NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.templatetags.ui import render_badge
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
@@ -22,31 +20,18 @@ def health_badge(status: str, label: str = "") -> str:
     return render_badge(tone, symbol, label or word)
 
 
-class Labelled(tables.Column):  # type: ignore[misc]
-    """A value that names itself on a phone, where the table has no headings."""
-
-    def render(self, value: Any) -> str:
-        return format_html('<span data-label="{}">{}</span>', self.verbose_name, super().render(value))
-
-
-class LabelledCount(Labelled, CountColumn):
-    pass
-
-
-class LabelledTime(Labelled, TimeColumn):
-    pass
-
-
 class AgentTable(tables.Table):  # type: ignore[misc]
-    name = TextColumn("Name", attrs=styled("tp-tight"))
+    name = NameColumn("Name")
     description = TextColumn("Description")
     kind = tables.Column("Kind", order_by="is_remote", attrs=styled("tp-tight"))
-    health = tables.Column("Health", accessor="health__status", orderable=False, attrs=styled("tp-tight"))
-    workers = LabelledCount("Workers", accessor="health__workers", orderable=False)
-    concurrency = LabelledCount("Concurrency", accessor="health__concurrency", orderable=False)
-    running = LabelledCount("Running", accessor="health__running", orderable=False)
-    queued = LabelledCount("Queued", accessor="health__queued", orderable=False)
-    seen = LabelledTime("Last Contact", accessor="health__seen_at", orderable=False)
+    health = tables.Column(
+        "Health", accessor="health__status", orderable=False, attrs=styled("tp-status-cell")
+    )
+    workers = CountColumn("Workers", accessor="health__workers", orderable=False)
+    concurrency = CountColumn("Concurrency", accessor="health__concurrency", orderable=False)
+    running = CountColumn("Running", accessor="health__running", orderable=False)
+    queued = CountColumn("Queued", accessor="health__queued", orderable=False)
+    seen = TimeColumn("Last Contact", accessor="health__seen_at", orderable=False)
     links = tables.Column("Links", empty_values=(), orderable=False, attrs=styled("tp-action"))
 
     def render_kind(self, record: Agent) -> str:
@@ -67,9 +52,9 @@ class SiteAgentTable(AgentTable):
         exclude = ("concurrency",)  # The list of processes below it has that.
         sequence = ("name", "description", "tenants", "...")
 
-    def render_tenants(self, record: Agent, column: TextColumn) -> str:
+    def render_tenants(self, record: Agent) -> str:
         names = "All" if record.name == DEFAULT_AGENT else ", ".join(map(str, record.tenants.all()))
-        return column.render(names or "None yet")
+        return names or "None yet"
 
     def render_links(self, record: Agent) -> str:
         url = reverse("admin:workflows_agent_change", args=[record.pk])
@@ -83,15 +68,15 @@ class SiteAgentTable(AgentTable):
 
 
 class ProcessTable(tables.Table):  # type: ignore[misc]
-    kind = tables.Column("Process", attrs=styled("tp-tight"))
+    kind = NameColumn("Process")
     agent = TextColumn("Agent")
     host = TextColumn("Host")
-    pid = Labelled("PID", attrs=styled("tp-number"))
+    pid = tables.Column("PID", attrs=styled("tp-number"))
     version = TextColumn("Version", attrs=styled("tp-tight"))
-    health = tables.Column("Health", accessor="is_living", orderable=False, attrs=styled("tp-tight"))
-    concurrency = LabelledCount("Concurrency")
-    started = LabelledTime("Started", accessor="started_at")
-    seen = LabelledTime("Last Seen", accessor="seen_at")
+    health = tables.Column("Health", accessor="is_living", orderable=False, attrs=styled("tp-status-cell"))
+    concurrency = CountColumn("Concurrency")
+    started = TimeColumn("Started", accessor="started_at")
+    seen = TimeColumn("Last Seen", accessor="seen_at")
 
     def render_kind(self, value: str, record: ProcessHeartbeat) -> str:
         return "Remote agent" if record.version else value

@@ -8,11 +8,10 @@ from weakref import WeakKeyDictionary
 
 from django.db.models import Q
 from django.urls import reverse
-from django.utils import timezone
 from django.utils.html import format_html
 
 from apps.core.db.locks import database_now
-from apps.core.formats import format_age
+from apps.core.formats import format_data_age
 from apps.health.assess import Assessment, Health, assess_for
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
@@ -45,11 +44,7 @@ def render_health(health: Health, url: str, *, text: str = "", title: str = "") 
 
 
 def render_age(data_as_of: datetime | None) -> str:
-    if data_as_of is None:
-        return format_html("{}", "No data")
-    exact = timezone.localtime(data_as_of).isoformat(timespec="seconds")
-    age = format_age(timezone.now() - data_as_of)
-    return format_html('<time datetime="{0}" title="{0}">{1} old</time>', exact, age)
+    return format_data_age(data_as_of) if data_as_of else "No data"
 
 
 class HealthLine(Panel):

@@ -1,13 +1,11 @@
-from datetime import datetime
 from typing import Any
 
 import django_tables2 as tables
 from django.template.loader import render_to_string
 from django.urls import reverse
-from django.utils import timezone
 from django.utils.html import format_html
 
-from apps.core.formats import format_watermark
+from apps.core.formats import format_ago, format_watermark
 from apps.execution.actions.verify import explain_nothing_to_verify
 from apps.health.assess import Assessment
 from apps.health.web.status import render_age, render_health
@@ -31,7 +29,7 @@ class SourceColumn(tables.Column):  # type: ignore[misc]
 
 class WorkflowTable(tables.Table):  # type: ignore[misc]
     name = TextColumn("Name", linkify=("tenant:workflow", [tables.A("name")]), attrs=styled("tp-name"))
-    health = tables.Column("Health", accessor="assessment", orderable=False, attrs=styled("tp-health"))
+    health = tables.Column("Health", accessor="assessment", orderable=False, attrs=styled("tp-status-cell"))
     source = SourceColumn("Source Module", accessor="source_module", attrs=styled("tp-clip"))
     schedule = tables.Column("Schedule", order_by="schedule__next_slot", attrs=styled("tp-clip tp-schedule"))
     enabled = tables.Column(
@@ -55,7 +53,7 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
 
     def render_schedule(self, value: Schedule) -> str:
         if value.next_slot:
-            then = format_html("Next {}", format_next_slot(value.next_slot))
+            then = format_html("Next {}", format_ago(value.next_slot))
         elif value.is_enabled:
             then = format_html("{}", "No more times" if value.is_timed else "On new data")
         else:
@@ -116,15 +114,6 @@ class SiteScheduleTable(tables.Table):  # type: ignore[misc]
 
     def render_enabled(self, value: bool) -> str:
         return "On" if value else "Off"
-
-
-def format_next_slot(slot: datetime) -> str:
-    """Format a time for a narrow column. Its tooltip shows the full time."""
-    local, today = timezone.localtime(slot), timezone.localdate()
-    days = (local.date() - today).days
-    hour = f"{local:%H:%M:%S}".removesuffix(":00")
-    text = hour if days == 0 else f"{local:%a} {hour}" if 0 < days < 7 else f"{local:%Y-%m-%d}"
-    return format_html('<time datetime="{0}" title="{0}">{1}</time>', local.isoformat(), text)
 
 
 def list_buttons(member: Member, workflow: Workflow, *, is_listed: bool = True) -> dict[str, Any]:
