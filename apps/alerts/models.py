@@ -104,9 +104,11 @@ class Incident(models.Model):
     run = models.ForeignKey(Run, models.SET_NULL, null=True, related_name="+")
     kind = models.CharField(max_length=20, choices=Kind)
     reason = models.TextField()
+    error_code = models.CharField(max_length=60, blank=True)  # of its run, if that failed
     opened_at = models.DateTimeField()
     closed_at = models.DateTimeField(null=True)
     recovery = models.TextField(blank=True)
+    recovered_by = models.BigIntegerField(null=True)  # the id of the run that closed it, if history keeps it
     is_overtaken = models.BooleanField(default=False)  # later runs went well, but did other work
     is_announced = models.BooleanField(default=False)  # its opening has been routed
     has_news = models.BooleanField(default=True)  # its opening or its recovery awaits routing
