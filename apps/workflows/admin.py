@@ -42,6 +42,7 @@ console.add_menu_entry(
 
 tenant_site.add_page("workflows/", Page.as_view(panel_class=DataTransforms), name="workflows")
 tenant_site.add_page("workflows/<workflow:name>/", views.WorkflowPage.as_view(), name="workflow")
+tenant_site.add_page("workflows/<workflow:name>/menu/", views.show_menu, name="workflow_menu")
 tenant_site.add_page("workflows/<workflow:name>/run/", views.RunNow.as_view(), name="run_now")
 tenant_site.add_page("workflows/<workflow:name>/options/", views.RunWithOptions.as_view(), name="run_options")
 tenant_site.add_page("workflows/<workflow:name>/alter/", views.AlterTable.as_view(), name="alter")

@@ -52,6 +52,7 @@
       const text = describe(time, now - Date.parse(time.dateTime));
       if (time.textContent !== text) time.textContent = text;
     }
+    for (const bar of document.querySelectorAll("progress[data-since]")) bar.value = (now - Date.parse(bar.dataset.since)) / SECOND;
     document.documentElement.toggleAttribute("data-exact-times", isExact);
     document.getElementById("tp-zone")?.setAttribute("aria-pressed", isExact);
     observer.takeRecords();
@@ -59,7 +60,7 @@
 
   // An update puts the server's text back. The observer runs before the browser paints it.
   const observer = new MutationObserver(draw);
-  observer.observe(document.documentElement, { subtree: true, childList: true, characterData: true, attributeFilter: ["datetime"] });
+  observer.observe(document.documentElement, { subtree: true, childList: true, characterData: true, attributeFilter: ["datetime", "value"] });
   setInterval(() => document.hidden || draw(), SECOND);
   document.addEventListener("visibilitychange", draw);
 

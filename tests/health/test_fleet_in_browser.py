@@ -71,7 +71,8 @@ def test_each_kind_of_trouble_is_two_clicks_from_fleet(
         ("Repeated", "Stale", "loaded the same file again"),
         ("Off", "Stale", "schedule was switched off by Command line"),
     ):
-        cell = page.get_by_role("link", name=f"{tenant}, orders: {health}, data 3 days old")
+        cell = page.get_by_role("link", name=f"{tenant}, orders: {health}, data from")
+        expect(cell).to_contain_text("3 d")
         expect(cell).to_be_in_viewport()
         cell.click()
         expect(page).to_have_url(re.compile(f"/t/{tenant.lower()}/"))

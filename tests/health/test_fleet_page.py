@@ -29,7 +29,9 @@ def list_columns(response):
 
 
 def list_cells(response):
-    found = re.findall(r'class="tp-tile .*? href="(.*?)" aria-label="(.*?)"', response.text)
+    found = re.findall(
+        r'class="tp-tile .*? href="(.*?)" aria-label="(.*?), (?:data from|no data)', response.text
+    )
     return {unescape(label): url for url, label in found}
 
 
@@ -57,8 +59,8 @@ def test_the_worst_tenants_come_first_and_idle_ones_last(console):
     ]
     assert read_totals(page) == {"failing": "2", "stale": "2", "paused": "2", "ok": "4"}
     cells = list_cells(page)
-    assert cells["Shop-003, orders: Failing, data 3 h old"] == f"/t/shop-003/runs/{run.pk}/"
-    assert cells["Shop-002, stock: Stale, data 3 h old"] == "/t/shop-002/workflows/stock/"
+    assert cells["Shop-003, orders: Failing"] == f"/t/shop-003/runs/{run.pk}/"
+    assert cells["Shop-002, stock: Stale"] == "/t/shop-002/workflows/stock/"
     assert len(cells) == 8
     for text in "3 of 6 tenants need attention", "2 tenants: warehouse refused the connection":
         assert text in page.text
@@ -82,10 +84,10 @@ def test_totals_and_search_narrow_the_table_and_it_is_paged(console):
 
     assert list_tenants(find(""))[:3] == ["shop-027", "shop-028", "shop-000"]
     assert len({*list_tenants(find("")), *list_tenants(find("fleet-page=2"))}) == 30
-    assert list(list_cells(find("fleet-health=stale"))) == ["Shop-028, stock: Stale, data 3 h old"]
+    assert list(list_cells(find("fleet-health=stale"))) == ["Shop-028, stock: Stale"]
     assert read_totals(find("fleet-health=stale")) == {"failing": "1", "stale": "1", "ok": "58"}
     assert read_totals(find("fleet-q=ORD")) == {"failing": "1", "ok": "29"}
-    assert list(list_cells(find("fleet-q=sto+005"))) == ["Shop-005, stock: OK, data 3 h old"]
+    assert list(list_cells(find("fleet-q=sto+005"))) == ["Shop-005, stock: OK"]
     assert list_tenants(find("fleet-tenant=shop-004")) == ["shop-004"]
     for nothing in "fleet-q=%00zq", "fleet-tenant=nobody", "fleet-health=paused":
         assert "No tenant or workflow matches" in find(nothing).text
@@ -99,7 +101,7 @@ def test_only_names_that_many_tenants_share_become_columns(console):
     page = console.get("/admin/")
 
     assert list_columns(page) == ["orders"]
-    assert "Shop-007, shop-007-feed-18: Failing, data 3 h old" in list_cells(page)
+    assert "Shop-007, shop-007-feed-18: Failing" in list_cells(page)
     assert 'href="/admin/?fleet-tenant=shop-007" data-go>7 more<' in page.text
     assert len(list_cells(console.get("/admin/?fleet-tenant=shop-007"))) == 20
 

@@ -169,6 +169,7 @@ TENANT = [
     *(("POST", f"workflows/{{workflow}}/{verb}/", editors(302)) for verb in ("archive", "restore")),
     ("GET", "workflows/{workflow}/alter/", editors()),
     ("POST", "workflows/{workflow}/alter/", editors()),
+    ("GET", "workflows/{workflow}/menu/", everyone()),
     ("GET", "workflows/{workflow}/range/", editors()),
     ("POST", "workflows/{workflow}/range/", editors(302), {"start": "1"}),
     ("GET", "workflows/{workflow}/reset/", editors()),

@@ -19,8 +19,12 @@ def test_an_editor_runs_a_range_moves_the_watermark_and_truncates(
         expect(page.locator("#summary")).to_contain_text("Success")
 
     sign_in(page, home, editor)
-    expect(page.get_by_label("Set Range: prices")).to_have_count(0)
-    page.get_by_label("Set Range: orders").click()
+    page.get_by_label("More: prices").click()
+    expect(page.get_by_role("menuitem")).to_contain_text(["View", "Verify", "Reset State"])
+    expect(page.get_by_role("menuitem", name="Set Range")).to_have_count(0)
+    page.keyboard.press("Escape")
+    page.get_by_label("More: orders").click()
+    page.get_by_role("menuitem", name="Set Range").click()
     expect(page.get_by_text("appended a second time to warehouse: orders")).to_be_visible()
     page.get_by_label("Before", exact=True).fill("2")
     page.get_by_role("button", name="Run this range").click()
@@ -42,7 +46,8 @@ def test_an_editor_runs_a_range_moves_the_watermark_and_truncates(
     assert list_loaded(warehouse) == [1, 3]
 
     page.goto(home)
-    page.get_by_label("Reset State: orders").click()
+    page.get_by_label("More: orders").click()
+    page.get_by_role("menuitem", name="Reset State").click()
     page.get_by_role("link", name="Truncate and Reset…").click()
     expect(page.get_by_role("row", name="warehouse orders 2")).to_be_visible()
     page.get_by_role("button", name="Truncate and Reset").click()

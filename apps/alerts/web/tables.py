@@ -6,7 +6,7 @@ from django.urls import reverse
 from django.utils.html import format_html
 
 from apps.alerts.models import Channel, Delivery, Incident, Kind, Mute, Rule
-from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
+from apps.ui.columns import CountColumn, NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import render_badge
 
@@ -42,8 +42,8 @@ class ActionTable(tables.Table):  # type: ignore[misc]
 
 class IncidentTable(ActionTable):
     state = tables.Column("State", attrs=styled("tp-status-cell"))
-    kind = tables.Column("Alert")
-    workflow = TextColumn("Workflow", accessor="workflow__name", linkify=cause_url)
+    kind = tables.Column("Alert", attrs=styled("tp-bare"))
+    workflow = NameColumn("Workflow", accessor="workflow__name", linkify=cause_url)
     opened_at = TimeColumn("Opened")
     closed_at = TimeColumn("Recovered")
 
@@ -73,7 +73,7 @@ class SiteIncidentTable(IncidentTable):
 
 
 class MuteTable(ActionTable):
-    workflow = TextColumn("Workflow", accessor="workflow__name")
+    workflow = NameColumn("Workflow", accessor="workflow__name")
     kind = tables.Column("Alert", empty_values=())
     until = TimeColumn("Until")
     muted_by = TextColumn("By")
@@ -89,7 +89,7 @@ class MuteTable(ActionTable):
 
 
 class ChannelTable(ActionTable):
-    name = TextColumn("Channel")
+    name = NameColumn("Channel")
     medium = tables.Column("Sends by")
     recipients = TextColumn("To", empty_values=(), orderable=False)
     rule_count = CountColumn("Rules")
@@ -109,7 +109,7 @@ class ChannelTable(ActionTable):
 
 
 class RuleTable(ActionTable):
-    kinds = TextColumn("Alerts", empty_values=(), orderable=False)
+    kinds = NameColumn("Alerts", empty_values=(), orderable=False)
     types = TextColumn("Workflow types", empty_values=(), orderable=False)
     channel = TextColumn("Channel", accessor="channel__name")
 
@@ -127,7 +127,7 @@ class RuleTable(ActionTable):
 class DeliveryTable(tables.Table):  # type: ignore[misc]
     state = tables.Column("State", attrs=styled("tp-status-cell"))
     channel = TextColumn("Channel", accessor="channel__name")
-    subject = TextColumn("Message")
+    subject = NameColumn("Message")
     attempts = CountColumn("Attempts")
     created_at = TimeColumn("Queued")
     due_at = TimeColumn("Next attempt")

@@ -24,6 +24,7 @@ from apps.workflows.models import Agent
 
 
 class AgentGrid(Grid):
+    is_dense = True
     id = "agents"
     title = "Agents"
     template_name = "execution/agent_grid.html"
@@ -69,6 +70,7 @@ class Processes(Grid):
     title = "Workers and schedulers"
     template_name = "execution/processes.html"
     table_class = ProcessTable
+    is_dense = True
     default_sort = "kind"
     shared_page_size = 25
     empty_title = "No worker or scheduler is running"

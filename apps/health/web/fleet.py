@@ -77,7 +77,7 @@ class Fleet(Panel):
         ranked = sort_rows(rows)
         shown = [ranked[index] for index in page]
         columns = choose_columns(rows, shown)
-        layout = Layout(columns, now, is_narrowed=len(rows) <= Layout.FEW_TENANTS, chosen=chosen)
+        layout = Layout(columns, is_narrowed=len(rows) <= Layout.FEW_TENANTS, chosen=chosen)
         explained = iter(explain([cell for row in shown for cell in row.cells], now))
         shown = [replace(row, cells=[next(explained) for _ in row.cells]) for row in shown]
         lines = [layout.draw(row, self.url_with(tenant=row.slug, page=None)) for row in shown]

@@ -8,8 +8,9 @@ from html import escape
 from math import inf
 
 from django.utils.safestring import SafeString
+from django.utils.timezone import localtime
 
-from apps.core.formats import format_age, format_prose, show_controls
+from apps.core.formats import format_data_age, format_prose, show_controls
 from apps.health.assess import UNHEALTHY, Assessment, Health
 from apps.health.web.status import LOOKS
 from apps.tenants.models import Tenant
@@ -106,8 +107,8 @@ class Layout:
 
     FEW_TENANTS = 3
 
-    def __init__(self, columns: list[str], now: datetime, *, is_narrowed: bool, chosen: str) -> None:
-        self.columns, self.now, self.skips_ok = columns, now, not (chosen or is_narrowed)
+    def __init__(self, columns: list[str], *, is_narrowed: bool, chosen: str) -> None:
+        self.columns, self.skips_ok = columns, not (chosen or is_narrowed)
         self.max_others, self.max_notes = (300, 300) if is_narrowed else (12, 2)
 
     def draw(self, row: Row, narrow_url: str) -> Line:
@@ -134,16 +135,17 @@ class Layout:
 
     def _draw_cell(self, row: Row, cell: Assessment) -> str:
         name, (tone, icon), label = escape(cell.workflow_name), LOOKS[cell.health], LABELS[cell.health]
-        age = format_age(self.now - cell.data_as_of) if cell.data_as_of else ""
-        short_age = age.replace("under ", "&lt;").replace("days", "d") or "–"
-        spoken = f"{escape(row.name)}, {name}: {label}, {f'data {age} old' if age else 'no data'}"
+        as_of = cell.data_as_of
+        age = format_data_age(as_of, brief=True) if as_of else "–"
+        data = f"data from {localtime(as_of):%Y-%m-%d %H:%M}" if as_of else "no data"
+        spoken = f"{escape(row.name)}, {name}: {label}, {data}"
         # Tab stops only where there is something to look into, or it would take 500 presses to pass a page.
         skip = ' tabindex="-1"' if cell.health == Health.OK and self.skips_ok else ""
         return (
             f'<a id="fleet-{cell.workflow_id}" class="tp-tile tp-status tp-{tone}"{skip} '
             f'href="{cell.find_url(row.slug)}" aria-label="{spoken}" '
             f'title="{name}: {label}. {escape(show_controls(cell.reason))}">'
-            f'<span class="tp-icon" data-icon="{icon}"></span><b>{name}</b>{short_age}</a>'
+            f'<span class="tp-icon" data-icon="{icon}"></span><b>{name}</b>{age}</a>'
         )
 
     def _draw_note(self, row: Row, cell: Assessment) -> str:

@@ -5,7 +5,7 @@ from django.utils.html import format_html
 
 from apps.locks.models import Lock
 from apps.runs.web.tables import run_url
-from apps.ui.columns import TextColumn, TimeColumn, styled
+from apps.ui.columns import NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
 
@@ -18,7 +18,7 @@ STATE_STYLES = {
 
 
 class LockTable(tables.Table):  # type: ignore[misc]
-    label = TextColumn("Table", attrs=styled("tp-name"))
+    label = NameColumn("Table")
     state = tables.Column("State", attrs=styled("tp-status-cell"))
     run = TextColumn(
         "Run", accessor="node__run", order_by="node__run_id", linkify=lambda record: run_url(record.node.run)

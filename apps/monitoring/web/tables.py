@@ -2,14 +2,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import django_tables2 as tables
-from django.contrib.humanize.templatetags.humanize import naturaltime
 from django.urls import reverse
 from django.utils.html import format_html, format_html_join
 
-from apps.core.formats import format_prose
+from apps.core.formats import format_ago, format_prose
 from apps.nodes.models import Node
 from apps.runs.templatetags.runs import status_badge
-from apps.ui.columns import CountColumn, TextColumn, TimeColumn, styled
+from apps.ui.columns import CountColumn, NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.templatetags.ui import render_badge
 from apps.verification.models import SchemaChange, Verification
 from apps.verification.web.parts import render_verification
@@ -25,9 +24,9 @@ def load_url(node: Node) -> str:
 
 
 class TableTable(tables.Table):  # type: ignore[misc]
-    name = tables.Column("Table", attrs=styled("tp-name"))
-    writers = tables.Column("Written by", accessor="lineage", orderable=False, attrs=styled("tp-clip"))
-    readers = tables.Column("Read by", accessor="lineage", orderable=False, attrs=styled("tp-clip"))
+    name = NameColumn("Table")
+    writers = tables.Column("Written by", accessor="lineage", orderable=False, attrs=styled("tp-wrap"))
+    readers = tables.Column("Read by", accessor="lineage", orderable=False, attrs=styled("tp-wrap"))
     loaded = tables.Column(
         "Last loaded", accessor="lineage__last_load", orderable=False, attrs=styled("tp-time")
     )
@@ -40,11 +39,13 @@ class TableTable(tables.Table):  # type: ignore[misc]
             if value.is_outdated
             else render_verification(value.last)
         )
-        return format_html('<a href="{}" title="{}">{}</a>', url, naturaltime(value.last.verified_at), badge)
+        return format_html(
+            '<a href="{}">{}</a><small>{}</small>', url, badge, format_ago(value.last.verified_at)
+        )
 
     def render_name(self, record: Any) -> str:
         url = reverse("tenant:table", args=[record.identity])
-        return format_html('<a href="{0}" title="{1}">{1}</a>', url, record.name)
+        return format_html('<a href="{}">{}</a>', url, record.name)
 
     def render_writers(self, value: Any) -> str:
         return link_workflows(value.writers)
@@ -53,11 +54,11 @@ class TableTable(tables.Table):  # type: ignore[misc]
         return link_workflows(value.readers)
 
     def render_loaded(self, value: Any) -> str:
-        return format_html('<a href="{}">{}</a>', load_url(value), naturaltime(value.finished_at))
+        return format_html('<a href="{}">{}</a>', load_url(value), format_ago(value.finished_at))
 
 
 class LoadTable(tables.Table):  # type: ignore[misc]
-    run = tables.Column("Run", accessor="run_id", order_by="pk", attrs=styled("tp-name"))
+    run = NameColumn("Run", accessor="run_id", order_by="pk")
     path = TextColumn("Step", orderable=False)
     status = tables.Column(orderable=False, attrs=styled("tp-status-cell"))
     finished_at = TimeColumn("Ended")
@@ -81,7 +82,7 @@ def _link_run(record: SchemaChange | Verification) -> str:
 
 
 class VerificationTable(tables.Table):  # type: ignore[misc]
-    run = tables.Column("Run", accessor="run_id", order_by="pk", attrs=styled("tp-name"))
+    run = NameColumn("Run", accessor="run_id", order_by="pk")
     outcome = tables.Column(empty_values=(), orderable=False, attrs=styled("tp-status-cell"))
     verified_at = TimeColumn("Verified")
     rows = CountColumn()
@@ -101,7 +102,7 @@ class VerificationTable(tables.Table):  # type: ignore[misc]
 class SchemaChangeTable(tables.Table):  # type: ignore[misc]
     message = tables.Column("Change", orderable=False, attrs=styled("tp-wrap"))
     at = TimeColumn("When", order_by="pk")
-    run = tables.Column("Run", accessor="run_id", orderable=False, attrs=styled("tp-clip"))
+    run = tables.Column("Run", accessor="run_id", orderable=False, attrs=styled("tp-wrap"))
 
     def render_message(self, value: str) -> str:
         return format_prose(value)

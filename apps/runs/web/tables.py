@@ -7,16 +7,16 @@ from django.utils.html import format_html
 from django.utils.text import Truncator
 
 from apps.core.formats import format_prose, format_time
-from apps.runs.models import MAX_NOTE_LENGTH, ExecutionType, Run
+from apps.runs.models import MAX_NOTE_LENGTH, ExecutionType, Run, Scope
 from apps.runs.status import TROUBLED
 from apps.runs.templatetags.runs import status_badge
-from apps.ui.columns import CountColumn, DurationColumn, TextColumn, TimeColumn, styled
+from apps.ui.columns import CountColumn, DurationColumn, ExactTimeColumn, NameColumn, TextColumn, styled
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
 
 MAX_CELL_LENGTH = 300
-TIGHT = styled("tp-tight")
-WIDE = styled("tp-clip tp-wide")
+MINOR = styled("tp-tight tp-minor")
+WIDE = styled("tp-wrap tp-wide")
 
 
 def run_url(record: Run) -> str:
@@ -25,14 +25,16 @@ def run_url(record: Run) -> str:
 
 class BaseRunTable(tables.Table):  # type: ignore[misc]
     id = tables.Column("Job ID", attrs=styled("tp-number"), initial_sort_descending=True)
-    workflow = TextColumn("Workflow Name", accessor="workflow_name", linkify=run_url, attrs=styled("tp-name"))
-    started = TimeColumn("Start Date", accessor="started_at", empty_values=())
+    workflow = NameColumn("Workflow Name", accessor="workflow_name", linkify=run_url)
+    started = ExactTimeColumn(
+        "Start Date", accessor="started_at", empty_values=(), attrs=styled("tp-time tp-bare")
+    )
     status = tables.Column("Status", attrs=styled("tp-status-cell"))
     duration = DurationColumn("Duration", accessor="elapsed")
 
-    def render_started(self, record: Run) -> str:
+    def render_started(self, record: Run, column: ExactTimeColumn) -> str:
         if record.started_at:
-            return format_time(record.started_at)
+            return column.render(record.started_at)
         # Without a time, nobody could tell which slot was skipped, or how long a run has queued.
         return format_html(
             '<i class="tp-unstarted" aria-description="Queued, not started">{}</i>',
@@ -62,7 +64,7 @@ class BaseRunTable(tables.Table):  # type: ignore[misc]
 
 
 class JobTable(BaseRunTable):
-    workflow = TextColumn("Name", accessor="workflow_name", linkify=run_url, attrs=styled("tp-name"))
+    workflow = NameColumn("Name", accessor="workflow_name", linkify=run_url)
     records = CountColumn("Records Processed", accessor="loaded")
     links = tables.Column("Links", empty_values=(), attrs=styled("tp-action"))
 
@@ -74,13 +76,13 @@ class JobTable(BaseRunTable):
 
 
 class RunTable(BaseRunTable):
-    execution_type = tables.Column("Execution Type", attrs=TIGHT)
-    scope = tables.Column("Run Scope", attrs=TIGHT)
-    for_date = tables.Column("Current Date", attrs=styled("tp-time"), initial_sort_descending=True)
-    restarts = tables.Column("Restarted", attrs=TIGHT, initial_sort_descending=True)
+    execution_type = tables.Column("Execution Type", attrs=MINOR)
+    scope = tables.Column("Run Scope", attrs=MINOR)
+    for_date = tables.Column("Current Date", attrs=styled("tp-time tp-minor"), initial_sort_descending=True)
+    restarts = tables.Column("Restarted", attrs=MINOR, initial_sort_descending=True)
     version = tables.Column("Version", accessor="version__number", attrs=styled("tp-number"))
     external_id = TextColumn("External ID")
-    finished = TimeColumn("End Date", accessor="finished_at")
+    finished = ExactTimeColumn("End Date", accessor="finished_at")
     parameters = TextColumn("Parameters", attrs=WIDE, empty_values=({},))
     error = tables.Column("Error Stack", attrs=WIDE)
     note = tables.Column("Note", empty_values=(), attrs=WIDE)
@@ -91,11 +93,14 @@ class RunTable(BaseRunTable):
     def render_execution_type(self, record: Run) -> str:
         return str(ExecutionType(record.execution_type).label)
 
+    def render_scope(self, record: Run, value: str) -> str:
+        return value if record.scope == Scope.WORKFLOW else format_html("<b>{}</b>", value)
+
     def render_for_date(self, value: date) -> str:
         return value.isoformat()
 
     def render_restarts(self, value: int) -> str:
-        return "No" if value == 0 else "Yes" if value == 1 else f"Yes, {value}×"
+        return format_html("<b>{}</b>", "Yes" if value == 1 else f"Yes, {value}×") if value else "No"
 
     def render_parameters(self, value: dict[str, Any]) -> str:
         text = ", ".join(f"{name}={json.dumps(one, ensure_ascii=False)}" for name, one in value.items())

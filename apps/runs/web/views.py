@@ -125,7 +125,7 @@ def reload(request: TenantRequest, pk: int, node_id: int) -> HttpResponse:
 @require_GET
 def show_menu(request: TenantRequest, pk: int) -> HttpResponse:
     actions = list_menu(request.member, get_run(request, pk), next_url=read_next_url(request))
-    return render(request, "runs/menu.html", {"actions": actions})
+    return render(request, "ui/grid/row_menu.html", {"actions": actions})
 
 
 @require_GET

@@ -43,6 +43,7 @@ class DataTransforms(Grid):
     table_class = WorkflowTable
     filterset_class = WorkflowFilterSet
     default_sort = "name"
+    is_dense = True
     empty_title = "No workflows yet"
     no_match_title = "No workflows found"
     shows_archived = False
@@ -91,6 +92,7 @@ class ArchivedWorkflows(DataTransforms):
     title = "Archived workflows"
     template_name = "ui/grid.html"
     table_class = ArchiveTable
+    is_dense = False
     empty_title = "No workflow is archived"
     empty_hint = "Archive one from its page to take it out of use and keep its history."
     shows_archived = True

@@ -12,26 +12,16 @@ from apps.health.web.status import render_age, render_health
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import status_badge
-from apps.ui.columns import TextColumn, TimeColumn, styled
+from apps.ui.columns import NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
-from apps.ui.templatetags.ui import icon
 from apps.workflows.models import RUNS_ELSEWHERE, Schedule, Watermark, Workflow
 
 
-class SourceColumn(tables.Column):  # type: ignore[misc]
-    def render(self, record: Workflow, value: str) -> str:
-        if not record.managed_from:
-            return value
-        return format_html(
-            '<span class="tp-status" title="Managed from files">{} {}</span>', icon("folder_managed"), value
-        )
-
-
 class WorkflowTable(tables.Table):  # type: ignore[misc]
-    name = TextColumn("Name", linkify=("tenant:workflow", [tables.A("name")]), attrs=styled("tp-name"))
+    name = NameColumn("Name", linkify=("tenant:workflow", [tables.A("name")]))
     health = tables.Column("Health", accessor="assessment", orderable=False, attrs=styled("tp-status-cell"))
-    source = SourceColumn("Source Module", accessor="source_module", attrs=styled("tp-clip"))
-    schedule = tables.Column("Schedule", order_by="schedule__next_slot", attrs=styled("tp-clip tp-schedule"))
+    source = TextColumn("Source Module", accessor="source_module", attrs=styled("tp-wrap tp-minor"))
+    schedule = TextColumn("Schedule", order_by="schedule__next_slot", attrs=styled("tp-wrap tp-bare"))
     enabled = tables.Column(
         "Enabled", accessor="schedule", order_by="schedule__is_enabled", default="", attrs=styled("tp-tight")
     )
@@ -40,7 +30,7 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
         accessor="latest__run",
         order_by="last_status",
         default="Never run",
-        attrs=styled("tp-status-cell"),
+        attrs=styled("tp-tight"),
     )
     success = TimeColumn(
         "Successful Run",
@@ -48,8 +38,11 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
         order_by="last_success_at",
         linkify=("tenant:run", [tables.A("latest__success__pk")]),
     )
-    checked = TimeColumn("Checked", accessor="checked_at")
+    checked = TimeColumn("Checked", accessor="checked_at", attrs=styled("tp-time tp-minor"))
     actions = tables.Column("Actions", empty_values=(), orderable=False, attrs=styled("tp-action"))
+
+    def render_source(self, record: Workflow, value: str) -> str:
+        return format_html("{}<small>Managed from files</small>", value) if record.managed_from else value
 
     def render_schedule(self, value: Schedule) -> str:
         if value.next_slot:
@@ -58,7 +51,7 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
             then = format_html("{}", "No more times" if value.is_timed else "On new data")
         else:
             then = format_html("{}", "Switched off")
-        return format_html('<span title="{0}">{0}</span><small>{1}</small>', value.words, then)
+        return format_html("{}<small>{}</small>", value.words, then)
 
     def render_enabled(self, record: Workflow) -> str:
         context = {"workflow": record, "refusal": self.request.member.explain_denial("run", record.type_id)}
@@ -72,18 +65,20 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
         return status_badge(value.status, reverse("tenant:run", args=[value.pk]))
 
     def render_actions(self, record: Workflow) -> str:
-        context = {"compact": True, **list_buttons(self.request.member, record)}
+        member = self.request.member
+        refusal = member.explain_denial("run", record.type_id) if record.version else RUNS_ELSEWHERE
+        context = {"workflow": record, "run_refusal": refusal, "has_menu": True}
         return render_to_string("workflows/buttons.html", context, self.request)
 
 
 class ArchiveTable(tables.Table):  # type: ignore[misc]
-    name = TextColumn("Name", linkify=("tenant:workflow", [tables.A("name")]), attrs=styled("tp-name"))
+    name = NameColumn("Name", linkify=("tenant:workflow", [tables.A("name")]))
     source = TextColumn("Source Module", accessor="source_module")
-    archived_at = tables.DateTimeColumn(format="Y-m-d H:i", verbose_name="Archived")
+    archived_at = TimeColumn("Archived")
 
 
 class ScheduleTable(WorkflowTable):
-    schedule = TextColumn("Schedule", accessor="schedule__words", attrs=styled("tp-clip tp-words"))
+    schedule = TextColumn("Schedule", accessor="schedule__words", attrs=styled("tp-wrap tp-bare"))
     next = TimeColumn("Next Run", accessor="schedule__next_slot")
     last = TimeColumn("Last Fired", accessor="schedule__last_slot")
     actions = tables.Column("Links", empty_values=(), orderable=False, attrs=styled("tp-action"))
@@ -93,7 +88,7 @@ class ScheduleTable(WorkflowTable):
         sequence = ("name", "schedule", "enabled", "next", "last", "status", "actions")
 
     def render_schedule(self, value: str) -> str:  # type: ignore[override]
-        return format_html('<span title="{0}">{0}</span>', value)
+        return value
 
     def render_actions(self, record: Workflow) -> str:
         url = reverse("tenant:workflow", args=[record.name])
@@ -102,11 +97,7 @@ class ScheduleTable(WorkflowTable):
 
 class SiteScheduleTable(tables.Table):  # type: ignore[misc]
     tenant = TextColumn("Tenant", accessor="tenant__name")
-    name = TextColumn(
-        "Name",
-        linkify=lambda record: tenant_url(record.tenant.slug, "workflow", record.name),
-        attrs=styled("tp-name"),
-    )
+    name = NameColumn("Name", linkify=lambda record: tenant_url(record.tenant.slug, "workflow", record.name))
     schedule = TextColumn("Schedule", accessor="schedule__words")
     enabled = tables.Column("Enabled", accessor="schedule__is_enabled", attrs=styled("tp-tight"))
     next = TimeColumn("Next Run", accessor="schedule__next_slot")
@@ -116,18 +107,15 @@ class SiteScheduleTable(tables.Table):  # type: ignore[misc]
         return "On" if value else "Off"
 
 
-def list_buttons(member: Member, workflow: Workflow, *, is_listed: bool = True) -> dict[str, Any]:
-    """Return the context of workflows/buttons.html. A button without an address does not apply.
-
-    A list parses no definitions, so only the workflow's own page tells whether there is anything to verify.
-    """
+def list_buttons(member: Member, workflow: Workflow) -> dict[str, Any]:
+    """Return the context of workflows/buttons.html. A button without an address does not apply."""
     version = workflow.version
     if version is None:
         return {"workflow": workflow, "run_refusal": RUNS_ELSEWHERE, "lesser_buttons": []}
     refusal = member.explain_denial("reset", workflow.type_id)
     run_refusal = member.explain_denial("run", workflow.type_id)
-    verify_url = (version.has_copies or not is_listed) and reverse("tenant:verify", args=[workflow.name])
-    verify_refusal = "" if is_listed else explain_nothing_to_verify(workflow)
+    verify_url = reverse("tenant:verify", args=[workflow.name])
+    verify_refusal = explain_nothing_to_verify(workflow)
     range_url = version.takes_range and reverse("tenant:range", args=[workflow.name])
     undo_url = version.undo and reverse("tenant:undo_newest", args=[workflow.name])
     reset_url = version.has_copies and reverse("tenant:reset", args=[workflow.name])
@@ -144,7 +132,7 @@ def list_buttons(member: Member, workflow: Workflow, *, is_listed: bool = True) 
 
 
 class WatermarkTable(tables.Table):  # type: ignore[misc]
-    stream = TextColumn("Step", attrs=styled("tp-name"))
+    stream = NameColumn("Step")
     target = TextColumn("Target")
     column = TextColumn("Cursor")
     value = tables.Column("Watermark", attrs=styled("tp-wrap"))

@@ -4,9 +4,9 @@ from typing import Any
 
 from django.contrib import messages
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBadRequest
-from django.shortcuts import get_object_or_404, redirect
+from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
-from django.views.decorators.http import require_POST
+from django.views.decorators.http import require_GET, require_POST
 
 from apps.cdc.services import describe_release
 from apps.cdc.web.parts import WorkflowLog
@@ -22,6 +22,7 @@ from apps.nodes.web.panels import WorkflowDiagram, WorkflowSteps
 from apps.permissions.actions import Action
 from apps.runs.models import Run
 from apps.runs.web.backfills.panels import WorkflowCalendar
+from apps.runs.web.menus import Link
 from apps.ui.dialogs import Dialog
 from apps.ui.panels import Panel
 from apps.ui.requests import TenantRequest
@@ -82,7 +83,7 @@ class WorkflowPage(Page):
 
     def get_context(self) -> dict[str, Any]:
         member, workflow = self.request.member, self.workflow
-        buttons = list_buttons(member, workflow, is_listed=False)
+        buttons = list_buttons(member, workflow)
         for label, icon, page, action in (
             ("Edit", "edit", "tenant:edit_workflow", Action.EDIT),
             ("Change a table", "table_edit", "tenant:alter", AlterTable.action),
@@ -333,6 +334,15 @@ class Archive(WorkflowDialog):
 class Restore(Archive):
     title = verb = "Restore"
     service = staticmethod(restore_workflow)
+
+
+@require_GET
+def show_menu(request: TenantRequest, name: str) -> HttpResponse:
+    """Render the menu of a workflow's row in Data Transforms."""
+    buttons = list_buttons(request.member, get_workflow(request, name))["lesser_buttons"]
+    links = [Link("View", "visibility", reverse("tenant:workflow", args=[name]))]
+    links += [Link(*button) for button in buttons]
+    return render(request, "ui/grid/row_menu.html", {"actions": [link for link in links if link.url]})
 
 
 @require_POST

@@ -168,7 +168,7 @@ def test_the_api_previews_and_undoes(orders, warehouse, editor):
 def test_the_button_leads_to_the_newest_load(orders, warehouse, editor, client):
     page = f"/t/acme/runs/{run_now(orders).pk}/"
     client.force_login(editor.user)
-    assert "Undo: orders" in client.get("/t/acme/workflows/").text
+    assert "/workflows/orders/undo/" in client.get("/t/acme/workflows/orders/menu/").text
 
     assert client.get("/t/acme/workflows/orders/undo/").url == page + "undo/"
     assert "warehouse: orders" in client.get(page + "undo/").text

@@ -60,7 +60,7 @@ def test_one_table_is_reset_in_the_dialog_the_api_and_the_command(
 ):
     run_now(mirror)
     client, api = client_for(editor), make_client(editor)
-    assert "/workflows/mirror/reset/" in client.get("/t/acme/workflows/").text
+    assert "/workflows/mirror/reset/" in client.get("/t/acme/workflows/mirror/menu/").text
     choice = "?" + urlencode({"table": "warehouse: orders"})
     assert choice in client.get("/t/acme/workflows/mirror/truncate/").text
     url = f"/t/acme/workflows/mirror/truncate/{choice}"
