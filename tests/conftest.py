@@ -22,6 +22,7 @@ pytest_plugins = [
     "tests.support.sftp",
     "tests.support.backfills",  # these last, since they import some of the others
     "tests.support.bastion",
+    "tests.support.full_site",
     "tests.support.network",
 ]
 

@@ -8,7 +8,10 @@ const listByTag = (Operations, { React }) => (props) =>
     return React.createElement(Operations, { ...props, key: tag, specSelectors: { ...props.specSelectors, taggedOperations } });
   });
 
-document.documentElement.classList.toggle("dark-mode", matchMedia("(prefers-color-scheme: dark)").matches);
+const system = matchMedia("(prefers-color-scheme: dark)");
+const applyTheme = () => document.documentElement.classList.toggle("dark-mode", system.matches);
+system.addEventListener("change", applyTheme);
+applyTheme();
 SwaggerUIBundle({
   domNode: reference,
   url: reference.dataset.description,

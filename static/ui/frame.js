@@ -42,3 +42,9 @@ document.addEventListener("DOMContentLoaded", () => {
 if (/[?&]waiting=\w+$/.test(location.search)) {
   history.replaceState(history.state, "", location.href.replace(/[?&]waiting=\w+/, ""));
 }
+
+// A phone turns dark at night. Unfold asks for the system's theme only when its own setting changes.
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  const settings = window.Alpine?.$data(document.documentElement);
+  if (settings?.adminTheme === "auto") ["", "auto"].forEach((theme) => settings.switchTheme(theme));
+});

@@ -105,7 +105,7 @@ def ids(acme, inbox, warehouse, operator, tenant_admin, site_admin):
     return found | {
         "workflow_id": workflows[0],
         "workflow_ids": ",".join(map(str, workflows)),
-        "connection": Connection.objects.get(name="inbox").pk,
+        "connection": Connection.objects.get(tenant=acme, name="inbox").pk,
         "connection_name": "inbox",
         "upload": save_upload(member=tenant_admin, file=ContentFile(b"id", "sent.csv")).pk,
         "upload_name": "sent.csv",
