@@ -71,6 +71,7 @@ class Box:
     arrows: list[Arrow] = field(default_factory=list)
     is_bundle: bool = False  # a frame around parallel steps, which is not itself a step
     url: str | None = None  # Only a workflow or a table outside the definition has one, perhaps empty.
+    place: str = ""  # what its arrows and its frame show, in words
 
     @property
     def short_name(self) -> str:
@@ -121,6 +122,9 @@ def _fill(
         _fill(boxes[step], definition, states, top=HEIGHT + 4, room=room - 2 * PADDING)
     needs = _add_links(flow, needs, links)
     boxes |= {box.step: box for side in links for box in side}
+    for step, before in needs.items():
+        names = [boxes[need].name for need in before]
+        boxes[step].place = _describe_place(frame, names, is_handler=step in flow.handlers)
     # A bundle replaces its first step, and takes over the arrows of all its steps.
     for steps in _find_bundles(needs, boxes):
         bundle = _pack([boxes.pop(step) for step in steps], room)
@@ -143,6 +147,14 @@ def _fill(
             path = _route(boxes[need], boxes[step], lanes[need], is_beside=is_beside)
             frame.arrows.append(Arrow(need, step, path, step in flow.handlers))
     return frame
+
+
+def _describe_place(frame: Box, before: Sequence[str], *, is_handler: bool) -> str:
+    names = ", ".join(before[:MAX_STACKED])
+    if len(before) > MAX_STACKED:
+        names += f" and {len(before) - MAX_STACKED:,} more"
+    order = f"{'Handles errors of' if is_handler else 'After'} {names}." if before else "First."
+    return f"{order} Within {frame.name}." if frame.step else order
 
 
 def _list_needs(flow: Flow) -> Needs:

@@ -59,6 +59,8 @@ on("click", "[data-details]", async (link, event) => {
   event.preventDefault();
   const drawn = await fetchPart(link.dataset.details).catch(() => "");
   if (!drawn) return warn("The details could not be loaded. Try again.");
+  // The dialog hands the focus back to what had it, which must not be a menu that has closed.
+  if (menu.contains(link)) opener.focus();
   dialog.innerHTML = drawn;
   dialog.showModal();
 });

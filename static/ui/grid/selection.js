@@ -1,4 +1,5 @@
 // The chosen rows are kept here, since new arrivals can push one of them off the page.
+import { announce } from "../keyboard.js";
 import { findGrid, on } from "./state.js";
 
 const selections = new Map();
@@ -20,8 +21,10 @@ function draw(grid) {
   const here = boxes.filter((box) => box.checked).length;
   const all = grid.querySelector("[data-select-all]");
   if (all) Object.assign(all, { checked: here > 0 && here === boxes.length, indeterminate: here > 0 && here < boxes.length });
-  bar.hidden = ids.size === 0;
   const words = `${ids.size} selected${ids.size > here ? `, ${ids.size - here} not on this page` : ""}`;
+  // The count is a live region, which is silent as it appears.
+  if (bar.hidden && ids.size) announce(`${words}. The actions are before the table.`);
+  bar.hidden = ids.size === 0;
   const count = bar.querySelector("output");
   if (count.value !== words) count.value = words;
   bar.elements.ids.value = [...ids].join(",");
@@ -42,12 +45,15 @@ on("click", "[data-select]", (box, { shiftKey }) => {
 
 on("click", "[data-select-all]", (all) => choose(findGrid(all), listBoxes(findGrid(all)), all.checked));
 
-on("click", "[data-select-none]", (button) => {
-  const grid = findGrid(button);
+function clear(control) {
+  const grid = findGrid(control);
   selections.delete(grid.id);
   draw(grid);
-  grid.querySelector("[data-select-all]")?.focus();
-});
+  if (control.closest("[data-selection]")) grid.querySelector("[data-select-all]")?.focus();
+}
+
+on("click", "[data-select-none]", clear);
+on("keydown", "[data-selection], [data-select], [data-select-all]", (control, { key }) => key === "Escape" && clear(control));
 
 on("submit", "[data-selection]", (bar) => (bar.elements.next.value = location.pathname + location.search));
 

@@ -1,4 +1,6 @@
 // A grid's state is its query string. Controls change it, the server draws it, and the browser keeps it a while.
+import { announce } from "../keyboard.js";
+
 const KEPT_MS = 2 * 60 * 60 * 1000;
 const TYPING_PAUSE_MS = 250;
 const wanted = new Map(); // By grid id: the address last asked for, until it has been drawn.
@@ -67,6 +69,14 @@ on("click", "[data-refresh]", (button) => {
   load(grid, getAddress(grid));
 });
 
+// It is read out when the user has changed the list, and not when the list changes by itself.
+function describeRows(grid) {
+  const count = grid.querySelectorAll("tbody[data-id], #history-runs > [id^=history-run]").length;
+  const shown = grid.querySelector(".tp-pager > span")?.textContent ?? `${count} row${count === 1 ? "" : "s"}`;
+  const sorted = grid.querySelector("th[aria-sort]");
+  return `${grid.ariaLabel}: ${shown}${sorted && count ? `, by ${sorted.textContent.trim()}, ${sorted.ariaSort}` : ""}`;
+}
+
 // The path names the tenant.
 const nameSetUp = (grid) => `towpath:list:${grid.dataset.grid}:${location.pathname}:${grid.id}`;
 
@@ -77,6 +87,7 @@ document.addEventListener("htmx:afterRequest", ({ detail }) => {
   grid.removeAttribute("aria-busy");
   grid.classList.remove("tp-restoring");
   if (!detail.successful || grid.querySelector("[data-invalid]")) return;
+  announce(describeRows(grid));
   const { searchParams } = new URL(grid.dataset.address, location);
   searchParams.delete(`${grid.dataset.prefix}page`);
   localStorage.setItem(nameSetUp(grid), JSON.stringify({ query: `${searchParams}`, until: Date.now() + KEPT_MS }));
