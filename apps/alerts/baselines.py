@@ -55,7 +55,7 @@ PEER_GROUPS = (
 )
 
 
-def check_row_count(load: Load, history: Sequence[Load]) -> Verdict | None:
+def check_row_count(load: Load, history: Sequence[Load], verb: str = "loaded") -> Verdict | None:
     """Compare a load's row count with those of similar runs. Return None if there are too few of them."""
     for peer_group in PEER_GROUPS:
         key = peer_group.key(load.at)
@@ -74,8 +74,8 @@ def check_row_count(load: Load, history: Sequence[Load]) -> Verdict | None:
         closest = [one for one in same_day if one.at.hour == load.at.hour] or same_day
         if not closest or _compare(load.rows, [one.rows for one in closest], scatter) != kind:
             return None
-    usual = f"its last {len(peers)} runs {peer_group.label} loaded about {median(peers):,.0f}"
-    return Verdict(kind, f"It loaded {load.rows:,} row{'s' * (load.rows != 1)}, where {usual}.")
+    usual = f"its last {len(peers)} runs {peer_group.label} {verb} about {median(peers):,.0f}"
+    return Verdict(kind, f"It {verb} {load.rows:,} row{'s' * (load.rows != 1)}, where {usual}.")
 
 
 def _compare(rows: int, peers: Sequence[int], scatter: float) -> str:

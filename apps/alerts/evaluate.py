@@ -41,7 +41,7 @@ def evaluate_run(run: Run) -> Evaluation:
     if run.status in ENDED_BADLY:
         result.problems[Kind.FAILED] = explain_failure(run)
     if run.status in SUCCEEDED and run.failed:
-        rows = f"{run.failed:,} of {run.received:,} rows"
+        rows = f"{run.records.failed:,} of {run.records.received:,} rows"
         result.problems[Kind.REJECTED] = f"Run {run.pk} succeeded, but rejected {rows}."
     if run.status in ENDED_WELL:
         result.recover("found no work" if run.status == Status.NO_WORK else "succeeded", Kind.FAILED)
@@ -81,20 +81,24 @@ def _name_finding(message: str) -> str:
 
 
 def _evaluate_counts(run: Run, result: Evaluation) -> None:
-    if (run.received or run.loaded) and not run.failed:
+    if run.records.received and not run.failed:
         result.recover("rejected no rows", Kind.REJECTED)
     definition = get_valid_definition(run)
     if definition and definition.is_stream:  # A few seconds' changes have no usual number.
         result.recover("was part of a stream", *VOLUME_KINDS)
         return
-    history = [Load(one.at, one.loaded) for one in list_successes(run) if one.is_counted]
+    earlier = [one for one in list_successes(run) if one.is_counted]
+    # A workflow that receives no records is judged by the rows that its SQL writes.
+    by_sql = not (run.records.received or any(one.records.received for one in earlier))
+    rows, verb = (run.records.sql_rows, "wrote") if by_sql else (run.records.loaded, "loaded")
+    history = [Load(one.at, one.records.sql_rows if by_sql else one.records.loaded) for one in earlier]
     began = (run.started_at or run.queued_at).astimezone(run.tenant.zone)
-    verdict = check_row_count(Load(began, run.loaded), history)
+    verdict = check_row_count(Load(began, rows), history, verb)
     if verdict and verdict.kind and not (verdict.kind == Kind.NO_ROWS and _only_compared(run)):
         result.problems[verdict.kind] = verdict.reason
-    if run.loaded:  # A weekend's usual empty load is no recovery.
+    if rows:  # A weekend's usual empty load is no recovery.
         recovered = [kind for kind in VOLUME_KINDS if kind != verdict.kind] if verdict else [Kind.NO_ROWS]
-        result.recover(f"loaded {run.loaded:,} row{'s' * (run.loaded != 1)}", *recovered)
+        result.recover(f"{verb} {rows:,} row{'s' * (rows != 1)}", *recovered)
 
 
 def _only_compared(run: Run) -> bool:

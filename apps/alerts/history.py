@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from django.db.models import QuerySet
 
 from apps.core.db.prepared import prepared
+from apps.runs.figures import Records
 from apps.runs.models import Run
 from apps.runs.status import SUCCEEDED, Status
 
@@ -23,6 +24,14 @@ class Success(NamedTuple):
     duration: timedelta | None
     restarts: int
     is_counted: bool
+    received: int
+    sql_received: int
+    sql_loaded: int
+
+    @property
+    def records(self) -> Records:
+        loaded = self.loaded - self.sql_loaded
+        return Records(max(self.received - self.sql_received, loaded), loaded, sql_rows=self.sql_loaded)
 
 
 def list_successes(run: Run) -> list[Success]:

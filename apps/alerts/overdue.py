@@ -85,13 +85,12 @@ def _explain_overrun(run: Run, now: datetime) -> str:
     local = began.astimezone(run.tenant.zone)
     alike = [one for one in history if (one.at.weekday(), one.at.hour) == (local.weekday(), local.hour)]
     longest = max(one.duration or timedelta() for one in history[:TIMED_RUNS] + alike)
-    if run.restarts:
-        # The time between a failure and its restart is not running time.
+    if run.restarts:  # Only its last try is compared.
         began = run.nodes.filter(attempt__gt=1).aggregate(at=Max("queued_at"))["at"] or began
     if now - began <= max(longest * 2, longest + MIN_OVERRUN):
         return ""
     return (
-        f"Run {run.pk} has been going for {format_duration(now - began)}, "
+        f"Run {run.pk} has been going for {format_duration(now - (run.timed_from or began))}, "
         f"over twice as long as the longest of its recent runs ({format_duration(longest)})."
     )
 

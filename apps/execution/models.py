@@ -114,6 +114,7 @@ class TableLoad(models.Model):
 
     node = models.ForeignKey(Node, models.CASCADE, related_name="table_loads", db_index=False)
     identity = models.CharField(max_length=64)  # as in TableUse
+    counts = models.JSONField(null=True)  # this table's part of the node's, if that has child tables
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["node", "identity"], name="table_load_unique")]

@@ -70,7 +70,7 @@ def start_export(
         source=source.name,
         rights=source.list_rights(),
         format=format,
-        columns=names,
+        columns=source.complete_for_json(names) if format == "json" and not for_scripts else names,
         is_for_scripts=for_scripts or format == "json",
         packed_ids=ids.tobytes(),
         total=len(ids),

@@ -25,6 +25,7 @@ class Column:
     value: Any  # a field's name or an expression
     labels: Mapping[Any, str] | None = None  # the page's labels for stored values
     is_time: bool = False
+    script_value: Any = None  # in place of `value`, where the API's field of this name differs from the page
 
 
 class _WithoutZone(Func):
@@ -60,6 +61,13 @@ class Source:
     def get_columns(self) -> Mapping[str, Column]:
         raise NotImplementedError
 
+    def complete_for_json(self, names: list[str]) -> list[str]:
+        """Return the columns that say in JSON what these say on the page."""
+        return names
+
+    def correct(self, rows: dict[int, list[Any]], names: Sequence[str]) -> None:
+        """Change the values that a query alone cannot give. `rows` is a batch, by id."""
+
     def list_rights(self) -> list[str]:
         """Return the user's permissions. A file can be downloaded only while its owner keeps them all."""
         if self.member is None or self.member.role.is_admin:
@@ -75,11 +83,13 @@ class Source:
     def read(self, ids: Sequence[int], names: Sequence[str], *, for_scripts: bool) -> Iterator[list[Any]]:
         """Yield batches in the order of `ids`. No query stays open between them, so the caller may write."""
         columns = [self.get_columns()[name] for name in names]
-        values = (_WithoutZone(column.value) if column.is_time else column.value for column in columns)
+        chosen = ((one, (for_scripts and one.script_value) or one.value) for one in columns)
+        values = (_WithoutZone(value) if column.is_time else value for column, value in chosen)
         rows = self.get_rows().order_by().values_list(*values, "pk")
         for start in range(0, len(ids), BATCH_ROWS):
             some = ids[start : start + BATCH_ROWS]
             found = {row[-1]: list(row[:-1]) for row in rows.filter(among(some))}
+            self.correct(found, names)
             batch = [found[pk] for pk in some if pk in found]
             for at, column in enumerate(columns):
                 if column.is_time:

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Count, Max, OuterRef, QuerySet, Subquery
+from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet, Subquery
 
 from apps.connections.models import Connection
 from apps.engine.catalogue import list_kinds
@@ -41,16 +42,24 @@ class Figures:
     ingested: int = 0
     skipped: int = 0
     failed: int = 0
+    undone: int = 0  # of those ingested
+    failing: set[int] = field(default_factory=set)  # the workflows that have a failed run
 
-    def add(self, received: int, ingested: int, skipped: int, failed: int) -> None:
+    def add(self, received: int, ingested: int, skipped: int, failed: int, undone: int) -> None:
         self.received += received
         self.ingested += ingested
         self.skipped += skipped
         self.failed += failed
+        self.undone += undone
 
     @property
     def rate(self) -> float | None:
-        return self.ingested / self.received if self.received else None
+        """The share of the wanted records that was ingested.
+
+        Nobody knows how many rows a failed run left unread, so beside one the rate is never 100%.
+        """
+        wanted = self.received - self.skipped
+        return None if wanted <= 0 or (self.failing and self.ingested >= wanted) else self.ingested / wanted
 
 
 @dataclass
@@ -67,7 +76,6 @@ class Line(Figures):
     kind: SourceKind = OTHER
     workflow_id: int | None = None
     sources: set[str] = field(default_factory=set)
-    failing: set[int] = field(default_factory=set)  # workflows
     last_failure: int = 0  # a run's id
     # These come from `Dashboard.add_details`.
     failed_runs: int = 0
@@ -89,12 +97,12 @@ class Line(Figures):
 
 
 class Dashboard(ABC):
-    """The figures of a period, of every source or of one."""
+    """The figures of a period, of every source or of one, or of one category of sources."""
 
     names_tenants = False
 
-    def __init__(self, period: Period, source: str = "") -> None:
-        self.period, self.source = period, source
+    def __init__(self, period: Period, source: str = "", category: str = "") -> None:
+        self.period, self.source, self.category = period, source, category
 
     @abstractmethod
     def find_visible(self, model: Any) -> QuerySet[Any]: ...
@@ -104,38 +112,43 @@ class Dashboard(ABC):
 
     def read(self, model: Any) -> QuerySet[Any]:
         rows = self.find_visible(model)
-        return rows.filter(source=self.source) if self.source and model in (Feed, Rollup, Share) else rows
+        if self.source and model in (Feed, Rollup, Share):
+            rows = rows.filter(source=self.source)
+        if self.category and model in (Feed, Rollup, Share):
+            rows = rows.filter(_match_category(self.category))
+        return rows
 
     def find_shares(self) -> QuerySet[Share]:
         return self.read(Share).filter(self.period.condition)
 
-    def list_bars(self) -> list[Bar]:
+    def list_bars(self, lines: Collection[Line] | None = None) -> list[Bar]:
+        """Return the chart of these lines, or of all."""
         bars = [Bar(edge.astimezone(self.period.zone)) for edge in self.period.edges[:-1]]
         edges = [to_quarter(edge) for edge in self.period.edges]
-        for quarter, *figures in self._sum_by("quarter"):
+        chosen = Q() if lines is None else _match_lines(lines)
+        for quarter, *figures in self._sum_by("quarter", only=chosen):
             bars[bisect_right(edges, quarter) - 1].add(*figures)
+        failures = self.find_shares().filter(chosen, is_failure=True)
+        for quarter, workflow in failures.values_list("quarter").annotate(Max("workflow")):
+            bars[bisect_right(edges, quarter) - 1].failing.add(workflow)
         return bars
 
-    def summarise(self) -> Line:
-        total = Line("Total", failing={workflow for workflow, *_ in self._failures})
-        for _, _, *figures in self._sums:
-            total.add(*figures)
+    def summarise(self, lines: Collection[Line] | None = None) -> Line:
+        """Return the total of these lines, or of all."""
+        total = Line("Total")
+        for line in self._group("workflow") if lines is None else lines:
+            total.add(line.received, line.ingested, line.skipped, line.failed, line.undone)
+            total.failing |= line.failing
         return total
 
     def list_lines(
-        self,
-        *,
-        by: str,
-        search: str = "",
-        category: str = "",
-        failures: bool = False,
-        all_kinds: bool = False,
+        self, *, by: str, search: str = "", failures: bool = False, all_kinds: bool = False
     ) -> list[Line]:
-        lines = self._group(by, category)
+        lines = self._group(by)
         if all_kinds and by == "source":
             in_use = {line.kind for line in lines}
             unused = [kind for kind in KINDS.values() if kind not in in_use]
-            lines += [Line(kind.title, kind=kind) for kind in unused if category in ("", kind.category)]
+            lines += [Line(kind.title, kind=kind) for kind in unused if self.category in ("", kind.category)]
 
         def matches(line: Line) -> bool:
             tenant = line.tenant.slug if line.tenant and self.names_tenants else ""
@@ -180,8 +193,9 @@ class Dashboard(ABC):
         targets = [one.target for one in routes if self.source in ("", one.source[0])]
         return sorted({f"{connection}: {table or path}" for connection, table, path in targets})
 
-    def _sum_by(self, *keys: str) -> list[Any]:
-        return list(self.read(Rollup).filter(self.period.condition).values_list(*keys).annotate(**SUMS))
+    def _sum_by(self, *keys: str, only: Q | None = None) -> list[Any]:
+        rollups = self.read(Rollup).filter(self.period.condition, only or Q())
+        return list(rollups.values_list(*keys).annotate(**SUMS))
 
     @cached_property
     def _sums(self) -> list[Any]:
@@ -200,7 +214,7 @@ class Dashboard(ABC):
         names = hidden.values_list("pk", Subquery(runs.values("workflow_name")[:1]))
         return {pk: name or "A former workflow" for pk, name in names}
 
-    def _group(self, by: str, category: str) -> list[Line]:
+    def _group(self, by: str) -> list[Line]:
         # Read the figures before the names, so that a workflow added meanwhile has its name.
         sums, failures = self._sums, self._failures
         feeds = list(self.read(Feed).values_list("workflow", "source").distinct())
@@ -216,8 +230,6 @@ class Dashboard(ABC):
         def find_line(workflow: int, source: str) -> Line:
             tenant, name = places[workflow]
             kind = kinds.get((tenant, source), OTHER)
-            if category not in ("", kind.category):
-                return Line("")
             key = (tenant, source) if by == "source" else workflow
             if key not in lines and by == "source":
                 lines[key] = Line(source, tenants[tenant], kind)
@@ -237,9 +249,32 @@ class Dashboard(ABC):
         return list(lines.values())
 
 
+def _match_category(category: str) -> Q:
+    connections = Connection.objects.filter(tenant=OuterRef("tenant"), name=OuterRef("source"))
+    if category == OTHER.category:  # That includes connections that are gone.
+        known = [scheme for scheme, kind in KINDS.items() if kind.category != category]
+        return ~Q(Exists(connections.filter(scheme__in=known)))
+    return Q(
+        Exists(
+            connections.filter(scheme__in=[one for one, kind in KINDS.items() if kind.category == category])
+        )
+    )
+
+
+def _match_lines(lines: Iterable[Line]) -> Q:
+    workflows, sources = [], defaultdict(list)
+    for line in lines:
+        if line.workflow_id:
+            workflows.append(line.workflow_id)
+        elif line.tenant:
+            sources[line.tenant.pk].append(line.name)
+    by_source = (Q(tenant=tenant, source__in=names) for tenant, names in sources.items())
+    return Q(Q(workflow__in=workflows), *by_source, _connector=Q.OR)
+
+
 class MemberDashboard(Dashboard):
-    def __init__(self, member: Member, period: Period, source: str = "") -> None:
-        super().__init__(period, source)
+    def __init__(self, member: Member, period: Period, source: str = "", category: str = "") -> None:
+        super().__init__(period, source, category)
         self.member = member
 
     def find_visible(self, model: Any) -> QuerySet[Any]:

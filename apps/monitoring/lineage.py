@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from django.db.models import Min, QuerySet
+from django.db.models import BigIntegerField, Case, Exists, Min, OuterRef, QuerySet, Subquery, When
+from django.db.models.fields.json import KT
+from django.db.models.functions import Cast, Coalesce
 
+from apps.execution.models import TableLoad
 from apps.nodes.models import Node
 from apps.permissions.models import Member
-from apps.runs.models import COUNT_FIELDS
 from apps.runs.status import SUCCEEDED
 from apps.workflows.models import TableUse
+
+CHANGES = ("inserted", "updated", "deleted", "failed")
 
 
 @dataclass
@@ -30,16 +35,21 @@ def find_loads(member: Member, identity: str) -> QuerySet[Node]:
     return Node.objects.restrict(member).filter(table_loads__identity=identity)
 
 
-def count_rows(load: Node, identity: str) -> dict[str, int]:
-    """Return what a load did to one table. A copy's own counts include those of its child tables."""
-    counts = {name: getattr(load, name) for name in COUNT_FIELDS}
-    children = load.outputs.get("children") if load.kind == "copy" else None
-    for child in children.values() if isinstance(children, dict) else ():
-        if isinstance(child, dict) and all(type(child.get(name)) is int for name in counts):
-            if child.get("id") == identity:
-                return {name: child[name] for name in counts}
-            counts = {name: count - child[name] for name, count in counts.items()}
-    return counts
+def count_loads(member: Member, identity: str) -> QuerySet[Any]:
+    """Return a table's loads, with what each did to it, as in `table_inserted`.
+
+    Those are None for a step that `is_shared`: it wrote several tables, and counted their rows together.
+    """
+    tables = TableLoad.objects.filter(node=OuterRef("pk"))
+    own, others = tables.filter(identity=identity), tables.exclude(identity=identity)
+    loads = find_loads(member, identity).annotate(
+        table_counts=Subquery(own.values("counts")), is_shared=Exists(others.filter(counts__isnull=True))
+    )
+    for name in CHANGES:
+        part = Subquery(own.values_list(Cast(KT(f"counts__{name}"), BigIntegerField())))
+        whole = Case(When(is_shared=False, is_counted=True, then=name))
+        loads = loads.annotate(**{f"table_{name}": Coalesce(part, whole)})
+    return loads
 
 
 def trace(member: Member, tables: Sequence[TableUse]) -> dict[str, Lineage]:
@@ -51,7 +61,7 @@ def trace(member: Member, tables: Sequence[TableUse]) -> dict[str, Lineage]:
         (lineage.readers if use.is_read else lineage.writers)[use.workflow.name] = use
     for identity, lineage in found.items():
         # A table's loads run one by one, nearly always oldest first, so the last to end is among the newest.
-        loads = find_loads(member, identity).filter(status__in=SUCCEEDED, error_code="")
+        loads = find_loads(member, identity).filter(status__in=SUCCEEDED, error_code="", undo_status=None)
         newest = loads.exclude(finished_at=None).order_by("-pk").values("pk")[:100]
         lineage.last_load = Node.objects.filter(pk__in=newest).order_by("-finished_at").first()
     return found

@@ -8,7 +8,7 @@ from apps.workflows.models import Workflow
 
 # In every time zone, hours and days begin on a quarter of a UTC hour.
 QUARTER_SECONDS = 900
-FIGURES = ("received", "loaded", "skipped", "failed")
+FIGURES = ("received", "loaded", "skipped", "failed", "undone")
 ORIGIN = ("tenant_id", "workflow_id", "type", "starter", "nested_types", "source")
 NO_SOURCE = "-"  # No connection can have this name.
 
@@ -55,6 +55,7 @@ class Counted(Origin):
     loaded = models.BigIntegerField(default=0)
     skipped = models.BigIntegerField(default=0)
     failed = models.BigIntegerField(default=0)
+    undone = models.BigIntegerField(default=0, db_default=0)  # of those loaded
 
     class Meta:
         abstract = True

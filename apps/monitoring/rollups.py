@@ -1,6 +1,6 @@
 """Keep the roll-ups equal to the runs. A run's figures are recomputed, so counting it twice is harmless."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -14,7 +14,8 @@ from apps.core.time_budget import time_budget
 from apps.execution.models import Consumer
 from apps.execution.outbox import find_pending
 from apps.monitoring.models import FIGURES, NO_SOURCE, ORIGIN, Feed, Rollup, Share, to_quarter
-from apps.nodes.models import Node
+from apps.nodes.models import Kind, Node
+from apps.runs.figures import IS_UNDONE, RECORD_FIELDS
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
 from apps.workflows.models import Version, Workflow
@@ -90,8 +91,8 @@ def _recount_or_split(ids: Collection[int], deleted: Collection[int] = ()) -> No
 
 
 def _recount(ids: Collection[int], deleted: Collection[int] = ()) -> None:
-    fields = ("tenant", "workflow", "type", "starter", "status", "scope", "finished_at", "trigger", *FIGURES)
-    runs = list(Run.objects.filter(pk__in=ids).only(*fields))
+    fields = ("tenant", "workflow", "version", "type", "starter", "status", "scope", "finished_at", "trigger")
+    runs = list(Run.objects.filter(pk__in=ids).only(*fields, *RECORD_FIELDS))
     old = Share.objects.filter(run_id__in=[*deleted, *(run.pk for run in runs)])
     new = _make_shares(
         [one for one in runs if one.scope in COUNTED_SCOPES and one.status in COUNTED_STATUSES]
@@ -142,8 +143,11 @@ def _make_shares(runs: list[Run]) -> list[Share]:
     for run in runs:
         if run.is_external:  # It has no copies, and reads through no connection.
             share = find_share(run, NO_SOURCE, "")
-            # Many jobs report only what they wrote, which would lift the ingested rate over 100%.
-            share.received, share.loaded = max(run.received, run.loaded), run.loaded
+            share.received, share.loaded, share.skipped = (
+                run.records.received,
+                run.records.loaded,
+                run.records.skipped,
+            )
         # Whoever may see a run must find it, and its failure, even if all its copies are hidden from them.
         open_to_all = [one for one in shares[run.pk].values() if not one.nested_types]
         if run.status in ENDED_BADLY and not any(one.is_failure for one in open_to_all):
@@ -153,18 +157,26 @@ def _make_shares(runs: list[Run]) -> list[Share]:
     return [share for found in shares.values() for share in found.values()]
 
 
-def _sum_copies(run_ids: Collection[int]) -> list[tuple[Any, str]]:
-    """Sum each copy step's latest attempts, with its source. Other steps move rows already ingested."""
+def _sum_copies(runs: Mapping[int, Run]) -> list[tuple[Any, str]]:
+    """Sum the latest attempts at each step that reads a source, and name that source."""
+    is_leaf = Q(kind__in=("copy", Kind.LOG))
+    sums = {f"sum_{name}": Sum(name, filter=is_leaf, default=0) for name in FIGURES if name != "undone"}
+    # A replicate step whose source is down fails before it has a node for any table.
+    nodes = Node.objects.filter(is_leaf | Q(is_replicate=True), run__in=list(runs), is_current=True)
     copies = list(
-        Node.objects.filter(run__in=list(run_ids), kind="copy", is_current=True)
-        .order_by()
+        nodes.order_by()
         .values("run", "version", "step", "nested_types")
-        .annotate(**SUMS, failures=Count("pk", filter=Q(status__in=ENDED_BADLY, is_excused=False)))
+        .annotate(
+            **sums,
+            sum_undone=Sum("loaded", filter=is_leaf & IS_UNDONE, default=0),
+            failures=Count("pk", filter=Q(status__in=ENDED_BADLY, is_excused=False)),
+        )
     )
-    versions = Version.objects.filter(pk__in={one["version"] for one in copies}).only("routes")
+    # The step that loads rejected rows again has no version of its own.
+    steps = [(one["version"] or runs[one["run"]].version_id, one["step"]) for one in copies]
     sources = {
         (version.pk, step): route.source[0] or NO_SOURCE
-        for version in versions
+        for version in Version.objects.filter(pk__in={version for version, _ in steps}).only("routes")
         for step, route in read_bindings(version).items()
     }
-    return [(one, sources.get((one["version"], one["step"]), NO_SOURCE)) for one in copies]
+    return [(one, sources.get(step, NO_SOURCE)) for one, step in zip(copies, steps, strict=True)]

@@ -9,6 +9,8 @@ from apps.engine.monitor import Counts
 from apps.nodes.models import Node
 from apps.runs.models import COUNT_FIELDS, Run
 
+SQL_FIELDS = {"sql_received": "received", "sql_loaded": "loaded"}
+
 
 def set_counts(node: Node, counts: Counts, **other_fields: object) -> None:
     """Store a node's counts, and add the change to its ancestors and run. `node` must match its row."""
@@ -28,7 +30,7 @@ def sum_children(node: Node) -> Counts:
 
 def withdraw_counts(node: Node) -> None:
     """Subtract a superseded attempt's counts from its ancestors and run. The attempt keeps its own."""
-    _add_to_ancestors(node, {name: -getattr(node, name) for name in COUNT_FIELDS})
+    _add_to_ancestors(node, {name: -getattr(node, name) for name in (*COUNT_FIELDS, *SQL_FIELDS)})
 
 
 def add_counts(siblings: Sequence[Node]) -> None:
@@ -39,6 +41,8 @@ def add_counts(siblings: Sequence[Node]) -> None:
 
 
 def _add_to_ancestors(node: Node, changes: dict[str, int]) -> None:
+    if node.kind == "sql":
+        changes = changes | {name: changes.get(count, 0) for name, count in SQL_FIELDS.items()}
     changes = {name: change for name, change in changes.items() if change}
     _add(Node, node.ancestors, changes)
     _add(Run, [node.run_id], changes)

@@ -9,6 +9,7 @@ from apps.core.db.indexes import TrigramIndex
 from apps.engine.definition.step import Step
 from apps.engine.definition.workflow import Definition
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
+from apps.runs.figures import Records
 from apps.runs.models import DRY_SCOPES, Run, Tracked
 from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant
@@ -176,6 +177,19 @@ class Node(Tracked):
         if self.is_replicate and self.iteration:
             return self.label
         return f"{self.step} [{self.label or self.iteration}]" if self.iteration else self.step
+
+    @property
+    def is_external(self) -> bool:
+        return self.kind == Kind.EXTERNAL
+
+    @property
+    def is_sql(self) -> bool:
+        """Return whether the node is a `sql` step or a dbt model, whose rows are not records."""
+        return self.kind == "sql" or (self.is_external and self.iteration is not None)
+
+    @property
+    def records(self) -> Records:
+        return Records(sql_rows=self.loaded) if self.is_sql else super().records
 
     @property
     def is_table(self) -> bool:

@@ -5,12 +5,13 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.urls import reverse
 
-from apps.core.formats import format_count, format_duration, format_time
+from apps.core.formats import format_count, format_time
 from apps.execution.actions.registry import list_run_actions
 from apps.execution.actions.restart.service import RESTART
-from apps.runs.models import COUNT_FIELDS, SEARCH_FIELDS, Run
+from apps.runs.figures import ELAPSED, RECORDS_LOADED
+from apps.runs.models import COUNT_FIELDS, SEARCH_FIELDS, Run, Tracked
 from apps.runs.status import Status
-from apps.runs.templatetags.runs import status_badge
+from apps.runs.templatetags.runs import status_badge, took
 from apps.runs.web.backfills import views as backfills
 from apps.runs.web.bulk_actions import make_bulk_dialog
 from apps.runs.web.parts import AllJobHistories, Runs
@@ -28,15 +29,24 @@ class TrackedAdmin(ReadOnlyAdmin):
     ordering = ("-id",)
     outcome_fieldsets = (
         ("Outcome", {"fields": ("state", "queued", "started", "ended", "elapsed", "warning", "error")}),
-        ("Counts", {"fields": (COUNT_FIELDS[:3], COUNT_FIELDS[3:6], COUNT_FIELDS[6:])}),
+        ("Counts", {"fields": ("records", COUNT_FIELDS[:3], COUNT_FIELDS[3:6], COUNT_FIELDS[6:])}),
     )
 
-    state = display_field("status", "Status", status_badge)
     queued = display_field("queued_at", "Queued", format_time)
     started = display_field("started_at", "Started", format_time)
     ended = display_field("finished_at", "Ended", format_time)
-    elapsed = display_field("duration", "Duration", format_duration)
-    records = display_field("loaded", "Records", format_count)
+
+    @admin.display(description="Status")
+    def state(self, row: Tracked) -> str:
+        return status_badge(row.display_status)
+
+    @admin.display(description="Duration", ordering=ELAPSED)
+    def elapsed(self, row: Tracked) -> str:
+        return took(row) or self.get_empty_value_display()
+
+    @admin.display(description="Records", ordering=RECORDS_LOADED)
+    def records(self, row: Tracked) -> str:
+        return format_count(row.records.loaded) if row.is_counted else self.get_empty_value_display()
 
 
 @admin.register(Run, site=console)

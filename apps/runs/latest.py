@@ -42,14 +42,14 @@ def find_last_run(member: Member, *, only: Q | None = None) -> RunQuerySet:
 
 
 def find_latest_runs(member: Member, workflows: Iterable[Workflow]) -> dict[int, Latest]:
-    """Return each workflow's last run and last success by workflow id, in two queries."""
+    """Return each workflow's last run, and last success that is not undone, by workflow id."""
     visible = Run.objects.restrict(member, "view")
     own = find_health_runs(member).values("pk")
     ids = list(
         Workflow.objects.filter(pk__in=[workflow.pk for workflow in workflows])
         .annotate(
             last=Subquery(find_last_run(member).values("pk")[:1]),
-            success=Subquery(own.filter(status__in=SUCCEEDED)[:1]),
+            success=Subquery(own.filter(status__in=SUCCEEDED, undo_status=None)[:1]),
         )
         .values_list("pk", "last", "success")
     )

@@ -1,5 +1,5 @@
 from dataclasses import fields
-from datetime import date, datetime, timedelta
+from datetime import date, datetime
 from typing import TYPE_CHECKING, Any, Self
 
 from django.conf import settings
@@ -16,7 +16,8 @@ from apps.engine.monitor import Counts
 from apps.permissions.models import WorkflowType
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.runs.backfills import Backfill
-from apps.runs.status import ACTIVE, Status
+from apps.runs.figures import IS_UNDONE, RECORDS_LOADED, Figures
+from apps.runs.status import ACTIVE, Status, UndoStatus
 from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant
 from apps.workflows.models import RUNS_ELSEWHERE, Version, Workflow
@@ -29,17 +30,23 @@ SEARCH_FIELDS = ("workflow_name", "started_by", "error", "note", "external_id", 
 # Each has an index, for the list's sorts and filters.
 LISTED_FIELDS = (
     *("workflow_name", "started_at", "finished_at", "duration", "execution_type", "for_date", "restarts"),
-    *("external_id", "note", "started_by", "loaded", "trigger", "agent"),
+    *("external_id", "note", "started_by", "trigger", "agent"),
 )
 MAX_NOTE_LENGTH = 500
 
 
-class Tracked(models.Model):
-    """The fields that runs and nodes share. A run's counts, like a parent node's, sum the latest attempts."""
+class Tracked(Figures, models.Model):
+    """The fields that runs and nodes share. A run's counts, like a parent node's, sum the latest attempts.
+
+    What is shown to users comes from `Figures`.
+    """
 
     status = models.CharField(max_length=15, choices=Status, default=Status.QUEUED)
+    undo_status = models.CharField(max_length=15, choices=UndoStatus, null=True)  # noqa: DJ001 (it is indexed)
     queued_at = models.DateTimeField(default=timezone.now)
     started_at = models.DateTimeField(null=True)
+    # Once it is restarted: its start, moved later by the time between each end and the restart that followed.
+    shifted_start = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
     duration = models.DurationField(null=True)  # set at the end, so that lists can sort by it
 
@@ -52,6 +59,9 @@ class Tracked(models.Model):
     deleted = models.BigIntegerField(default=0)
     files = models.BigIntegerField(default=0)
     bytes = models.BigIntegerField(default=0)
+    # The parts of `received` and `loaded` that come from the `sql` steps under it.
+    sql_received = models.BigIntegerField(default=0, db_default=0)
+    sql_loaded = models.BigIntegerField(default=0, db_default=0)
     is_counted = models.BooleanField(default=True)  # false for another tool's job that reported no counts
     new_data_at = models.DateTimeField(null=True)  # when it last brought any: see `orchestration/new_data.py`
 
@@ -65,26 +75,20 @@ class Tracked(models.Model):
         abstract = True
 
     @property
-    def is_active(self) -> bool:
-        return self.status in ACTIVE
-
-    @property
-    def elapsed(self) -> timedelta | None:
-        """Return the duration or, while the run or node is active, the time so far."""
-        if self.is_active and self.started_at:
-            return timezone.now() - self.started_at
-        duration: timedelta | None = self.duration
-        return duration
-
-    @property
     def counts(self) -> Counts:
         return Counts(**{name: getattr(self, name) for name in COUNT_FIELDS})
 
     def mark_ended(self, status: str, now: datetime) -> dict[str, Any]:
         """Set the final status, end time and duration, and return them for saving."""
         self.status, self.finished_at = status, now
-        self.duration = now - self.started_at if self.started_at else None
+        self.duration = now - self.timed_from if self.timed_from else None
         return {"status": status, "finished_at": now, "duration": self.duration}
+
+    def mark_resumed(self, status: str, now: datetime) -> None:
+        """Make it active again, with its duration counting on from where it ended."""
+        if self.duration is not None:
+            self.shifted_start = now - self.duration
+        self.status, self.finished_at, self.duration = status, None, None
 
 
 class Trigger(models.TextChoices):
@@ -240,6 +244,8 @@ class Run(Tracked):
                 fields=["scope", "tenant"], name="run_by_scope", condition=~models.Q(scope="workflow")
             ),
             *(models.Index(fields=[name], name=f"run_by_{name}") for name in LISTED_FIELDS),
+            models.Index(RECORDS_LOADED, name="run_by_records"),
+            models.Index(fields=["undo_status", "tenant"], name="run_undone", condition=IS_UNDONE),
             models.Index(fields=["tenant", "-id"], name="run_routine", condition=models.Q(is_routine=True)),
             models.Index(
                 fields=["backfill"], name="run_by_backfill", condition=models.Q(backfill__isnull=False)

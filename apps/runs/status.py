@@ -18,6 +18,16 @@ class Status(models.TextChoices):
     NO_WORK = "no_work"
 
 
+class UndoStatus(models.TextChoices):
+    """What is shown in place of Success or Warning once Undo has taken the rows back."""
+
+    UNDONE = "undone"
+    PARTLY_UNDONE = "partly_undone", "Partly undone"  # in only some of its connections
+
+
+DISPLAY_CHOICES = [*Status.choices, *UndoStatus.choices]
+LABELS = dict(DISPLAY_CHOICES)
+
 ACTIVE = (Status.QUEUED, Status.WAITING, Status.RUNNING, Status.RUNNING_ERROR, Status.STOPPING)
 SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 ENDED_WELL = (*SUCCEEDED, Status.NO_WORK)

@@ -5,7 +5,9 @@ from typing import Any
 
 from django.core import signing
 from django.core.exceptions import ValidationError
-from django.db.models import F, Q, QuerySet
+from django.db.models import DateTimeField, F, Q, QuerySet, Value
+from django.db.models.functions import Now
+from django.utils import timezone
 
 from apps.ui.pagination import Key, fetch, find_first_ids, read_keys
 
@@ -16,12 +18,15 @@ def read_after(rows: QuerySet[Any], cursor: str | None, size: int) -> tuple[list
     """Return a page of rows, and the next page's cursor if there is one."""
     keys = read_keys(rows)
     # The signature protects the values from changes, and ties them to this list and sort order.
-    salt = f"{rows.model._meta.label} {keys}"
+    salt = f"{rows.model._meta.label} {keys} as of"
+    moment, values = timezone.now().isoformat(), []
     if cursor:
         try:
-            values = signing.Signer(salt=salt).unsign_object(cursor)
+            moment, *values = signing.Signer(salt=salt).unsign_object(cursor)
         except signing.BadSignature:
             raise ValidationError({"cursor": "It is not from this list. Start again without it."}) from None
+    rows = _stop_clock(rows, keys, datetime.fromisoformat(moment))
+    if cursor:
         rows = rows.filter(_match_later(keys, [_unpack(value) for value in values]))
     names = {f"sort_value_{number}": F(key.name) for number, key in enumerate(keys)}
     if len(keys) == 1:
@@ -34,7 +39,16 @@ def read_after(rows: QuerySet[Any], cursor: str | None, size: int) -> tuple[list
     if not (has_more and page):
         return page, None
     values = [_pack(getattr(page[-1], name)) for name in names]
-    return page, signing.Signer(salt=salt).sign_object(values, compress=True)
+    return page, signing.Signer(salt=salt).sign_object([moment, *values], compress=True)
+
+
+def _stop_clock(rows: QuerySet[Any], keys: list[Key], moment: datetime) -> QuerySet[Any]:
+    """Sort every page as of one moment. A duration that grows would otherwise bring its row up again."""
+    rows = rows.all()
+    annotations: Any = rows.query.annotations
+    for name in annotations.keys() & {key.name for key in keys}:
+        annotations[name] = annotations[name].replace_expressions({Now(): Value(moment, DateTimeField())})
+    return rows
 
 
 def _match_later(keys: list[Key], values: list[Any]) -> Q:

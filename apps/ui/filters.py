@@ -286,18 +286,23 @@ class SortField(forms.CharField):
 
 
 class SortFilter(Filter):
-    """Sorts by comma-separated names, with `-` for descending. `keys` maps each name to its field."""
+    """Sorts by comma-separated names, with `-` for descending. `keys` gives their fields or expressions."""
 
     kind = "sort"
     field_class = SortField
 
-    def __init__(self, keys: Mapping[str, str], *, default: str) -> None:
+    def __init__(self, keys: Mapping[str, Any], *, default: str) -> None:
         super().__init__(label="Sort", keys=keys, widget=forms.HiddenInput)
         self.keys, self.default = keys, default
 
     def filter(self, qs: Rows, value: list[str]) -> Rows:
         keys = [(key.startswith("-"), key.removeprefix("-")) for key in value or self.default.split(",")]
-        return sort_fully(qs.order_by(*("-" * descending + self.keys[name] for descending, name in keys)))
+        order = []
+        for descending, name in keys:
+            if not isinstance(field := self.keys[name], str):
+                qs, field = qs.annotate(**{f"sort_{name}": field}), f"sort_{name}"
+            order.append("-" * descending + field)
+        return sort_fully(qs.order_by(*order))
 
 
 class FilterSet(django_filters.FilterSet):  # type: ignore[misc]

@@ -7,6 +7,8 @@ from typing import Any
 from django.db.models import F, OrderBy, Q, QuerySet, Subquery
 from django.db.models.expressions import RawSQL
 
+from apps.core.db.sorting import MostlyField
+
 COUNT_LIMIT = 1_000
 # The database scans the rows before a page, so paging ends here. Filters, the API and exports go further.
 MAX_PAGED_ROWS = 100_000
@@ -158,6 +160,10 @@ def _take(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]:
     key, *rest = keys
     if not rest or count <= 0:
         return _sort_ids(rows, keys, max(count, 0))
+    if isinstance(value := rows.query.annotations.get(key.name), MostlyField):
+        usual = _take(rows.exclude(value.exceptions), [Key(value.field_name, key.descending), *rest], count)
+        unusual = _sort_ids(rows.filter(value.exceptions), keys, count)
+        return _sort_ids(_narrow(rows, usual + unusual), keys, count)
     if ids := _take_from_first_parents(rows, key, rest, count):
         return ids
     filled = rows.filter(Q((f"{key.name}__isnull", False)))

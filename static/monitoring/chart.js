@@ -10,9 +10,14 @@ function configure(figures) {
   const rolledBack = figures.received.map((all, at) =>
     Math.max(all - figures.ingested[at] - figures.skipped[at] - figures.failed[at], 0));
   const rate = {
-    type: "line", label: "Ingested rate", yAxisID: "rate", clip: false, spanGaps: true, borderWidth: 1.5, pointRadius: 2.5,
+    type: "line", label: "Ingested rate", yAxisID: "rate", clip: false, borderWidth: 1.5, pointRadius: 2.5,
     data: figures.rate.map((share) => (share === null ? null : Math.floor(share * 1000 + 1e-9) / 10)),
     borderColor: colour("good"), backgroundColor: colour("good"),
+  };
+  const failures = {
+    type: "line", label: "A run failed", yAxisID: "rate", clip: false, showLine: false, pointStyle: "crossRot",
+    pointRadius: 5, borderWidth: 2, borderColor: colour("bad"), backgroundColor: colour("bad"),
+    data: figures.has_failed.map((hasFailed) => (hasFailed ? 0 : null)),
   };
   const datasets = [
     bars("Ingested", figures.ingested, "link"),
@@ -20,10 +25,13 @@ function configure(figures) {
     { ...bars("Failed", figures.failed.map((count) => count || null), "bad"), minBarLength: 3 },
     bars("Rolled back", rolledBack, "warn"),
     rate,
+    ...(figures.has_failed.includes(true) ? [failures] : []),
   ];
   const callbacks = {
     title: ([item]) => figures.titles[item.dataIndex],
-    label: ({ dataset, raw }) => `${dataset.label}: ${(raw ?? 0).toLocaleString("en")}${dataset.yAxisID === "rate" ? "%" : ""}`,
+    label: ({ dataset, raw }) => dataset.showLine === false
+      ? dataset.label
+      : `${dataset.label}: ${(raw ?? 0).toLocaleString("en")}${dataset.yAxisID === "rate" ? "%" : ""}`,
     footer: ([item]) => `Received: ${figures.received[item.dataIndex].toLocaleString("en")}`,
   };
   return {

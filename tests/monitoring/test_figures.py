@@ -24,9 +24,11 @@ from apps.nodes.models import Node
 from apps.permissions.roles import save_role
 from apps.runs.models import Run
 from apps.runs.status import Status
+from apps.tenants.models import Tenant
 from tests.support.api import make_client
 from tests.support.cast import apply, join
-from tests.support.pages import add_node, add_run
+from tests.support.pages import add_node, add_run, client_for
+from tests.support.tables import Page
 
 COPY = "{id: load, copy: {from: {connection: %s, path: a.csv}, to: {connection: warehouse, table: a}}}"
 SQL = "{id: tidy, sql: {connection: warehouse, run: SELECT 1}}"
@@ -125,6 +127,52 @@ def test_a_rebuild_keeps_what_retention_removed_and_leaves_out_tests(prices, vie
     call_command("rebuild_rollups", stdout=StringIO())
 
     assert look(viewer).summarise().ingested == 35
+
+
+def test_a_line_says_which_of_its_records_have_lost_their_runs(prices, viewer):
+    old, kept = add_load(prices, 5), add_load(prices, 30, is_routine=True)
+    rebuild()
+    erase_runs([old.pk])
+
+    page = Page(client_for(viewer).get("/t/acme/monitoring/workflows/prices/"))
+    erase_runs([kept.pk])
+    emptied = Page(client_for(viewer).get("/t/acme/monitoring/workflows/prices/"))
+
+    assert (page.facts["Ingested"], [row["Ingested"] for row in page.rows]) == ("35", ["30"])
+    assert "They received 5 of these records" in page.text
+    assert "Retention has removed these runs" in emptied.text
+
+
+def test_a_line_of_the_console_opens_on_the_same_days(acme, prices, site_admin):
+    Tenant.objects.update(time_zone="Pacific/Auckland")
+    add_load(prices, 5, finished_at=datetime(2026, 6, 1, 20, tzinfo=UTC))
+    rebuild()
+    browser = client_for(site_admin)
+
+    page = Page(browser.get("/admin/monitoring/?start=2026-06-01&end=2026-06-01"))
+    for _ in ("source", "workflow"):
+        page = Page(browser.get(page.rows[0]["link"]))
+        assert [row["Ingested"] for row in page.rows] == ["5"]
+
+
+@pytest.mark.parametrize(
+    ("skipped", "failed", "is_down", "shown", "rate"),
+    [(48, 0, False, "100%", 1), (35, 13, False, "80%", 0.8), (48, 0, True, "Incomplete", None)],
+)
+def test_the_rate_leaves_out_skipped_rows_and_is_never_whole_beside_a_failure(
+    prices, viewer, skipped, failed, is_down, shown, rate
+):
+    counts = {"received": 100, "loaded": 52, "skipped": skipped, "failed": failed}
+    add_node(add_run(prices), "load", version=prices.version, **counts)
+    if is_down:
+        add_load(prices, 0, status="failed")
+    rebuild()
+
+    page = Page(client_for(viewer).get("/t/acme/monitoring/"))
+    total = make_client(viewer).get("/api/v1/monitoring/").json()["total"]
+
+    assert page.facts["Ingested rate"] == page.rows[0]["Ingested rate"] == shown
+    assert (total["ingested_rate"], total["rate"]) == (rate, 0.52)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,19 @@ from tests.support.api import make_client
 from tests.support.cast import PRICES, apply, connect, join
 from tests.support.pages import client_for, sign_in
 from tests.support.running import run_now
+from tests.support.tables import Page
 
+BASKETS = """
+    name: baskets
+    steps:
+      - id: load
+        copy:
+          from: {connection: inbox, path: baskets.jsonl}
+          to: {connection: warehouse, table: baskets, mode: merge, key: [id]}
+          children: [{array: items, table: items}]
+      - id: touch
+        sql: {connection: warehouse, run: UPDATE items SET n = n, writes: [baskets, items]}
+"""
 ARCHIVE = """
     name: archive
     type: warehouse
@@ -29,6 +41,12 @@ def test_the_dashboard_leads_to_a_rejected_rows_reason(live_server, page, prices
 
     sign_in(page, f"{live_server.url}/t/acme/monitoring/", operator)
     page.wait_for_function("Chart.getChart(document.querySelector('.tp-chart canvas'))")
+    sums = ["7", "3", "0", "1", "42.8%"]
+    expect(page.locator(".tp-totals dd")).to_have_text([*sums, "1"])
+    expect(page.get_by_role("row", name="inbox").locator("td.tp-number")).to_have_text([*sums, "1 failed"])
+    page.get_by_label("Source category").select_option("database")
+    expect(page.locator(".tp-totals dd")).to_have_text(["0", "0", "0", "0", "—", "0"])
+    page.get_by_label("Source category").select_option("")
     page.get_by_role("link", name="Hide chart").click()
     expect(page.locator("canvas")).to_have_count(0)
     page.get_by_label("Period").select_option("7d")
@@ -39,7 +57,8 @@ def test_the_dashboard_leads_to_a_rejected_rows_reason(live_server, page, prices
     expect(page.get_by_role("row", name="prices")).to_contain_text("warehouse: prices")
     shortcut = page.get_by_role("link", name="1 failed").get_attribute("href")
     page.get_by_role("link", name="prices").click()
-    expect(page.locator("#jobs-table tbody")).to_have_count(2)
+    expect(page.locator(".tp-totals dd")).to_have_text([*sums, "1"])
+    expect(page.locator("#jobs-table td[data-label=Received]")).to_have_text(["4", "3"])
     page.locator(f"#jobs-row-{failed.pk} td.tp-time").first.dblclick()
     page.wait_for_url(f"**/runs/{failed.pk}/")
     page.goto(live_server.url + shortcut)
@@ -68,6 +87,25 @@ def test_a_table_knows_its_writers_and_readers_by_any_name(
     assert [one["read_by"] for one in limited.get("/api/v1/tables/").json()["results"]] == [[]]
     assert limited.get(f"/api/v1/tables/{kept['id']}/").status_code == 404
     assert f"prices #{load.pk}" in client_for(tenant_admin).get(f"/t/acme/tables/{table['id']}/").text
+
+
+def test_a_tables_loads_show_and_sort_by_its_own_rows(transactional_db, acme, inbox, warehouse, viewer):
+    workflow, api = apply(acme, BASKETS), make_client(viewer)
+    for baskets in ([(1, 9)], [(2, 1), (3, 1), (4, 1)], [(5, 2), (6, 3)]):
+        lines = [json.dumps({"id": id, "items": [{"n": n} for n in range(size)]}) for id, size in baskets]
+        (inbox / "baskets.jsonl").write_text("\n".join(lines))
+        assert run_now(workflow).error == ""
+
+    for table, expected in zip(
+        api.get("/api/v1/tables/").json()["results"], (["1", "2", "3"], ["3", "5", "9"]), strict=True
+    ):
+        page = Page(client_for(viewer).get(f"/t/acme/tables/{table['id']}/?loads-sort=inserted"))
+        loads = api.get(f"/api/v1/tables/{table['id']}/loads/").json()["results"]
+
+        # The `sql` step writes both tables, and cannot say how many rows went into each.
+        assert [row["Inserted"] for row in page.rows if row["Step"] == "load"] == expected
+        assert {row["Updated"] for row in page.rows if row["Step"] == "touch"} == {"—"}
+        assert sorted(str(one["rows"]["inserted"]) for one in loads if not one["is_shared"]) == expected
 
 
 @pytest.mark.parametrize("system", ["sqlite", "duckdb", "postgresql"])

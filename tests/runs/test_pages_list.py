@@ -154,13 +154,14 @@ def test_updates_keep_menus_and_the_selection(page, visit, prices, operator):
     add_run(prices, duration=timedelta(hours=4))
     run = add_run(prices, "running", started_at=datetime.now(UTC) - timedelta(hours=1))
     visit(operator)
-    expect(page.get_by_role("progressbar")).to_have_attribute("value", "25")
+    filled = "Math.round(100 * document.querySelector('progress').position)"
+    page.wait_for_function(f"{filled} == 25")
     page.get_by_label(f"Select {run}").check()
     press(page, "Filter by Status")
     page.get_by_role("checkbox", name="Running").focus()
 
     Run.objects.filter(pk=run.pk).update(started_at=datetime.now(UTC) - timedelta(hours=6))
-    expect(page.get_by_role("progressbar")).to_have_attribute("value", "100")
+    page.wait_for_function(f"{filled} == 100")
     expect(page.get_by_role("checkbox", name="Running")).to_be_focused()
     page.keyboard.press("Escape")
     press(page, f"Actions on {run}")
@@ -289,7 +290,7 @@ def test_the_widest_values_fit_a_laptop(page, visit, prices, site_admin):
 
     for path in "/admin/runs/", "/t/acme/runs/", "/t/acme/":
         visit(site_admin, path)
-        expect(page.get_by_role("progressbar")).to_have_attribute("value", "100")
+        expect(page.get_by_role("progressbar")).to_have_attribute("value", "1")
         overflow = page.locator("html, .tp-scroll").evaluate_all(
             "all => all.map(e => e.scrollWidth - e.clientWidth)"
         )

@@ -16,7 +16,7 @@ from apps.permissions import audit
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.runs.status import Status
+from apps.runs.status import LABELS, Status
 from apps.workflows.models import RUNS_ELSEWHERE, Agent
 
 STOPPED_AT_ONCE = 10
@@ -26,7 +26,7 @@ def explain_no_stop(member: Member, run: Run) -> str:
     if run.is_external:
         return RUNS_ELSEWHERE
     if not run.is_active:
-        return f"This run has already ended: {run.get_status_display()}."
+        return f"This run has already ended: {LABELS[run.display_status]}."
     return "This run is already stopping." if run.status == Status.STOPPING else ""
 
 

@@ -1,8 +1,12 @@
 """Record the end of a node or a run. The caller holds the run's lock."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
+from typing import Any
+
+from django.db.models import Q, QuerySet
 
 from apps.core.db.prepared import store
 from apps.engine.definition.reset import ResetSpec
@@ -15,14 +19,16 @@ from apps.execution.orchestration import freshness, log_tables, new_data, subscr
 from apps.execution.orchestration.lock_waiters import wake_waiters
 from apps.execution.orchestration.routine import is_routine
 from apps.execution.orchestration.same_work import resolve_failures
-from apps.execution.outbox import publish_end
+from apps.execution.outbox import publish_end, publish_recount
 from apps.locks.services import release_locks
 from apps.nodes.counts import set_counts, sum_children
 from apps.nodes.logs import log
 from apps.nodes.models import CHANGED_ROWS, CONTAINERS, Node
 from apps.runs.models import Run, Scope
-from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
+from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status, UndoStatus
 from apps.verification.records import store_outputs, withdraw_proofs
+from apps.workflows.models import Version
+from apps.workflows.streams import read_bindings
 from apps.workflows.watermarks import store_watermarks
 
 ABANDONED = "command_lost"
@@ -81,6 +87,8 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         **new_data.record_node(node, outcome.status, outcome.counts, outcome.result, now),
         **node.mark_ended(outcome.status, now),
     )
+    if node.kind == "copy" and isinstance(children := outcome.result.outputs.get("children"), dict):
+        _count_by_table(node, children.values())
     if node.kind in CONTAINERS and node.has_begun:
         return
     if outcome.error:
@@ -89,6 +97,19 @@ def end_node(node: Node, outcome: Outcome, now: datetime) -> None:
         log(node.run_id, node, f"Stopped. {outcome.warning}".strip(), logging.WARNING)
     if node.has_begun or outcome.status != Status.SUCCESS:  # Otherwise it only read, and took no locks.
         wake_waiters(release_locks(node, unsettled=outcome.unsettled))
+
+
+def _count_by_table(copy: Node, children: Iterable[Any]) -> None:
+    """Give each table that a copy loaded its own counts, since the copy's include its child tables'."""
+    own, identities = asdict(copy.counts), []
+    for child in children:
+        # A remote agent may have sent anything.
+        counts = {name: child.get(name) for name in own} if isinstance(child, dict) else {}
+        if counts and all(type(count) is int and 0 <= count <= own[name] for name, count in counts.items()):
+            identities.append(make_storable(str(child.get("id"))))
+            copy.table_loads.filter(identity=identities[-1]).update(counts=counts)
+            own = {name: count - counts[name] for name, count in own.items()}
+    copy.table_loads.exclude(identity__in=identities).update(counts=own)
 
 
 def _hand_to_tables(node: Node, outcome: Outcome, now: datetime) -> Outcome:
@@ -106,10 +127,25 @@ def _mark_undone(node: Node, now: datetime) -> None:
     assert isinstance(spec, UndoSpec)
     if not spec.only_check and (run := Run.objects.filter(pk=spec.run).first()):
         run.undone_in, run.undone_at = [*run.undone_in, spec.connection], now if spec.is_last else None
-        run.save(update_fields=["undone_in", "undone_at"])
+        if run.status in SUCCEEDED:  # A failure stays in view.
+            run.undo_status = UndoStatus.UNDONE if spec.is_last else UndoStatus.PARTLY_UNDONE
+        run.save(update_fields=["undone_in", "undone_at", "undo_status"])
+        _find_loads_into(run, spec.connection).update(undo_status=UndoStatus.UNDONE)
+        publish_recount(run.pk)
         log(run.pk, None, f"Run {node.run_id} undid this run's loads into {spec.connection}.")
         loads = TableLoad.objects.filter(node__in=run.nodes.filter(CHANGED_ROWS))
         withdraw_proofs(run, identity__in=loads.values("identity"))
+
+
+def _find_loads_into(run: Run, connection: str) -> QuerySet[Node]:
+    """Return the nodes that changed this connection's tables. Undo leaves out nested workflows."""
+    own = run.nodes.exclude(context__has_key="parameters")
+    steps = Q(pk__in=[])
+    for version in Version.objects.filter(Q(pk=run.version_id) | Q(pk__in=own.values("version"))):
+        targets = {step: binding.target for step, binding in read_bindings(version).items()}
+        names = [step for step, (name, _, path) in targets.items() if name == connection and not path]
+        steps |= Q(version=None if run.system_steps else version, step__in=names)
+    return own.filter(steps, CHANGED_ROWS, status__in=SUCCEEDED, error_code="")
 
 
 def end_run(run: Run, outcome: Outcome, now: datetime) -> None:

@@ -76,7 +76,7 @@ def _describe_end(run: Run, ended: Run | Node) -> str:
     if run.found_no_work:
         return LastOutcome.NO_WORK
     ended = fetch(type(ended), ended.pk)  # Nodes add their counts to a run in the database alone.
-    if not ended.received or ended.failed == ended.received:
+    if ended.records.failed == ended.records.received:
         return LastOutcome.NO_ROWS
     return LastOutcome.SAME_FILE if ended.files else LastOutcome.SAME_ROWS
 

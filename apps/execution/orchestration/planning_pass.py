@@ -272,7 +272,7 @@ class PlanningPass:
             self.run.save(update_fields=["restarts"])
         if retry.can_reopen(node) and node.status in retry.UNFINISHED:
             self._created += 1
-            self._add(retry.reopen(node, is_automatic=is_automatic, retries=retries), at)
+            self._add(retry.reopen(node, self.now, is_automatic=is_automatic, retries=retries), at)
             return
         retry.retire(node)
         attempt = make_attempt(node, self.now)
@@ -287,7 +287,7 @@ class PlanningPass:
             log(run.pk, None, notice, logging.WARNING)
             run.restarts, run.own_restarts = run.restarts + 1, run.own_restarts + 1
             run.save(update_fields=["restarts", "own_restarts"])
-            reopened = retry.resume(run, None, is_automatic=True)
+            reopened = retry.resume(run, None, self.now, is_automatic=True)
             self._add([None, *reopened], self.now + timedelta(seconds=to_seconds(delay)))
             return
         if outcome.status in SUCCEEDED:

@@ -1,5 +1,7 @@
 """Prepare ended nodes to be tried again. Earlier attempts stay. The caller holds the run's lock."""
 
+from datetime import datetime
+
 from django.db.models import Min, QuerySet
 from django.db.models.functions import Left
 from django.db.models.lookups import Exact
@@ -16,6 +18,7 @@ OUTCOME_FIELDS = (
     "status",
     "finished_at",
     "duration",
+    "shifted_start",
     "error_step",
     "error_code",
     "error",
@@ -54,9 +57,9 @@ def retire(node: Node) -> None:
     node.save(update_fields=["is_current", "awaits_redo"])
 
 
-def reopen(node: Node, *, is_automatic: bool, retries: int = 0) -> list[Node]:
+def reopen(node: Node, now: datetime, *, is_automatic: bool, retries: int = 0) -> list[Node]:
     """Resume an ended parent node from its failures. Returns the nodes that now need planning."""
-    node.status, node.finished_at, node.duration = Status.RUNNING, None, None
+    node.mark_resumed(Status.RUNNING, now)
     node.error_step = node.error_code = node.error = node.trace = node.warning = ""
     node.awaits_redo = node.is_excused = False
     node.attempt, node.retries, node.is_automatic = node.attempt + 1, retries, is_automatic
@@ -65,10 +68,10 @@ def reopen(node: Node, *, is_automatic: bool, retries: int = 0) -> list[Node]:
     if node.is_replicate:
         node.iterations, node.has_begun = None, True  # Its tables are listed again.
     node.save(update_fields=REOPENED_FIELDS)
-    return [node, *resume(node.run, node, is_automatic=is_automatic)]
+    return [node, *resume(node.run, node, now, is_automatic=is_automatic)]
 
 
-def resume(run: Run, scope: Node | None, *, is_automatic: bool) -> list[Node]:
+def resume(run: Run, scope: Node | None, now: datetime, *, is_automatic: bool) -> list[Node]:
     """Retire or reopen a node's unsuccessful children. Returns the nodes that now need planning."""
     children = run.nodes.filter(parent=scope, is_current=True)
     if scope and scope.kind == Kind.LOOP:
@@ -87,7 +90,7 @@ def resume(run: Run, scope: Node | None, *, is_automatic: bool) -> list[Node]:
             continue
         # A replicate step keeps its finished tables even if it could not list them again.
         if can_reopen(node) or node.iterations_started:
-            reopened += reopen(node, is_automatic=is_automatic)
+            reopened += reopen(node, now, is_automatic=is_automatic)
         else:
             retire(node)
     return reopened

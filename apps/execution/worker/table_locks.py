@@ -12,7 +12,7 @@ from apps.execution.worker.claims import UNCLAIMED, mark_begun
 from apps.locks.services import label_keys, request_locks
 from apps.nodes.logs import log
 from apps.nodes.models import Kind, Node
-from apps.runs.models import DRY_SCOPES, Run
+from apps.runs.models import DRY_SCOPES, Run, Scope
 from apps.runs.status import Status
 from apps.workflows.watermarks import record_table_uses
 
@@ -32,7 +32,9 @@ def take_locks(node: Node, tables: list[Table]) -> None:
 @retry_on_deadlock
 def _join_queues(node: Node, tables: list[Table]) -> bool:
     """Returns whether the node holds all its tables. If not, it has been handed back."""
-    version, labels = node.version if node.run.scope not in DRY_SCOPES else None, label_keys(tables)
+    # Of Towpath's own steps, which have no version, only the one that reloads rejected rows is a load.
+    version = node.run.version if node.run.scope == Scope.RELOAD else node.version
+    labels = label_keys(tables)
     with lock_run(node.tenant_id, node.run_id, tables=labels) as now:
         if not mark_begun(node):
             raise Stopped
@@ -43,7 +45,7 @@ def _join_queues(node: Node, tables: list[Table]) -> bool:
             store(Node(pk=node.pk), status=Status.WAITING, started_at=None, has_begun=False, **UNCLAIMED)
             log(node.run_id, node, f"Waiting for {', '.join(dict.fromkeys(one.label for one in tables))}.")
             refresh_status(fetch(Run, node.run_id))
-        elif version:
+        elif version and node.run.scope not in DRY_SCOPES:
             is_copy = node.kind in ("copy", Kind.LOG)
             record_table_uses(version, tables, now, is_copy=is_copy)
             loads = [TableLoad(node=node, identity=one.digest) for one in tables if one.name or is_copy]

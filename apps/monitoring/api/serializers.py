@@ -8,7 +8,7 @@ from rest_framework import serializers
 from apps.locks.api.serializers import LockSerializer
 from apps.ops.retention import MAX_KEPT_DAYS
 from apps.runs.api.serializers import ChangesSerializer, RowsSerializer
-from apps.runs.status import Status
+from apps.runs.status import DISPLAY_CHOICES, Status
 from apps.ui.api.base import InputSerializer
 from apps.verification.api.serializers import VerificationSerializer
 
@@ -18,7 +18,12 @@ class FiguresSerializer(serializers.Serializer[Any]):
     ingested = serializers.IntegerField()
     skipped = serializers.IntegerField()
     failed = serializers.IntegerField()
+    undone = serializers.IntegerField(help_text="Those of the ingested records that Undo has taken back.")
     rate = serializers.FloatField(allow_null=True, help_text="Ingested divided by received.")
+    ingested_rate = serializers.FloatField(
+        allow_null=True,
+        help_text="The page's rate. It leaves out skipped records, and is never 1 if a run failed.",
+    )
 
 
 class TotalSerializer(FiguresSerializer):
@@ -94,8 +99,13 @@ class LoadSerializer(serializers.Serializer[Any]):
     node = serializers.IntegerField()
     path = serializers.CharField()
     status = serializers.ChoiceField(Status.choices)
+    display_status = serializers.ChoiceField(DISPLAY_CHOICES)
     finished_at = serializers.DateTimeField(allow_null=True)
     rows = LoadCountsSerializer()
+    is_sql = serializers.BooleanField(help_text="If so, its rows are not among the run's records.")
+    is_shared = serializers.BooleanField(
+        help_text="Whether `rows` includes those of the step's other tables."
+    )
 
 
 def _make_days_field() -> serializers.IntegerField:

@@ -6,11 +6,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.monitoring.api.serializers import DashboardSerializer
-from apps.monitoring.api.views import describe_dashboard, read_dashboard
+from apps.monitoring.api.views import describe_dashboard
 from apps.monitoring.figures import SiteDashboard
 from apps.monitoring.web.forms import DashboardForm
 from apps.permissions.api.base import SiteView
-from apps.ui.api.base import OffsetSerializer, link_next_page, read
+from apps.ui.api.base import OffsetSerializer, read
 from apps.ui.api.schema import describe_form
 
 
@@ -24,7 +24,4 @@ class SiteMonitoringView(SiteView):
     )
     def get(self, request: Request) -> Response:
         page, zone = read(OffsetSerializer, request.query_params), timezone.get_current_timezone()
-        dashboard, lines = read_dashboard(request, zone, SiteDashboard, also_known=page)
-        end = page["offset"] + page["limit"]
-        later = link_next_page(request, end) if len(lines) > end else None
-        return Response({**describe_dashboard(dashboard, lines[page["offset"] : end]), "next": later})
+        return Response(describe_dashboard(request, zone, SiteDashboard, page))

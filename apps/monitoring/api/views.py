@@ -1,4 +1,5 @@
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from datetime import tzinfo
 from functools import partial
 from typing import Any
@@ -34,7 +35,7 @@ from apps.monitoring.web.forms import DashboardForm
 from apps.ops.retention import set_retention
 from apps.permissions.api.authentication import get_member
 from apps.runs.api.serializers import RunSerializer
-from apps.ui.api.base import read
+from apps.ui.api.base import link_next_page, read
 from apps.ui.api.schema import describe_form
 from apps.verification.api.serializers import (
     TableSchemaChangeSerializer,
@@ -47,8 +48,9 @@ from apps.workflows.models import TableUse
 
 
 def _serialize(figures: Figures, *more: str) -> dict[str, Any]:
-    names = (*more, "received", "ingested", "skipped", "failed", "rate")
-    return {name: getattr(figures, name) for name in names}
+    names = (*more, "received", "ingested", "skipped", "failed", "undone")
+    rate = figures.ingested / figures.received if figures.received else None
+    return {**{name: getattr(figures, name) for name in names}, "rate": rate, "ingested_rate": figures.rate}
 
 
 def _serialize_line(line: Line) -> dict[str, Any]:
@@ -65,36 +67,36 @@ def _serialize_line(line: Line) -> dict[str, Any]:
     }
 
 
-def read_dashboard(
-    request: Request, zone: tzinfo, make: Callable[[Period, str], Dashboard], also_known: Collection[str] = ()
-) -> tuple[Dashboard, list[Line]]:
-    """Return the dashboard that the query asks for, and the lines that it finds there."""
+def describe_dashboard(
+    request: Request,
+    zone: tzinfo,
+    make: Callable[[Period, str, str], Dashboard],
+    page: Mapping[str, int] | None = None,
+) -> dict[str, Any]:
+    """Return the dashboard that the query asks for, with all its lines or a page of them."""
     form = DashboardForm(request.query_params, zone)
-    known = [*form.fields, *also_known]
+    known = [*form.fields, *(page or ())]
     if unknown := [key for key in request.query_params if key not in known]:
         raise Invalid(f"{unknown[0]}: Unknown. The keys are: {', '.join(known)}.")
     if problems := form.list_problems():
         raise Invalid(" ".join(problems))
     update_rollups()
-    source = form.cleaned_data["source"]
-    dashboard = make(form.make_period(), source)
-    return dashboard, form.list_lines(
-        dashboard, form.cleaned_data["by"] or ("workflow" if source else "source")
-    )
-
-
-def describe_dashboard(dashboard: Dashboard, lines: Sequence[Line]) -> dict[str, Any]:
-    dashboard.add_details(lines)
-    results, period = [_serialize_line(line) for line in lines], dashboard.period
+    period, asked = form.make_period(), form.cleaned_data
+    dashboard = make(period, asked["source"], asked["category"])
+    lines = form.list_lines(dashboard, asked["by"] or ("workflow" if asked["source"] else "source"))
+    start, end = (page["offset"], page["offset"] + page["limit"]) if page else (0, len(lines))
+    dashboard.add_details(shown := lines[start:end])
+    results = [_serialize_line(line) for line in shown]
     if dashboard.names_tenants:
-        for line, result in zip(lines, results, strict=True):
+        for line, result in zip(shown, results, strict=True):
             result["tenant"] = line.tenant and line.tenant.slug
     return {
         "start": period.edges[0].astimezone(period.zone),
         "end": period.edges[-1].astimezone(period.zone),
-        "total": _serialize(dashboard.summarise(), "failed_workflows"),
-        "chart": [_serialize(bar, "start") for bar in dashboard.list_bars()],
+        "total": _serialize(dashboard.summarise(lines), "failed_workflows"),
+        "chart": [_serialize(bar, "start") for bar in form.list_bars(dashboard, lines)],
         "results": results,
+        "next": link_next_page(request, end) if len(lines) > end else None,
     }
 
 
@@ -106,8 +108,7 @@ class MonitoringViewSet(viewsets.ViewSet):
     )
     def list(self, request: Request) -> Response:
         member = get_member(request)
-        dashboard, lines = read_dashboard(request, member.tenant.zone, partial(MemberDashboard, member))
-        return Response({**describe_dashboard(dashboard, lines), "next": None})
+        return Response(describe_dashboard(request, member.tenant.zone, partial(MemberDashboard, member)))
 
 
 class TableViewSet(viewsets.GenericViewSet[TableUse]):
@@ -179,15 +180,20 @@ class TableViewSet(viewsets.GenericViewSet[TableUse]):
     @extend_schema(summary="List a table's loads", responses=LoadSerializer(many=True))
     @action(detail=True)
     def loads(self, request: Request, identity: str) -> Response:
-        loads: Any = lineage.find_loads(get_member(request), self.get_object().identity).order_by("-pk")
+        loads: Any = lineage.count_loads(get_member(request), self.get_object().identity).order_by("-pk")
         page: Any = self.paginate_queryset(loads)
         return self.get_paginated_response(
             [
                 {
                     "run": node.run_id,
                     "node": node.pk,
-                    **{name: getattr(node, name) for name in ("path", "status", "finished_at")},
-                    "rows": lineage.count_rows(node, identity),
+                    **{
+                        name: getattr(node, name)
+                        for name in ("path", "status", "display_status", "finished_at")
+                    },
+                    "rows": node.table_counts or asdict(node.counts),
+                    "is_sql": node.is_sql,
+                    "is_shared": node.is_shared,
                 }
                 for node in page
             ]

@@ -5,7 +5,7 @@ from django import forms
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.utils import timezone
 
-from apps.monitoring.figures import CATEGORIES, Dashboard, Line
+from apps.monitoring.figures import CATEGORIES, Bar, Dashboard, Line
 from apps.monitoring.periods import Period, cover_days, cover_last_day
 from apps.ops.retention import MAX_KEPT_DAYS
 
@@ -59,12 +59,18 @@ class DashboardForm(forms.Form):
             return cover_last_day(timezone.now(), self.zone)
         return cover_days(values["start"], values["end"], self.zone)
 
+    @property
+    def is_filtered(self) -> bool:
+        return any(self.cleaned_data[name] for name in ("q", "failures", "category"))
+
+    def list_bars(self, dashboard: Dashboard, lines: list[Line]) -> list[Bar]:
+        return dashboard.list_bars(lines if self.is_filtered else None)
+
     def list_lines(self, dashboard: Dashboard, by: str) -> list[Line]:
         values = self.cleaned_data
         return dashboard.list_lines(
             by=by,
             search=values["q"],
-            category=values["category"],
             failures=values["failures"],
             all_kinds=values["kinds"] == "all",
         )

@@ -1,5 +1,6 @@
 import json
 from collections.abc import Sequence
+from datetime import UTC
 from typing import Any
 from urllib.parse import urlencode
 
@@ -12,13 +13,10 @@ from apps.execution.agents import check_site
 from apps.execution.web.tables import health_badge
 from apps.monitoring import lineage
 from apps.monitoring.figures import CATEGORIES, Bar, Dashboard, Line, MemberDashboard, SiteDashboard
-from apps.monitoring.models import Share
 from apps.monitoring.rollups import update_rollups
 from apps.monitoring.web.filters import TableFilterSet
 from apps.monitoring.web.forms import PERIODS, DashboardForm
 from apps.monitoring.web.tables import TableTable
-from apps.runs.models import RunQuerySet
-from apps.runs.web.parts import TenantRuns
 from apps.ui import webparts
 from apps.ui.grid import Grid
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
@@ -49,11 +47,13 @@ class Monitoring(Panel):
     def __init__(self, request: HttpRequest, *, whole_page: bool = False, source: str = "") -> None:
         super().__init__(request, whole_page=whole_page)
         self.source = source
-        zone = timezone.get_current_timezone()
+        self.is_in_utc = bool(self.get_parameter("utc"))
+        zone = UTC if self.is_in_utc else timezone.get_current_timezone()
         self.form = DashboardForm(self.get_state(), zone, self.prefix.removesuffix("-") or None)
 
     def make_dashboard(self) -> Dashboard:
-        return MemberDashboard(self.request.member, self.form.make_period(), self.source)
+        category = self.form.cleaned_data["category"]
+        return MemberDashboard(self.request.member, self.form.make_period(), self.source, category)
 
     def get_context(self) -> dict[str, Any]:
         problems, asked = self.form.list_problems(), self.form.cleaned_data
@@ -69,16 +69,20 @@ class Monitoring(Panel):
         is_hidden = self.get_parameter("chart") == "hidden"
         return {
             **context,
-            **({} if is_hidden else _describe_chart(dashboard.list_bars(), dashboard.period.is_hourly)),
+            **(
+                {}
+                if is_hidden
+                else _describe_chart(self.form.list_bars(dashboard, lines), dashboard.period.is_hourly)
+            ),
             "chart_url": self.url_with(chart=None if is_hidden else "hidden"),
             "names_tenants": dashboard.names_tenants,
-            "total": dashboard.summarise(),
+            "total": dashboard.summarise(lines),
             "headings": [self._describe_heading(name, title) for name, title in NUMBERS.items()],
             "rows": [(line, *self._link(line)) for line in page],
             "page": page,
             "previous_url": page.has_previous() and self.url_with(page=page.number - 1),
             "next_url": page.has_next() and self.url_with(page=page.number + 1),
-            "is_filtered": any(asked[name] for name in ("q", "failures", "category")),
+            "is_filtered": self.form.is_filtered,
             "clear_url": self.url_with(q=None, failures=None, category=None, page=None),
             "refresh_seconds": REFRESH_SECONDS,
         }
@@ -103,8 +107,14 @@ class Monitoring(Panel):
         asked, slug = self.form.cleaned_data, line.tenant.slug
         names = ("period", "start", "end") if asked["period"] == "custom" else ("period",)
         query = {name: asked[name] for name in names}
-        if self.source:
-            query["source"] = self.source
+        # The console's days are not the tenant's.
+        is_in_utc = str(self.form.zone) == "UTC" != str(line.tenant.zone)
+        narrowing = {
+            "source": self.source,
+            "category": line.workflow_id and asked["category"],
+            "utc": int(is_in_utc),
+        }
+        query |= {name: value for name, value in narrowing.items() if value}
         page = tenant_url(slug, "monitored_workflow" if line.workflow_id else "source", line.name)
         failure = tenant_url(slug, "run", line.last_failure) if line.last_failure else ""
         return f"{page}?{urlencode(query)}", failure and failure + ("?view=errors" if line.failed else "")
@@ -112,7 +122,7 @@ class Monitoring(Panel):
 
 class SiteMonitoring(Monitoring):
     def make_dashboard(self) -> Dashboard:
-        return SiteDashboard(self.form.make_period())
+        return SiteDashboard(self.form.make_period(), category=self.form.cleaned_data["category"])
 
 
 def _describe_chart(bars: list[Bar], is_hourly: bool) -> dict[str, Any]:
@@ -120,6 +130,7 @@ def _describe_chart(bars: list[Bar], is_hourly: bool) -> dict[str, Any]:
     short, full = ("%H:%M", "%Y-%m-%d %H:%M %Z") if is_hourly else ("%b %d", "%a %Y-%m-%d")
     titles = [bar.start.strftime(full) for bar in bars]
     series = {name: [getattr(bar, name) for bar in bars] for name in NUMBERS}
+    series["has_failed"] = [bool(bar.failing) for bar in bars]
     chart = {"labels": [bar.start.strftime(short) for bar in bars], "titles": titles, **series}
     return {"chart": json.dumps(chart), "bars": list(zip(titles, bars, strict=True))}
 
@@ -147,21 +158,6 @@ class Health(Panel):
             "wait": site.oldest_queued_at and timezone.now() - site.oldest_queued_at,
             "refresh_seconds": IDLE_REFRESH_SECONDS,
         }
-
-
-class CountedRuns(TenantRuns):
-    """The runs behind one line of the dashboard."""
-
-    is_exportable = False
-    empty_title = "No run ended in this period"
-    empty_hint = "Go back to Monitoring and choose a longer one."
-
-    def __init__(self, request: HttpRequest, shares: QuerySet[Share]) -> None:
-        super().__init__(request, whole_page=True)
-        self.shares = shares
-
-    def get_runs(self) -> RunQuerySet:
-        return super().get_runs().filter(pk__in=self.shares.values("run_id"))
 
 
 class Tables(Grid):

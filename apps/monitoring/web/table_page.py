@@ -79,11 +79,7 @@ class TableLoads(TablePanel, Grid):
     empty_hint = "No run that you may see has written this table."
 
     def get_queryset(self) -> QuerySet[Node]:
-        return lineage.find_loads(self.request.member, self.use.identity).select_related("run")
-
-    def add_details(self, records: Sequence[Any]) -> None:
-        for load in records:
-            vars(load).update(lineage.count_rows(load, self.use.identity))
+        return lineage.count_loads(self.request.member, self.use.identity).select_related("run")
 
     def get_row_url(self, record: Node) -> str:
         return load_url(record)

@@ -62,10 +62,10 @@ class LoadTable(tables.Table):  # type: ignore[misc]
     path = TextColumn("Step", orderable=False)
     status = tables.Column(orderable=False, attrs=styled("tp-status-cell"))
     finished_at = TimeColumn("Ended")
-    inserted = CountColumn()
-    updated = CountColumn()
-    deleted = CountColumn()
-    failed = CountColumn()
+    inserted = CountColumn("Inserted", accessor="table_inserted")
+    updated = CountColumn("Updated", accessor="table_updated")
+    deleted = CountColumn("Deleted", accessor="table_deleted")
+    failed = CountColumn("Failed", accessor="table_failed")
 
     def render_run(self, record: Node) -> str:
         return format_html(
@@ -73,7 +73,7 @@ class LoadTable(tables.Table):  # type: ignore[misc]
         )
 
     def render_status(self, record: Node) -> str:
-        return status_badge(record.status)
+        return status_badge(record.display_status)
 
 
 def _link_run(record: SchemaChange | Verification) -> str:

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from datetime import UTC
 from typing import Any
 from urllib.parse import urlencode
 
@@ -17,7 +18,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from apps.health.prometheus import HealthCollector
 from apps.monitoring.figures import Line, MemberDashboard
 from apps.monitoring.prometheus import render_metrics
+from apps.monitoring.rollups import update_rollups
 from apps.monitoring.web import parts
+from apps.monitoring.web.counted_runs import CountedRuns, LineTotals
 from apps.monitoring.web.forms import DashboardForm, RetentionForm
 from apps.ops.retention import PERIODS, set_retention
 from apps.runs.models import Run
@@ -39,7 +42,9 @@ class DrillPage(Page):
     request: TenantRequest
 
     def link_up(self, page: str, *args: str) -> str:
-        period = {name: value for name in ("period", "start", "end") if (value := self.request.GET.get(name))}
+        period = {
+            name: value for name in ("period", "start", "end", "utc") if (value := self.request.GET.get(name))
+        }
         return f"{reverse(f'tenant:{page}', args=args)}?{urlencode(period)}".removesuffix("?")
 
 
@@ -61,13 +66,14 @@ class WorkflowRunsPage(DrillPage):
         workflow = named.first() or former.first()
         if workflow is None:
             raise Http404
-        asked = {key: self.request.GET.get(key) for key in ("period", "start", "end", "source")}
-        form = DashboardForm(asked, member.tenant.zone)
+        asked = {key: self.request.GET.get(key) for key in ("period", "start", "end", "source", "category")}
+        form = DashboardForm(asked, UTC if self.request.GET.get("utc") else member.tenant.zone)
         if problems := form.list_problems():
             raise BadRequest(problems[0])
         self.source = form.cleaned_data["source"]
-        shares = MemberDashboard(member, form.make_period(), self.source).find_shares()
-        return [parts.CountedRuns(self.request, shares.filter(workflow=workflow))]
+        update_rollups()
+        dashboard = MemberDashboard(member, form.make_period(), self.source, form.cleaned_data["category"])
+        return [panel(self.request, dashboard, workflow) for panel in (LineTotals, CountedRuns)]
 
     def get_context(self) -> dict[str, Any]:
         trail = [(parts.Monitoring.title, self.link_up("monitoring"))]

@@ -13,8 +13,9 @@ from apps.engine.definition.workflow import MetricsSpec
 from apps.nodes.metrics.search import match_nodes, read_number, split_words
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.permissions.models import Member
+from apps.runs.figures import Records
 from apps.runs.models import Run
-from apps.runs.status import ACTIVE, ENDED_BADLY, Status
+from apps.runs.status import ACTIVE, ENDED_BADLY, SUCCEEDED, Status
 from apps.workflows.models import Version
 from apps.workflows.validity import get_valid_definition
 
@@ -43,9 +44,19 @@ class Metric:
     warning: str
     error: str
     is_replicate: bool  # each execution is a table
+    is_sql: bool
+    undo_status: str | None
+
+    @property
+    def display_status(self) -> str:
+        return self.undo_status or self.status
+
+    @property
+    def records(self) -> Records:
+        return Records(sql_rows=self.loaded) if self.is_sql else Records(self.extracted, self.loaded)
 
     def matches(self, word: str) -> bool:
-        texts = (self.workflow, self.step, self.status, self.watermark, self.warning, self.error)
+        texts = (self.workflow, self.step, self.display_status, self.watermark, self.warning, self.error)
         is_count = read_number(word) in (self.extracted, self.loaded)
         return is_count or any(word.casefold() in text.casefold() for text in texts)
 
@@ -123,6 +134,8 @@ class FlatMetrics:
             warning=node.warning,
             error=node.error,
             is_replicate=node.is_replicate,
+            is_sql=node.is_sql,
+            undo_status=node.undo_status,
         )
 
     def _sum(self, totals: list[dict[str, Any]], samples: dict[int, Node]) -> Metric | None:
@@ -142,6 +155,8 @@ class FlatMetrics:
         line.status = next((one for one in PRECEDENCE if one in statuses), line.status)
         if is_active and not statuses.isdisjoint(ENDED_BADLY):
             line.status = Status.RUNNING_ERROR
+        undone = (one["undone"] for one in totals if one["undone"] and line.status in SUCCEEDED)
+        line.undo_status = next(undone, None)
         line.started_at = min((one["start"] for one in totals if one["start"]), default=None)
         ends = [one["end"] for one in totals if one["end"] and not is_active]
         line.finished_at = max(ends, default=None)
@@ -183,6 +198,7 @@ def _total_steps(nodes: QuerySet[Node]) -> dict[tuple[int | None, str], list[dic
         time=Sum("duration"),
         received=Sum("received"),
         loaded=Sum("loaded"),
+        undone=Max("undo_status"),
     )
     workflows: dict[int | None, dict[str, list[dict[str, Any]]]] = {}
     for total in totals.order_by("first"):

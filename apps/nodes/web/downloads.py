@@ -17,7 +17,7 @@ from apps.nodes.rejects import find_parts, read_rejects
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.runs.status import Status
+from apps.runs.status import LABELS
 from apps.ui.writers import CONTENT_TYPES, stream_text
 
 BATCH_ROWS = 1000
@@ -46,7 +46,7 @@ def download_metrics(run: Run, member: Member, search: str) -> StreamingHttpResp
     rows = (
         (
             *(one.workflow, one.step, one.executions, one.started_at, one.finished_at, one.duration),
-            *(one.extracted, one.loaded, Status(one.status).label, one.watermark, one.error or one.warning),
+            *(one.extracted, one.loaded, LABELS[one.display_status], one.watermark, one.error or one.warning),
         )
         for one in FlatMetrics(run, member, search)
     )

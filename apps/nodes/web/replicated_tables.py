@@ -18,6 +18,7 @@ from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import Status
 from apps.runs.templatetags.runs import LOOKS as STATUS_LOOKS
+from apps.runs.templatetags.runs import status_badge
 from apps.runs.web.parts import RunPanel
 from apps.ui import filters
 from apps.ui.columns import CountColumn, DurationColumn, styled
@@ -89,7 +90,9 @@ class ReplicatedTableTable(django_tables2.Table):  # type: ignore[misc]
     duration = DurationColumn("Took", accessor="elapsed", default="")
     log = django_tables2.Column(accessor="pk", verbose_name="Log", attrs=styled("tp-action"))
 
-    def render_outcome(self, value: str) -> str:
+    def render_outcome(self, value: str, record: Node) -> str:
+        if record.undo_status:
+            return status_badge(record.display_status)
         outcome = Outcome(value)
         return render_badge(*LOOKS[outcome], outcome.value.capitalize())
 

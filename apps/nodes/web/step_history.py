@@ -28,7 +28,7 @@ def find_step_history(member: Member, workflow: Workflow) -> StepHistory:
     runs = list(visible.defer("trace", "error")[:RUNS_SHOWN])[::-1]
     nodes = Node.objects.restrict(member).filter(run__in=[run.pk for run in runs], is_current=True)
     nodes = nodes.exclude(kind=Kind.PROBE).order_by("-run_id", "pk")
-    fields = ("id", "run_id", "path", "kind", "status", "attempt", "duration")
+    fields = ("id", "run_id", "path", "kind", "status", "undo_status", "attempt", "duration")
     cells: dict[str, dict[int, Any]] = {}
     level = Q(parent=None)
     while level:

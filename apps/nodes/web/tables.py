@@ -130,7 +130,7 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: da
         NODE_ROW,
         key=row.key,
         look="tp-earlier" if node.is_superseded else "",
-        status=_badge(node.status),
+        status=_badge(node.display_status),
         depth=row.depth,
         fold=_draw_fold(row, f"Under {node.path}"),
         symbol=symbol,
@@ -147,8 +147,8 @@ def _draw_node(row: Row, node: Node, base: str, editors: dict[int, str], day: da
         started=format_clock(node.started_at, day),
         finished=format_clock(node.finished_at, day),
         duration="" if node.elapsed is None else format_duration(node.elapsed),
-        received=f"{node.received:,}" if node.is_counted else "—",
-        loaded=f"{node.loaded:,}" if node.is_counted else "—",
+        received=f"{node.records.received:,}" if node.is_counted and not node.is_sql else "—",
+        loaded=node.records.format_loaded() if node.is_counted else "—",
         path=node.path,
     )
 

@@ -11,6 +11,7 @@ from django.template.defaultfilters import pluralize
 
 from apps.engine.definition.dependencies import Flow
 from apps.nodes.models import CONTAINERS, LATEST, Kind, Node
+from apps.runs.figures import FIGURE_FIELDS
 from apps.runs.status import ACTIVE, ENDED_BADLY, TROUBLED, Status
 
 MAX_ROWS = 300
@@ -20,7 +21,7 @@ TICKS = 5
 LONG_PAUSE = timedelta(minutes=1)
 NOTABLE = (*ENDED_BADLY, *ACTIVE, Status.WARNING, Status.CANCELLED)
 FIELDS = (
-    *("parent", "step", "kind", "path", "status", "queued_at", "started_at", "finished_at", "duration"),
+    *("parent", "step", "kind", "path", "queued_at", "finished_at", *FIGURE_FIELDS),
     *("iteration", "iterations", "label", "attempt", "is_current", "has_begun", "callee", "skip_reason"),
     *("has_reports", "is_replicate", "listed_tables"),
 )

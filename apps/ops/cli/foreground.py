@@ -29,8 +29,10 @@ def follow(member: "Member", started: "Run", *, as_json: bool, since: datetime |
     if not interruption.happened and (sequel := verify_after(member=member, run=ended, foreground=True)):
         execute(member, sequel, interruption, stderr=as_json)
     if as_json:
+        from apps.nodes.nested_workflows import reveal_errors
         from apps.runs.api.serializers import RunSerializer
 
+        reveal_errors(member, [ended])
         click.echo(json.dumps(RunSerializer(ended).data, indent=2))
     sys.exit(0 if ended.status in ENDED_WELL else 1)
 

@@ -19,7 +19,7 @@ from apps.core.formats import format_count, format_duration
 from apps.nodes.metrics.replicated_tables import list_schema_changes, summarise_tables
 from apps.nodes.models import REPEATS_TABLE_ERROR, Node
 from apps.runs.models import Run, Scope, Tracked
-from apps.runs.status import ACTIVE, ENDED_BADLY, Status
+from apps.runs.status import ACTIVE, ENDED_BADLY, LABELS, Status
 
 MAX_LIVE_LINES = 12
 MAX_LOOP_PROBLEMS = 10
@@ -146,11 +146,11 @@ def _describe(title: str, subject: Tracked, activity: str = "") -> Text:
         rows = ", ".join(f"{format_count(count)} {name}" for name, count in changes.items() if count)
         details = ["; ".join([*details, f"rows: {rows}"])] if rows else details
     elif subject.received or subject.deleted:
-        counts = {"received": subject.received, "loaded": subject.loaded}
-        others = ("deleted", "skipped", "failed")
-        counts |= {name: count for name in others if (count := getattr(subject, name))}
-        details += [f"{format_count(count)} {name}" for name, count in counts.items()]
+        records = subject.records
+        details += [f"{format_count(records.received)} received"] if records.received else []
+        details += [records.describe()] if records.received or records.sql_rows else []
+        details += [f"{format_count(subject.deleted)} deleted"] if subject.deleted else []
     if subject.elapsed is not None:
         details.append(format_duration(subject.elapsed))
-    status = (subject.get_status_display(), COLOURS.get(subject.status, ""))
+    status = (LABELS[subject.display_status], COLOURS.get(subject.display_status, ""))
     return Text.assemble(f"{title}: ", status, f" ({', '.join(details)})" if details else "")

@@ -111,26 +111,29 @@ def run(
 @in_tenant
 def list_runs(member: "Member", name: str | None, status: str | None, limit: int) -> None:
     """List a tenant's runs, newest first."""
+    from apps.nodes.nested_workflows import reveal_errors
+    from apps.runs.figures import match_display_status
     from apps.runs.models import Run
-    from apps.runs.status import Status
+    from apps.runs.status import LABELS
 
     runs = Run.objects.restrict(member).history()
     runs = runs.filter(workflow=find_workflow(member, name)) if name else runs.filter(is_routine=False)
     if status:
-        if status.lower() not in Status.values:
-            raise click.BadParameter(f"Give one of {', '.join(Status.values)}.", param_hint="--status")
-        runs = runs.filter(status=status.lower())
+        if status.lower() not in LABELS:
+            raise click.BadParameter(f"Give one of {', '.join(LABELS)}.", param_hint="--status")
+        runs = runs.filter(match_display_status([status.lower()]))
+    reveal_errors(member, listed := list(runs[:limit]))
     rows = [
         (
             one.pk,
             one.workflow_name,
             one.scope,
-            one.status,
+            one.display_status,
             f"{(one.started_at or one.queued_at).astimezone(member.tenant.zone):%Y-%m-%d %H:%M:%S}",
-            one.loaded,
+            one.records.loaded,
             one.error.partition("\n")[0],
         )
-        for one in runs[:limit]
+        for one in listed
     ]
     print_table(
         ("Run", "Workflow", "Scope", "Status", "Started", "Loaded", "Error"), rows, empty="No runs found."

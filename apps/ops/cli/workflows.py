@@ -33,7 +33,11 @@ def list_workflows(member: "Member") -> None:
             one.name,
             one.type_id,
             one.version or "-",
-            "archived" if one.archived_at else run.status if (run := latest[one.pk].run) else "never run",
+            "archived"
+            if one.archived_at
+            else run.display_status
+            if (run := latest[one.pk].run)
+            else "never run",
         )
         for one in workflows
     ]

@@ -13,7 +13,7 @@ from apps.workflows.freshness import lock_freshness, update
 
 @transaction.atomic
 def backdate(run: Run, age: timedelta) -> None:
-    tracked = ("queued_at", "started_at", "finished_at", "new_data_at")
+    tracked = ("queued_at", "started_at", "shifted_start", "finished_at", "new_data_at")
     moved: list[tuple[Any, tuple[str, ...]]] = [
         (Run.objects.filter(pk=run.pk), tracked),
         (run.nodes, tracked),

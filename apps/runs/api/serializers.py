@@ -4,6 +4,7 @@ from rest_framework import serializers
 
 from apps.locks.waits import Wait
 from apps.runs.models import Run, Tracked
+from apps.runs.status import DISPLAY_CHOICES
 
 
 class RowsSerializer(serializers.Serializer[Tracked]):
@@ -11,6 +12,10 @@ class RowsSerializer(serializers.Serializer[Tracked]):
     loaded = serializers.IntegerField()
     skipped = serializers.IntegerField()
     failed = serializers.IntegerField()
+
+
+class RecordsSerializer(RowsSerializer):
+    sql_rows = serializers.IntegerField(help_text="Rows that SQL wrote, which the other four leave out.")
 
 
 class ChangesSerializer(serializers.Serializer[Tracked]):
@@ -34,19 +39,34 @@ class WaitSerializer(serializers.Serializer[Wait]):
 class TrackedSerializer(serializers.ModelSerializer[Any]):
     """The fields that runs and nodes share."""
 
-    rows = RowsSerializer(source="*", read_only=True)
+    display_status = serializers.ChoiceField(
+        DISPLAY_CHOICES,
+        read_only=True,
+        help_text="As the pages show it: `status`, unless a success is undone.",
+    )
+    records = RecordsSerializer(read_only=True, help_text="As the pages show them.")
+    rows = RowsSerializer(source="*", read_only=True, help_text="Records and the rows of SQL together.")
     changes = ChangesSerializer(source="*", read_only=True)
-    duration_seconds = serializers.SerializerMethodField()
+    duration_seconds = serializers.SerializerMethodField(help_text="From `started_at` to `finished_at`.")
+    elapsed_seconds = serializers.SerializerMethodField(
+        help_text="The duration as the pages show it: so far, and without the pause before a restart."
+    )
 
     class Meta:
         fields = [
             "is_counted",
             *("status", "error", "error_code", "warning", "rows", "changes", "files", "bytes"),
             *("queued_at", "started_at", "finished_at", "duration_seconds"),
+            *("display_status", "records", "elapsed_seconds"),
         ]
 
     def get_duration_seconds(self, tracked: Tracked) -> float | None:
+        if tracked.shifted_start and tracked.started_at and tracked.finished_at:
+            return (tracked.finished_at - tracked.started_at).total_seconds()
         return None if tracked.duration is None else tracked.duration.total_seconds()
+
+    def get_elapsed_seconds(self, tracked: Tracked) -> float | None:
+        return None if (elapsed := tracked.elapsed) is None else elapsed.total_seconds()
 
 
 class RunSerializer(TrackedSerializer):
@@ -77,7 +97,7 @@ class TargetSerializer(serializers.Serializer[Any]):
 
 class RunDetailSerializer(RunSerializer):
     progress_percent = serializers.IntegerField(
-        allow_null=True, help_text="Of the time that it usually takes."
+        allow_null=True, help_text="Of the time that it usually takes. Null unless it is at work."
     )
     targets = TargetSerializer(many=True, allow_null=True, help_text="For those who may view objects.")
     trace = serializers.CharField(allow_null=True, help_text="For those who may view objects.")

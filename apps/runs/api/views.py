@@ -92,6 +92,7 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
     def partial_update(self, request: Request, pk: str) -> Response:
         run, member = self.get_object(), get_member(request)
         member.require(Action.RUN, run)
+        reveal_errors(member, [run])
         return Response(RunSerializer(set_note(member, run, read(NoteSerializer, request.data)["note"])).data)
 
     @extend_schema(summary="Delete a run that has ended")

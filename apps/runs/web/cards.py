@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from django.db.models import Subquery
 
 from apps.permissions.models import Member
+from apps.runs.figures import FIGURE_FIELDS
 from apps.runs.latest import find_last_run, find_recent_ids
 from apps.runs.models import REGULAR, Run
 from apps.runs.status import TROUBLED
@@ -40,7 +41,7 @@ def workflow_cards(member: Member) -> list[Card]:
     visible = Run.objects.restrict(member, "view").history().regular()
     recent = sorted(find_recent_ids(visible, by_workflow, RUNS_ON_A_CARD))
     shown = Run.objects.filter(among([*recent, *(last for _, _, last in rows if last)]))
-    runs = shown.only("workflow_id", "status", "started_at", "duration").in_bulk()
+    runs = shown.only("workflow_id", *FIGURE_FIELDS).in_bulk()
     for run in filter(None, map(runs.get, recent)):
         by_workflow[run.workflow_id].append(run)
     cards = [Card(name, _draw_bars(by_workflow[pk]), runs.get(last)) for pk, name, last in rows]
@@ -52,7 +53,11 @@ def _draw_bars(runs: list[Run]) -> list[Bar]:
     longest = max(filter(None, times), default=None)
     return [
         Bar(
-            run.pk, run.status, run.started_at, time, round(100 * (time / longest)) if time and longest else 0
+            run.pk,
+            run.display_status,
+            run.started_at,
+            time,
+            round(100 * (time / longest)) if time and longest else 0,
         )
         for run, time in zip(runs, times, strict=True)
     ]

@@ -1,24 +1,27 @@
 """The list of runs, as an export."""
 
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from django.db.models import Case, F, QuerySet, When
-from django.db.models.functions import Now
 from django.http import QueryDict
 
 from apps.core.errors import Invalid
 from apps.exports.sources import Column, Source
+from apps.nodes.nested_workflows import NESTED_FAILED, reveal_errors
 from apps.permissions.actions import Action
+from apps.runs.figures import DISPLAY_STATUS, ELAPSED, RECORDS_LOADED
 from apps.runs.models import ExecutionType, Run, Scope, Trigger
-from apps.runs.status import ACTIVE, Status
+from apps.runs.status import LABELS
 from apps.runs.web.filters import RunFilterSet, SiteRunFilterSet
+from apps.ui.pagination import among
 
-ELAPSED = Case(When(status__in=ACTIVE, then=Now() - F("started_at")), default=F("duration"))
 COLUMNS = {
     "id": Column("Job ID", "id"),
     "workflow": Column("Workflow Name", "workflow_name"),
     "started": Column("Start Date", "started_at", is_time=True),
-    "status": Column("Status", "status", dict(Status.choices)),
+    "status": Column("Status", DISPLAY_STATUS, LABELS, script_value="status"),
     "duration": Column("Duration (seconds)", ELAPSED),
     "execution_type": Column("Execution Type", "execution_type", dict(ExecutionType.choices)),
     "scope": Column("Run Scope", "scope", dict(Scope.choices)),
@@ -31,8 +34,10 @@ COLUMNS = {
     "error": Column("Error Stack", "error"),
     "note": Column("Note", "note"),
     "started_by": Column("Started By", "started_by"),
-    "records": Column("Records", Case(When(is_counted=True, then=F("loaded")))),
+    "records": Column("Records", Case(When(is_counted=True, then=RECORDS_LOADED))),
     "trigger": Column("Trigger", "trigger", dict(Trigger.choices)),
+    "display_status": Column("Status", DISPLAY_STATUS, LABELS),
+    "sql_rows": Column("Rows Written by SQL", "sql_loaded"),
 }
 
 
@@ -60,6 +65,19 @@ class RunSource(Source):
         columns = {**COLUMNS, "trace": Column("Stack Trace", self._get_trace())}
         tenant = {"tenant": Column("Tenant", "tenant__name"), "tenant_slug": Column("Slug", "tenant__slug")}
         return columns if self.member else tenant | columns
+
+    def complete_for_json(self, names: list[str]) -> list[str]:
+        return list(dict.fromkeys([*names, "display_status"])) if "status" in names else names
+
+    def correct(self, rows: dict[int, list[Any]], names: Sequence[str]) -> None:
+        """Give the errors of nested workflows of other types to those who may view them, as the list does."""
+        places = {name: names.index(name) for name in ("error", "trace") if name in names}
+        redacted = Run.objects.filter(among(list(rows)), error_code=NESTED_FAILED)
+        runs = list(redacted.only("error_step", "error_code", "error", "trace")) if places else []
+        reveal_errors(self.member, runs)
+        for run, (name, place) in product(runs, places.items()):
+            if rows[run.pk][place] is not None:
+                rows[run.pk][place] = getattr(run, name)
 
     def _get_trace(self) -> Any:
         if self.member is None or self.member.role.is_admin:

@@ -7,15 +7,24 @@ from typing import Any
 
 from django import forms
 from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
+from django.db.models.lookups import GreaterThanOrEqual, LessThanOrEqual
 from django.utils import timezone
 
 from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS, FileOperation, Node
 from apps.permissions.restrict import allow_nested
+from apps.runs.figures import (
+    DISPLAY_STATUS,
+    ELAPSED,
+    IS_UNDONE,
+    RECORDS_LOADED,
+    TIMED_FROM,
+    match_display_status,
+)
 from apps.runs.models import SEARCH_FIELDS, ExecutionType, Run, Scope, Trigger
-from apps.runs.status import ACTIVE, Status
+from apps.runs.status import ACTIVE, DISPLAY_CHOICES, Status
 from apps.tenants.models import Tenant
 from apps.ui import filters
-from apps.ui.filters import match_range, match_text
+from apps.ui.filters import match_text
 from apps.ui.pagination import Total, count_rows
 from apps.workflows.models import Agent, Version, Workflow
 
@@ -27,8 +36,8 @@ SORT_KEYS = {
     "id": "id",
     "workflow": "workflow_name",
     "started": "started_at",
-    "status": "status",
-    "duration": "duration",
+    "status": DISPLAY_STATUS,
+    "duration": ELAPSED,
     "execution_type": "execution_type",
     "scope": "scope",
     "for_date": "for_date",
@@ -38,7 +47,7 @@ SORT_KEYS = {
     "finished": "finished_at",
     "note": "note",
     "started_by": "started_by",
-    "records": "loaded",
+    "records": RECORDS_LOADED,
 }
 
 
@@ -75,7 +84,28 @@ class ElapsedFilter(filters.DurationFilter):
     def match(self, value: Any) -> Q:
         now = timezone.now()
         latest, earliest = (None if end is None else now - timedelta(seconds=end) for end in value)
-        return super().match(value) | Q(match_range("started_at", earliest, latest), status__in=ACTIVE)
+        return super().match(value) | Q(_match_between(TIMED_FROM, earliest, latest), status__in=ACTIVE)
+
+
+class RecordsFilter(filters.RangeFilter):
+    def match(self, value: Any) -> Q:
+        return Q(_match_between(RECORDS_LOADED, *value), is_counted=True)
+
+
+def _match_between(value: Any, low: object, high: object) -> Q:
+    ends = ((GreaterThanOrEqual, low), (LessThanOrEqual, high))
+    return Q(*(compare(value, end) for compare, end in ends if end is not None))
+
+
+class DisplayStatusFilter(filters.ValueListFilter):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(choices=DISPLAY_CHOICES, **options)
+
+    def match(self, value: list[str]) -> Q:
+        # To a script, `status` means the API's field of that name, which stays as it was after an undo.
+        if self.field_name == "status" and getattr(self, "parent", None) and self.parent.every_scope:
+            return Q(status__in=value) | Q(IS_UNDONE, undo_status__in=value)
+        return match_display_status(value)
 
 
 class RestartedFilter(filters.ValueListFilter):
@@ -105,7 +135,7 @@ class RunFilterSet(filters.FilterSet):
         "workflow_name", column="workflow", label="Workflow Name", find=_find_workflows
     )
     started = filters.DateRangeFilter("started_at", column="started", label="Start Date")
-    status = filters.ValueListFilter(column="status", label="Status", choices=Status.choices)
+    status = DisplayStatusFilter(column="status", label="Status")
     duration = ElapsedFilter(column="duration", label="Duration")
     execution_type = filters.ValueListFilter(
         column="execution_type", label="Execution Type", choices=ExecutionType.choices
@@ -126,7 +156,7 @@ class RunFilterSet(filters.FilterSet):
     error = filters.TextFilter(column="error", label="Error")
     note = filters.TextFilter(column="note", label="Note")
     started_by = filters.ValueListFilter(column="started_by", label="Started By")
-    records = filters.RangeFilter("loaded", column="records", label="Records")
+    records = RecordsFilter(column="records", label="Records")
 
     time = filters.TimeOfDayFilter("started_at", label="Time of day")
     trigger = filters.ValueListFilter(label="Trigger", choices=Trigger.choices)

@@ -26,6 +26,7 @@ from apps.nodes.web.log_query import LogQuery
 from apps.nodes.web.panels import NodePanel, RunDiagram, RunLog, RunTimeline
 from apps.nodes.web.parts import RUN_VIEWS
 from apps.nodes.web.replicated_tables import RunTables
+from apps.runs.figures import DISPLAY_STATUS
 from apps.runs.models import COMPARING_SCOPES, Run, RunQuerySet, Scope, Trigger
 from apps.runs.progress import attach_progress
 from apps.runs.status import ENDED_BADLY
@@ -132,7 +133,7 @@ class RunHistory(RunPanel, TenantRuns):
         state = self.get_state()
         chosen = state.pop(f"{self.prefix}status", [])
         runs = RunFilterSet(state, self.get_queryset(), request=self.request, prefix=self.id).qs
-        counts = dict(runs.order_by("status").values_list("status").annotate(Count("pk")))
+        counts = dict(runs.values_list(DISPLAY_STATUS).annotate(Count("pk")).order_by(DISPLAY_STATUS))
         slices, start = [], 0.0
         for status, count in counts.items():
             share = 100 * count / sum(counts.values())

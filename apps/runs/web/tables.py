@@ -6,10 +6,10 @@ import django_tables2 as tables
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
-from apps.core.formats import format_prose, format_time
+from apps.core.formats import format_duration, format_prose, format_time
 from apps.runs.models import MAX_NOTE_LENGTH, ExecutionType, Run, Scope
 from apps.runs.status import TROUBLED
-from apps.runs.templatetags.runs import status_badge
+from apps.runs.templatetags.runs import status_badge, took
 from apps.ui.columns import CountColumn, DurationColumn, ExactTimeColumn, NameColumn, TextColumn, styled
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import icon
@@ -41,31 +41,38 @@ class BaseRunTable(tables.Table):  # type: ignore[misc]
             format_time(record.queued_at),
         )
 
+    def render_duration(self, record: Run) -> str:
+        return took(record)
+
     def render_records(self, record: Run, column: CountColumn) -> str:
-        return column.render(record.loaded) if record.is_counted else "—"
+        if not record.is_counted:
+            return "—"
+        records = record.records
+        # A failed run's status does not say that it was undone.
+        note = ", undone" if record.undone_in and not record.undo_status else ""
+        return format_html(
+            '<span title="{}">{}{}</span>', records.describe(), column.render(records.loaded), note
+        )
 
     def render_status(self, record: Run) -> str:
         has_failed = record.status in TROUBLED
         trace_url = tenant_url(record.tenant.slug, "run_trace", record.pk) if has_failed else ""
-        badge = status_badge(record.status, run_url(record), trace_url)
+        badge = status_badge(record.display_status, run_url(record), trace_url)
         if (progress := record.progress) is None:
             return badge
-        tooltip = (
-            "No earlier runs to compare with"
-            if progress.percent is None
-            else f"{progress.percent}% of the usual time"
-        )
+        if not (progress.usual and record.timed_from):
+            markup = '{}<progress max="1" value="1" aria-label="Progress" title="{}"></progress>'
+            return format_html(markup, badge, progress.describe())
         return format_html(
-            '{}<progress max="100" value="{}" aria-label="Progress" title="{}"></progress>',
-            badge,
-            progress.bar_percent,
-            tooltip,
+            '{}<progress max="{}" data-since="{}" aria-label="Progress" title="Usually takes {}"></progress>',
+            *(badge, progress.usual.total_seconds(), record.timed_from.isoformat()),
+            format_duration(progress.usual),
         )
 
 
 class JobTable(BaseRunTable):
     workflow = NameColumn("Name", accessor="workflow_name", linkify=run_url)
-    records = CountColumn("Records Processed", accessor="loaded")
+    records = CountColumn("Records Processed", accessor="records__loaded")
     links = tables.Column("Links", empty_values=(), attrs=styled("tp-action"))
 
     class Meta:
@@ -87,7 +94,7 @@ class RunTable(BaseRunTable):
     error = tables.Column("Error Stack", attrs=WIDE)
     note = tables.Column("Note", empty_values=(), attrs=WIDE)
     started_by = TextColumn("Started By")
-    records = CountColumn("Records", accessor="loaded")
+    records = CountColumn("Records", accessor="records__loaded")
     menu = tables.Column("Actions", empty_values=(), attrs=styled("tp-row-menu"))
 
     def render_execution_type(self, record: Run) -> str:

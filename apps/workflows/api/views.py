@@ -24,6 +24,7 @@ from apps.execution.actions.reset import (
 from apps.execution.actions.test_run import start_test_run
 from apps.execution.agents import check_health
 from apps.execution.triggers import webhook
+from apps.nodes.nested_workflows import reveal_errors
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.runs.api.serializers import RunSerializer
@@ -241,7 +242,9 @@ class WorkflowViewSet(viewsets.GenericViewSet[Workflow]):
         logs: dict[int | None, list[Subscription]] = {one.pk: [] for one in workflows}
         for subscription in Subscription.objects.restrict(member).live().filter(workflow__in=workflows):
             logs[subscription.workflow_id].append(subscription)
-        return {"member": member, "latest": find_latest_runs(member, workflows), "logs": logs}
+        latest = find_latest_runs(member, workflows)
+        reveal_errors(member, [one.run for one in latest.values() if one.run])
+        return {"member": member, "latest": latest, "logs": logs}
 
 
 @extend_schema_view(list=extend_schema(summary="List schedules"))

@@ -1,5 +1,5 @@
 from apps.health.web.filters import HealthFilter
-from apps.runs.status import Status
+from apps.runs.status import DISPLAY_CHOICES
 from apps.ui import filters
 
 SWITCHED = [("True", "On"), ("False", "Off")]
@@ -12,7 +12,7 @@ class WorkflowFilterSet(filters.FilterSet):
     )
     health = HealthFilter(column="health")
     status = filters.ValueListFilter(
-        "last_status", column="status", label="Last Status", choices=Status.choices
+        "last_status", column="status", label="Last Status", choices=DISPLAY_CHOICES
     )
 
 

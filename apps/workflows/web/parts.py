@@ -8,6 +8,7 @@ from django.urls import reverse
 from apps.execution.agents import is_scheduler_running
 from apps.health.web.status import assess_rows
 from apps.nodes.nested_workflows import reveal_errors
+from apps.runs.figures import DISPLAY_STATUS
 from apps.runs.latest import find_health_runs, find_last_run, find_latest_runs
 from apps.runs.models import RunQuerySet
 from apps.runs.status import SUCCEEDED
@@ -51,7 +52,7 @@ class DataTransforms(Grid):
     def get_queryset(self) -> QuerySet[Workflow]:
         member = self.request.member
         runs = find_health_runs(member)
-        successes = runs.filter(status__in=SUCCEEDED)
+        successes = runs.filter(status__in=SUCCEEDED, undo_status=None)
         workflows = (
             Workflow.objects.restrict(member, "view")
             .filter(archived_at__isnull=not self.shows_archived)
@@ -59,7 +60,7 @@ class DataTransforms(Grid):
             .defer("version__source", "version__routes")
         )
         return workflows.annotate(
-            last_status=Subquery(find_last_run(member).values("status")[:1]),
+            last_status=Subquery(find_last_run(member).values_list(DISPLAY_STATUS)[:1]),
             last_success_at=Subquery(successes.values("finished_at")[:1]),
         )
 

@@ -62,7 +62,7 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
         return format_html("{}<small>{}</small>", badge, render_age(value.data_as_of))
 
     def render_status(self, value: Run) -> str:
-        return status_badge(value.status, reverse("tenant:run", args=[value.pk]))
+        return status_badge(value.display_status, reverse("tenant:run", args=[value.pk]))
 
     def render_actions(self, record: Workflow) -> str:
         member = self.request.member

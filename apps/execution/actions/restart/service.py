@@ -131,11 +131,11 @@ def restart_run(
         _check_callees(run)
         origin = "its start" if run.found_no_work else chosen.path if chosen else "its failures"
         start_followers(run.tenant_id, now)
-        _reopen_run(run, lease_from(now) if foreground else None)
+        _reopen_run(run, now, lease_from(now) if foreground else None)
         audit.record(member, "run.restart", run, origin=origin, version=str(run.version))
         shown = "a step of a nested workflow" if chosen and chosen.nested_types else origin
         log(run.pk, None, f"{member} restarted the run from {shown}, with {run.version}.")
-        advance(run, now, [None, *retry.resume(run, None, is_automatic=False)])
+        advance(run, now, [None, *retry.resume(run, None, now, is_automatic=False)])
         if not foreground:
             verify_after(member=member, run=run)
     return run
@@ -196,9 +196,8 @@ def _check_callees(run: Run) -> None:
             raise Refused(error.message) from None
 
 
-def _reopen_run(run: Run, attended_until: datetime | None) -> None:
-    run.status = Status.RUNNING if run.started_at else Status.QUEUED
-    run.finished_at = run.duration = None
+def _reopen_run(run: Run, now: datetime, attended_until: datetime | None) -> None:
+    run.mark_resumed(Status.RUNNING if run.started_at else Status.QUEUED, now)
     run.error_step = run.error_code = run.error = run.trace = run.warning = ""
     run.restarts, run.own_restarts, run.attended_until = run.restarts + 1, 0, attended_until
     run.found_no_work = False

@@ -214,10 +214,6 @@ class _Writes:
     def _list_loads(self) -> Iterator[tuple[str, int | None, datetime]]:
         run, loads = self.run, TableLoad.objects.filter(node__run=self.run).order_by()
         fields = ("identity", "node__version__workflow")
-        if run.reloads and run.system_steps and run.new_data_at:
-            # Towpath's own steps record no tables. This one has that of the node that rejected the rows.
-            for identity in TableLoad.objects.filter(node=run.reloads).values_list("identity", flat=True):
-                yield identity, run.workflow_id, run.new_data_at
         copied = loads.filter(node__kind__in=COPY_KINDS, node__new_data_at__isnull=False)
         yield from copied.values_list(*fields).annotate(Max("node__new_data_at"))
         # SQL and programs do not say what they changed. They bring nothing new if their run's copies did not,
