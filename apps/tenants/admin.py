@@ -81,6 +81,7 @@ class ServiceAdmin(BaseAdmin):
             return form_class
 
         def clean(form: forms.BaseForm) -> NoReturn:
+            form_class.clean(form)  # The rest of validation may need what it adds.
             raise forms.ValidationError(refusal)
 
         return type(form_class.__name__, (form_class,), {"clean": clean})

@@ -1,5 +1,6 @@
 """The base classes of the model admins on both sites."""
 
+import html
 import re
 from collections.abc import Callable, Mapping
 from operator import attrgetter
@@ -10,7 +11,8 @@ from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest
 from django.urls import URLPattern
-from django.utils.html import format_html_join
+from django.utils.html import format_html_join, strip_tags
+from django.utils.safestring import SafeData
 from unfold.admin import ModelAdmin
 from unfold.views import ChangeList
 
@@ -44,6 +46,11 @@ class BaseAdmin(ModelAdmin):  # type: ignore[misc]
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         return False  # By default a URL can filter a list by any column, even a hidden one.
+
+    def message_user(self, request: HttpRequest, message: str, *args: Any, **kwargs: Any) -> None:
+        # Pages show every message as text, and the admin's own hold a link to the row.
+        text = html.unescape(strip_tags(message)) if isinstance(message, SafeData) else message
+        super().message_user(request, text, *args, **kwargs)
 
     def _get_obj_does_not_exist_redirect(self, *args: Any) -> NoReturn:
         # The admin would redirect to the home page. Unlike `get_object`, this follows the permission check.
