@@ -239,7 +239,11 @@ AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
 AXES_LOCKOUT_CALLABLE = "apps.signin.web.adapters.lock_out"
 AXES_DISABLE_ACCESS_LOG = True
 AXES_ENABLE_ADMIN = False
-ACCOUNT_RATE_LIMITS = {"login_failed": "30/5m/ip,10/15m/key", "reset_password": "10/15m/ip,3/15m/key"}
+ACCOUNT_RATE_LIMITS = {
+    "login_failed": "30/5m/ip,10/15m/key",
+    "reset_password": "10/15m/ip,3/15m/key",
+    "change_address": "5/h/user,5/h/key",
+}
 ACCOUNT_ADAPTER = "apps.signin.web.adapters.AccountAdapter"
 ACCOUNT_EMAIL_VERIFICATION = "none"
 ACCOUNT_SESSION_REMEMBER = True

@@ -14,7 +14,6 @@ from apps.execution.agents import find_living
 from apps.execution.models import ProcessHeartbeat
 from apps.permissions import audit
 from apps.permissions.actors import Actor
-from apps.permissions.models import AuditEvent
 from apps.permissions.tokens import USED_AT_INTERVAL, digest, generate
 from apps.workflows.agents import save_agent
 from apps.workflows.models import DEFAULT_AGENT, Agent
@@ -23,19 +22,9 @@ MAX_TOKENS = 20  # for each agent
 
 
 @transaction.atomic
-def create_token(
-    *, agent: Agent, by: Actor = None, confirmation: str | None = None
-) -> tuple[AgentToken, str]:
-    """Create a token, which makes the agent remote. Return it with its text.
-
-    `confirmation` is what `fingerprint_tokens` returned when a form was shown, so it can be sent only once.
-    """
+def create_token(*, agent: Agent, by: Actor = None) -> tuple[AgentToken, str]:
+    """Create a token, which makes the agent remote. Return it with its text."""
     set_remote(agent=agent, is_remote=True, by=by)
-    if confirmation not in (None, fingerprint_tokens(agent)):
-        raise Refused(
-            "A token was made since this form was shown, and it cannot be shown again. "
-            "If you have lost it, revoke it and make another."
-        )
     if agent.tokens.count() >= MAX_TOKENS:
         raise Refused(f"The agent {agent} has {MAX_TOKENS} tokens. Revoke those that it does not use.")
     token = AgentToken(agent=agent)
@@ -43,11 +32,6 @@ def create_token(
     token.save()
     audit.record_on_site(by, "agent_token.add", agent, token=str(token))
     return token, text
-
-
-def fingerprint_tokens(agent: Agent) -> str:
-    """Return what changes with each token that is made, and does not change back when one is revoked."""
-    return str(AuditEvent.objects.filter(tenant=None, action="agent_token.add", subject=agent.name).count())
 
 
 @transaction.atomic
@@ -105,5 +89,7 @@ def set_remote(*, agent: Agent, is_remote: bool, by: Actor = None) -> None:
         revoke_tokens(tokens=agent.tokens.all(), by=by)
         ProcessHeartbeat.objects.filter(agent=agent.name).delete()
         locked.update(is_remote=is_remote, version="", seen_at=None)
-        audit.record_on_site(by, "agent.change", agent, is_remote=is_remote)
+        audit.record_on_site(
+            by, "agent.change", agent, is_remote=is_remote, before={"is_remote": not is_remote}
+        )
     agent.refresh_from_db()

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -19,6 +20,15 @@ def record(member: Member, action: str, subject: object, **details: Any) -> None
         details=details,
     )
     insert(event)
+
+
+def compare(old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an entry's details: the new values, and under `before` the old ones that differ.
+
+    `old` is None for something that is being added. Neither may hold a secret.
+    """
+    keys = [] if old is None else [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    return {**new, "before": {key: old.get(key) for key in keys}} if old is not None and keys else dict(new)
 
 
 def record_on_site(by: Actor, action: str, subject: object, **details: Any) -> None:

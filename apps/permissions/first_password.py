@@ -10,10 +10,10 @@ from django.urls import reverse
 
 from apps.core.errors import Invalid
 from apps.core.mail import make_link, send_mail
-from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.actors import Actor
-from apps.permissions.users import change_user, check_username, record_password_change
+from apps.permissions.unique_accounts import save_account
+from apps.permissions.users import change_user, describe_account, finish_password_change
 
 # It tells these accounts from those whose password a site admin has taken away.
 AWAITED = f"{UNUSABLE_PASSWORD_PREFIX}awaited:"
@@ -27,27 +27,24 @@ def awaits_password(user: User) -> bool:
 @transaction.atomic
 def add_account(*, username: str, email: str | None, password_hash: str | None, by: Actor) -> User:
     """Add an account. Without a password, its owner chooses one by mail, or uses single sign-on."""
-    check_username(username)
     user = User(
         username=username, email=email or "", password=password_hash or AWAITED + secrets.token_hex(16)
     )
-    _check_address(user, email)
-    validate_and_save(user)
+    save_account(user)
     if user.username != username:
         raise Invalid(f"Write this username with plain letters, as {user}.")
-    audit.record_on_account(by, "user.add", user, site_admin=False, active=True)
+    audit.record_on_account(by, "user.add", user, **describe_account(user))
     return user
 
 
 @transaction.atomic
 def update_account(*, user: User, email: str | None, password_hash: str | None, by: Actor) -> User:
     """Change an account's address, or give it its first password. None changes nothing."""
-    _check_address(user, email)
     user = change_user(by=by, user=user, email=user.email if email is None else email)
     if password_hash and awaits_password(user):
         user.password = password_hash
         user.save(update_fields=["password"])
-        record_password_change(by=by, user=user)
+        finish_password_change(by=by, user=user)
     return user
 
 
@@ -67,9 +64,3 @@ def send_welcome(users: Sequence[User]) -> list[str]:
         if result.error:
             warnings.append(f"{user} got no mail about the account. {result.error}")
     return warnings
-
-
-def _check_address(user: User, email: str | None) -> None:
-    """Refuse another account's address, since single sign-on finds an account by it."""
-    if email and (other := User.objects.filter(email__iexact=email).exclude(pk=user.pk).first()):
-        raise Invalid(f"The user {other} has the address {email} already.")

@@ -14,7 +14,6 @@ from apps.core.errors import Refused
 from apps.core.mail import make_link, send_mail
 from apps.core.validation import validate_and_save
 from apps.permissions import audit
-from apps.permissions.members import find_member
 from apps.permissions.models import AuditEvent, Invitation, Member
 from apps.permissions.roles import find_role
 from apps.permissions.tokens import digest
@@ -76,16 +75,13 @@ def _link(key: str) -> str:
 @transaction.atomic
 def withdraw_invitation(*, member: Member, invitation: Invitation) -> None:
     member.require("delete", invitation)
-    audit.record(member, "invitation.withdraw", invitation)
+    audit.record(member, "invitation.withdraw", invitation, role=invitation.role.name)
     invitation.delete()
 
 
 def find_invitation(key: str) -> Invitation | None:
-    """Return the unexpired invitation with this key, provided that its sender is still an admin."""
     either = Q(shown_digest=digest(key)) | Q(mailed_digest=digest(key))
-    invitation = Invitation.objects.filter(either, expires_at__gt=timezone.now()).first()
-    sender = find_member(invitation.sender, invitation.tenant) if invitation else None
-    return invitation if sender and sender.is_admin else None
+    return Invitation.objects.pending().filter(either, tenant__deleting_since=None).first()
 
 
 def came_by_mail(invitation: Invitation, key: str) -> bool:
@@ -104,5 +100,6 @@ def accept_invitation(*, invitation: Invitation, user: User) -> None:
             f"You already have the role {member.role}, which allows all that {invitation.role} does. "
             "The invitation was not used."
         )
+    details = audit.compare({"role": member.role.name} if member else None, {"role": invitation.role.name})
     member, _ = members.update_or_create(user=user, defaults={"role": invitation.role})
-    audit.record(member, "invitation.accept", invitation, role=member.role.name, by=str(invitation.sender))
+    audit.record(member, "invitation.accept", invitation, **details, by=str(invitation.sender))

@@ -8,7 +8,7 @@ from apps.core.db.prepared import prepared
 from apps.permissions import audit
 from apps.permissions.actors import Actor, SiteAdmin, get_channel, get_user
 from apps.permissions.last_admin import require_another_admin
-from apps.permissions.models import Channel, Member, Role, Token
+from apps.permissions.models import Channel, Invitation, Member, Role, Token
 from apps.permissions.roles import find_role
 from apps.tenants.models import Suspended, Tenant
 
@@ -64,12 +64,17 @@ def set_member(*, member: Member, user: User, role: str) -> Member:
     chosen = find_role(member.tenant, role)
     if not chosen.is_admin:
         require_another_admin(member, without=user)
+    before = _read_role(member.tenant, user)
     changed, created = Member.objects.update_or_create(
         tenant=member.tenant, user=user, defaults={"role": chosen}
     )
     # Otherwise an invitation that they still hold would replace this role with its own.
     member.tenant.invitations.filter(email=user.email.lower()).delete()
-    audit.record(member, "member.add" if created else "member.change", user, role=role)
+    if before and not chosen.is_admin:
+        # Otherwise those that they sent would work again if they became an admin again.
+        Invitation.objects.filter(tenant=member.tenant, sender=user).lapsed().delete()
+    details = audit.compare(before, {"role": role})
+    audit.record(member, "member.add" if created else "member.change", user, **details)
     return changed
 
 
@@ -77,8 +82,14 @@ def set_member(*, member: Member, user: User, role: str) -> Member:
 def remove_member(*, member: Member, user: User) -> None:
     member.require_admin()
     require_another_admin(member, without=user)
+    before = _read_role(member.tenant, user)
     Member.objects.filter(tenant=member.tenant, user=user).delete()
     # Otherwise the old tokens would work again if the user were added back.
     Token.objects.filter(tenant=member.tenant, user=user).delete()
     member.tenant.invitations.filter(Q(sender=user) | Q(email=user.email.lower())).delete()
-    audit.record(member, "member.remove", user)
+    audit.record(member, "member.remove", user, **audit.compare(before, {}))
+
+
+def _read_role(tenant: Tenant, user: User) -> dict[str, str] | None:
+    found = Member.objects.select_for_update().filter(tenant=tenant, user=user).first()
+    return {"role": found.role.name} if found else None

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
@@ -115,6 +115,10 @@ class Member(models.Model):
     def is_admin(self) -> bool:
         return self.role.is_admin and not self.read_only
 
+    @property
+    def sees_only_own_runs(self) -> bool:
+        return self.role.own_runs_only and not self.role.is_admin
+
     @cached_property
     def _grants(self) -> frozenset[tuple[str, str]]:
         return frozenset(self.role.grants.values_list("action", "type_id"))
@@ -204,6 +208,20 @@ class Token(models.Model):
         return not requirement or requirement in self.checks or self.is_exempt
 
 
+class InvitationQuerySet(RestrictedQuerySet["Invitation"]):
+    def pending(self) -> Self:
+        """Return those that can be accepted: they have not expired, and their sender is still an admin."""
+        return self.filter(self._is_pending())
+
+    def lapsed(self) -> Self:
+        return self.exclude(self._is_pending())
+
+    def _is_pending(self) -> models.Q:
+        sender = Member.objects.filter(tenant=models.OuterRef("tenant"), user=models.OuterRef("sender"))
+        is_admin = models.Q(sender__is_superuser=True) | models.Exists(sender.filter(role__is_admin=True))
+        return models.Q(is_admin, sender__is_active=True, expires_at__gt=timezone.now())
+
+
 class Invitation(models.Model):
     tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="invitations")
     sender = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
@@ -214,7 +232,7 @@ class Invitation(models.Model):
     expires_at = models.DateTimeField()
 
     ownership = Ownership(tenant="tenant")
-    objects = RestrictedQuerySet["Invitation"].as_manager()
+    objects = InvitationQuerySet.as_manager()
 
     def __str__(self) -> str:
         return self.email

@@ -12,6 +12,7 @@ from apps.permissions.actors import Actor
 from apps.permissions.members import act_as
 from apps.permissions.models import Member
 from apps.permissions.roles import install_roles
+from apps.permissions.unique_accounts import save_account
 from apps.tenants.models import Tenant
 
 
@@ -24,7 +25,7 @@ def create_tenant(*, slug: str, name: str = "", time_zone: str = "UTC", by: Acto
         tenant.generation = audit.count_tenant_deletions(slug) + 1
     validate_and_save(tenant)
     install_roles(tenant)
-    audit.record(act_as(by, tenant), "tenant.add", slug)
+    audit.record(act_as(by, tenant), "tenant.add", slug, **_describe(tenant))
     return tenant
 
 
@@ -32,9 +33,14 @@ def create_tenant(*, slug: str, name: str = "", time_zone: str = "UTC", by: Acto
 def change_tenant(*, member: Member, name: str, time_zone: str, max_running_nodes: int) -> None:
     member.require_site_admin()
     tenant = Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id)
+    before = _describe(tenant)
     tenant.name, tenant.time_zone, tenant.max_running_nodes = name, time_zone, max_running_nodes
     validate_and_save(tenant)
-    audit.record(member, "tenant.change", tenant.slug, name=name, zone=time_zone, cap=max_running_nodes)
+    audit.record(member, "tenant.change", tenant.slug, **audit.compare(before, _describe(tenant)))
+
+
+def _describe(tenant: Tenant) -> dict[str, object]:
+    return {"name": tenant.name, "zone": tenant.time_zone, "cap": tenant.max_running_nodes}
 
 
 def generate_password() -> str:
@@ -46,5 +52,5 @@ def create_user(*, username: str, password: str, email: str = "", site_admin: bo
         raise Invalid("The password is empty.")
     user = User(username=username, email=email, is_staff=site_admin, is_superuser=site_admin)
     user.set_password(password)
-    validate_and_save(user)
+    save_account(user)
     return user

@@ -56,15 +56,20 @@ def add_workflow_type(*, name: str, description: str = "", by: Actor = None) -> 
         if all(set(BUILT_IN_ROLES[role.name]) <= set(role.matrix.get(other, ())) for other in others)
     ]
     _grant_defaults(roles, [workflow_type])
-    audit.record_on_site(by, "type.add", workflow_type)
+    audit.record_on_site(by, "type.add", workflow_type, description=description)
     return workflow_type
 
 
 @transaction.atomic
 def change_workflow_type(*, workflow_type: WorkflowType, description: str, by: Actor = None) -> None:
+    before = (
+        WorkflowType.objects.select_for_update(no_key=True).values("description").get(pk=workflow_type.pk)
+    )
     workflow_type.description = description
     validate_and_save(workflow_type)
-    audit.record_on_site(by, "type.change", workflow_type, description=description)
+    audit.record_on_site(
+        by, "type.change", workflow_type, **audit.compare(before, {"description": description})
+    )
 
 
 @transaction.atomic

@@ -41,7 +41,7 @@ def create_token(
         raise Invalid(f"{owner} is not a member of {member.tenant.slug}.")
     token = Token(tenant=member.tenant, user=owner, name=name, read_only=read_only, expires_at=expires_at)
     text = _issue(token, member)
-    audit.record(member, "token.add", token, owner=str(owner), read_only=read_only)
+    audit.record(member, "token.add", token, **_describe(token))
     return token, text
 
 
@@ -62,7 +62,7 @@ def create_site_token(
         raise Invalid(f"{user} is not an active site admin, so cannot have a site token.")
     token = Token(user=user, name=name, read_only=read_only, expires_at=expires_at)
     text = _issue(token, by)
-    audit.record_on_site(by, "site_token.add", token, owner=str(user), read_only=read_only)
+    audit.record_on_site(by, "site_token.add", token, **_describe(token))
     return token, text
 
 
@@ -80,6 +80,11 @@ def _issue(token: Token, maker: Member | SiteAdmin | None) -> str:
     return text
 
 
+def _describe(token: Token) -> dict[str, object]:
+    expires = token.expires_at.isoformat(timespec="seconds") if token.expires_at else "never"
+    return {"owner": str(token.user), "read_only": token.read_only, "expires": expires}
+
+
 def generate(kind: str) -> tuple[str, str, str]:
     """Return a new token's text, the start of it that may be shown later, and its digest."""
     text = kind + secrets.token_urlsafe(32)
@@ -93,14 +98,14 @@ def list_site_tokens() -> QuerySet[Token]:
 @transaction.atomic
 def revoke_token(*, member: Member, token: Token) -> None:
     member.require(Action.DELETE, token)
-    audit.record(member, "token.revoke", token, owner=str(token.user))
+    audit.record(member, "token.revoke", token, **_describe(token))
     token.delete()
 
 
 @transaction.atomic
 def revoke_site_token(*, by: Actor = None, token: Token) -> None:
     if list_site_tokens().filter(pk=token.pk).delete()[0]:
-        audit.record_on_site(by, "site_token.revoke", token, owner=str(token.user))
+        audit.record_on_site(by, "site_token.revoke", token, **_describe(token))
 
 
 def authenticate(text: str) -> Member | SiteAdmin | None:

@@ -8,27 +8,29 @@ from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import transaction
 from django.db.models import Q
 
+from apps.core.db.locks import lock_accounts
 from apps.core.errors import Invalid, Refused
-from apps.core.validation import validate_and_save
 from apps.permissions import audit
 from apps.permissions.actors import Actor, get_user
+from apps.permissions.lockouts import lift_lockout
+from apps.permissions.models import Invitation
 from apps.permissions.provision import create_user
 from apps.permissions.tokens import list_site_tokens, revoke_site_token
+from apps.permissions.unique_accounts import save_account
 
 
 @transaction.atomic
 def add_user(*, by: Actor, username: str, password: str, email: str = "", is_superuser: bool = False) -> User:
-    username = User.normalize_username(username)
-    check_username(username)
     check_new_password(password)
     user = create_user(username=username, password=password, email=email, site_admin=is_superuser)
-    _record(by, "user.add", user)
+    audit.record_on_account(by, "user.add", user, **describe_account(user))
     return user
 
 
 @transaction.atomic
 def change_user(*, by: Actor, user: User, **fields: Any) -> User:
     """Set any of `username`, `email`, `is_active` and `is_superuser`."""
+    lock_accounts()
     # The lock keeps two site admins from demoting each other at the same moment.
     concerned = User.objects.filter(Q(pk=user.pk) | Q(is_superuser=True, is_active=True))
     locked = {one.pk: one for one in concerned.select_for_update(no_key=True).order_by("pk")}
@@ -42,15 +44,16 @@ def change_user(*, by: Actor, user: User, **fields: Any) -> User:
         raise Refused("That would lock you out. Ask another site admin to do it.")
     if not changed:
         return user
+    before = describe_account(user)
     for name in changed:
         setattr(user, name, fields[name])
-    if "username" in changed:
-        check_username(User.normalize_username(user.username), user)
     user.is_staff = user.is_superuser
-    validate_and_save(user, exclude=["password"])
-    _record(by, "user.change", user, fields=changed)
+    save_account(user, changed)
+    details = audit.compare(before, describe_account(user))
+    audit.record_on_account(by, "user.change", user, fields=changed, **details)
     if not (user.is_active and user.is_superuser):
-        # Otherwise they would work again if the user became a site admin again.
+        # Otherwise they would work again if the user became an admin again.
+        Invitation.objects.filter(sender=user).lapsed().delete()
         for token in list_site_tokens().filter(user=user):
             revoke_site_token(by=by, token=token)
     return user
@@ -63,17 +66,14 @@ def set_password(*, by: Actor, user: User, password: str | None) -> None:
         check_new_password(password)
     user.set_password(password)
     user.save(update_fields=["password"])
-    record_password_change(by=by, user=user)
+    finish_password_change(by=by, user=user)
 
 
-def record_password_change(*, by: Actor, user: User) -> None:
-    _record(by, "user.change", user, fields=["password"])
-
-
-def check_username(username: str, user: User | None = None) -> None:
-    others = User.objects.exclude(pk=user.pk) if user else User.objects.all()
-    if other := others.filter(username__iexact=username).first():
-        raise Invalid(f"There is already a user named {other}.")
+def finish_password_change(*, by: Actor, user: User) -> None:
+    """Let the user try a password that someone else has set, and record that."""
+    lift_lockout(user)
+    removed = {} if user.has_usable_password() else {"has_password": False}
+    audit.record_on_account(by, "user.change", user, fields=["password"], **removed, **describe_account(user))
 
 
 def check_new_password(password: str) -> None:
@@ -83,5 +83,10 @@ def check_new_password(password: str) -> None:
         raise Invalid(" ".join(error.messages)) from None
 
 
-def _record(by: Actor, action: str, user: User, **details: Any) -> None:
-    audit.record_on_account(by, action, user, **details, site_admin=user.is_superuser, active=user.is_active)
+def describe_account(user: User) -> dict[str, Any]:
+    return {
+        "username": user.username,
+        "email": user.email,
+        "site_admin": user.is_superuser,
+        "active": user.is_active,
+    }

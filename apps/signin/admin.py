@@ -26,6 +26,7 @@ from apps.signin.web.requirements import attach_checks, list_checks
 from apps.tenants.admin import ServiceAdmin
 from apps.ui.model_admins import format_links
 from apps.ui.requests import SignedInRequest, TenantRequest
+from apps.ui.resends import TOKEN_RESENT, only_once
 from apps.ui.sites import MenuEntry, console, tenant_site
 from apps.ui.views import Page
 
@@ -35,6 +36,7 @@ class TokenAdmin(ServiceAdmin):
     form = TokenForm
     list_display = ("name", "begins_with", "user", "access", "expires", "last_used", "revoke")
     list_display_links = None
+    change_list_template = "permissions/tokens.html"
     list_select_related = ("user", "tenant")
     delete_verb = "Revoke"
     delete_warning = "Whatever uses this token stops working at once."
@@ -56,7 +58,10 @@ class TokenAdmin(ServiceAdmin):
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         lifetime = form.cleaned_data["lifetime"]
         expires_at = timezone.now() + lifetime if lifetime else None
-        token, obj.text = self.create(request, name=obj.name, read_only=obj.read_only, expires_at=expires_at)
+        with only_once(request, TOKEN_RESENT):
+            token, obj.text = self.create(
+                request, name=obj.name, read_only=obj.read_only, expires_at=expires_at
+            )
         obj.pk = token.pk
 
     def response_add(self, request: HttpRequest, obj: Token, post_url_continue: Any = None) -> HttpResponse:

@@ -33,6 +33,8 @@ def set_requirement(*, member: Member, requirement: str) -> None:
         way = way if requirement == Requirement.TOTP else get_provider_name()
         then = ", and make a new token" if member.channel == Channel.API else ""
         raise Refused(f"That would lock you out. First sign in with {way} yourself{then}.")
+    former = Tenant.objects.select_for_update(no_key=True).get(pk=member.tenant_id).required_sign_in
     member.tenant.required_sign_in = requirement
     member.tenant.save(update_fields=["required_sign_in"])
-    audit.record(member, "tenant.require", member.tenant.slug, sign_in=requirement or "any")
+    details = audit.compare({"sign_in": former or "any"}, {"sign_in": requirement or "any"})
+    audit.record(member, "tenant.require", member.tenant.slug, **details)

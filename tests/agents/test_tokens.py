@@ -87,7 +87,7 @@ def test_an_agent_has_only_so_many_tokens(depot):
 
 def test_the_console_shows_a_token_once_however_often_its_form_is_sent(site_admin):
     client, url, far = client_for(site_admin), "/admin/agents/far/tokens/", save_agent(name="far")
-    form = {"confirmation": client.get(url).context["confirmation"]}
+    form = {"csrfmiddlewaretoken": str(client.get(url).context["csrf_token"])}
 
     made, again = client.post(url, form), client.post(url, form)
 

@@ -102,7 +102,10 @@ def test_a_limited_connection_is_for_the_chosen_roles(acme, prices, tenant_admin
     assert [client_for(who).get(url).status_code for who in (operator, editor)] == [200, 404]
     refusal = make_client(editor).post("/api/v1/workflows/", {"definition": LOAD_PRICES}).json()["detail"]
     assert "no connection `inbox` that you may use" in refusal
-    assert AuditEvent.objects.get(action="connection.limit").details == {"roles": ["operator"]}
+    assert AuditEvent.objects.get(action="connection.limit").details == {
+        "roles": ["operator"],
+        "before": {"roles": None},
+    }
 
     operator.delete()
     delete_role(member=tenant_admin, role=Role.objects.get(tenant=acme, name="operator"))

@@ -25,7 +25,7 @@ def test_a_tenant_reads_and_exports_its_own_sign_ins(tenant_admin, viewer, outsi
     file = client.post("/t/acme/audit/export/", {"format": "csv", "query": query}).getvalue().decode()
     [entry] = make_client(tenant_admin, read_only=True).get(f"/api/v1/audit/?{query}").json()["results"]
 
-    assert "address: 127.0.0.1" in page
+    assert "Address:</span> 127.0.0.1" in page
     assert "outsider" not in page
     assert [line.split(",")[3] for line in file.splitlines()] == ["Who", "viewer"]
     assert (entry["actor"], entry["details"]["method"]) == ("viewer", "password")

@@ -71,17 +71,22 @@ def test_an_admin_cannot_take_over_another_tenants_member(tenant_admin, outsider
     assert User.objects.values().get(pk=outsider.user_id) == before
 
 
-@pytest.mark.parametrize("end", ["expired", "withdrawn", "replaced", "sender demoted"])
-def test_an_invitation_ends(acme, tenant_admin, end):
+@pytest.mark.parametrize("end", ["expired", "withdrawn", "replaced", "sender demoted", "sender switched off"])
+def test_an_invitation_ends_and_leaves_the_lists(acme, tenant_admin, end):
     sent, other = invite(member=tenant_admin, email="a@example.com", role="admin"), join(acme, "bo", "admin")
     assert Client().get(sent.link).status_code == 200
+    assert "is invited as admin" in client_for(other).get("/t/acme/members/").text
     {
         "expired": lambda: Invitation.objects.update(expires_at=timezone.now()),
         "withdrawn": lambda: client_for(other).post(f"/t/acme/invitations/{sent.invitation.pk}/withdraw/"),
         "replaced": lambda: invite(member=other, email="A@example.com", role="viewer"),
         "sender demoted": lambda: set_member(member=other, user=tenant_admin.user, role="editor"),
+        "sender switched off": lambda: User.objects.filter(pk=tenant_admin.user_id).update(is_active=False),
     }[end]()
 
+    assert "is invited as admin" not in client_for(other).get("/t/acme/members/").text
+    assert "admin" not in make_client(other).get("/api/v1/invitations/").text
+    set_member(member=other, user=tenant_admin.user, role="admin")
     assert accept(sent.link).status_code == 404
 
 

@@ -2,9 +2,11 @@ from ipaddress import ip_network
 
 import pytest
 from axes.models import AccessAttempt
+from django.core.management import call_command
 from django.test import Client
 
 from apps.signin.models import CacheEntry
+from tests.support.api import make_site_client
 from tests.support.cast import PASSWORD
 from tests.support.pages import client_for
 from tests.support.sign_in import NEW_PASSWORD, enter, find_path, give_email
@@ -24,6 +26,29 @@ def test_five_wrong_guesses_block_every_sign_in(viewer, operator, path, field):
     assert [guess("wrong") for _ in range(5)] == [200, 200, 200, 200, 429]
     assert guess(PASSWORD) == enter("viewer").status_code == 429
     assert enter("operator").url == enter("viewer", REMOTE_ADDR="192.0.2.1").url == "/"
+
+
+@pytest.mark.parametrize("way", ["console", "api", "command", "mail"])
+def test_a_new_password_lifts_the_lockout(viewer, site_admin, mail, monkeypatch, way):
+    give_email(viewer, "vi@example.com")
+    for number in range(10):
+        enter("viewer", "wrong", REMOTE_ADDR="127.0.0.1" if number < 5 else f"192.0.2.{number}")
+    assert "Too many wrong attempts" in enter("viewer").text
+
+    page = f"users/{viewer.user_id}/password/"
+    if way == "console":
+        form = {"password1": NEW_PASSWORD, "password2": NEW_PASSWORD, "usable_password": "true"}
+        client_for(site_admin).post(f"/admin/{page}", form)
+    elif way == "api":
+        make_site_client(site_admin).post(f"/api/v1/site/{page}", {"password": NEW_PASSWORD})
+    elif way == "command":
+        monkeypatch.setattr("getpass.getpass", lambda prompt: NEW_PASSWORD)
+        call_command("changepassword", "viewer")
+    else:
+        (client := Client()).post("/password/reset/", {"email": "vi@example.com"})
+        client.post(client.get(find_path(mail[0])).url, NEW)
+
+    assert enter("viewer", NEW_PASSWORD).url == "/"
 
 
 def test_guesses_from_many_addresses_add_up_in_the_database(viewer):

@@ -9,10 +9,11 @@ from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 
-from apps.agents.tokens import create_token, fingerprint_tokens, revoke_tokens
+from apps.agents.tokens import create_token, revoke_tokens
 from apps.execution.agents import write_start_command
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import SignedInRequest
+from apps.ui.resends import TOKEN_RESENT, only_once
 from apps.ui.views import render_page
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
@@ -37,11 +38,9 @@ class Tokens(AgentDialog):
     title = "Tokens"
     verb = "Make a token"
 
-    def fingerprint(self) -> str:
-        return fingerprint_tokens(self.agent)
-
     def act(self, form: forms.Form) -> HttpResponse:
-        _, text = create_token(agent=self.agent, by=self.request.user, confirmation=self.confirmation)
+        with only_once(self.request, TOKEN_RESENT):
+            _, text = create_token(agent=self.agent, by=self.request.user)
         # No redirect: the token's text would have to be stored in the session or in a cookie.
         context = {"title": self.title, "text": text, **self.get_context()}
         return render_page(self.request, "agents/new_token.html", context)

@@ -51,6 +51,7 @@ class Space(IntEnum):
     ALERTS = 0x75
     ROLLUPS = 0x76
     MIGRATIONS = 0x77
+    ACCOUNTS = 0x78
     PROVISION = 0x7F
 
     def key(self, number: int = 0, *, shared: bool = False) -> "Key":
@@ -95,6 +96,12 @@ def lock_dispatch(tenant_id: int, *, wait: float) -> Lock:
 
 def lock_alerts() -> Lock:
     return lock([Space.ALERTS.key()])
+
+
+def lock_accounts() -> None:
+    """Keep others from taking a username or an email address, until the caller's transaction ends."""
+    if connection.vendor != "sqlite":
+        execute("SELECT pg_advisory_xact_lock(%s)", Space.ACCOUNTS.key().number)
 
 
 @contextmanager

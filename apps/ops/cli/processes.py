@@ -181,7 +181,7 @@ def _create_first_admin() -> None:
     if User.objects.filter(is_superuser=True).exists():
         return
     # An ordinary user who is called admin is never promoted.
-    name = "site-admin" if User.objects.filter(username="admin").exists() else "admin"
+    name = "site-admin" if User.objects.filter(username__iexact="admin").exists() else "admin"
     password = generate_password()
     create_user(username=name, password=password, site_admin=True)
     click.echo("Created a site admin. The password is shown only this once.\n")

@@ -89,7 +89,15 @@ def find_clashes(outcome: Outcome) -> None:
     owners: dict[tuple[str, str], str] = {}
     for name, location in places.items():
         email = (file.site.users or {}).get(name, UserSpec()).email or ""
-        for what, text in ("name, but for its capitals", name), ("email address", email):
+        for what, field, text in (
+            ("name, but for its capitals", "username__iexact", name),
+            ("email address", "email__iexact", email),
+        ):
             with outcome.attempt(at=location):
-                if text and (other := owners.setdefault((what, text.lower()), name)) != name:
+                other = owners.setdefault((what, text.lower()), name) if text else name
+                # A pair that the site has stored already may stay.
+                if (
+                    other != name
+                    and User.objects.filter(username__in=(name, other), **{field: text}).count() < 2
+                ):
                     raise Invalid(f"The user {name} has the same {what} as {other}.")

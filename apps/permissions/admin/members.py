@@ -4,12 +4,12 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
-from django.utils import timezone
 
 from apps.core.formats import format_time
 from apps.permissions.members import find_member, remove_member, set_member
 from apps.permissions.models import Invitation, Member, Role
 from apps.permissions.web.forms import MemberForm
+from apps.signin.requirements import get_provider_name
 from apps.tenants.admin import ServiceAdmin, act_in, warn_of_lost_admins
 from apps.ui.model_admins import display_field, format_links
 from apps.ui.requests import TenantRequest
@@ -59,10 +59,12 @@ class TenantMemberAdmin(ServiceAdmin):
     added = display_field("created_at", "Added", format_time)
 
     def changelist_view(self, request: Any, extra_context: Any = None) -> Any:
-        pending = Invitation.objects.restrict(request.member).filter(expires_at__gt=timezone.now())
-        return super().changelist_view(
-            request, {"invitations": pending.select_related("role").order_by("id")}
-        )
+        pending = Invitation.objects.restrict(request.member).pending()
+        context = {
+            "invitations": pending.select_related("role").order_by("id"),
+            "provider": get_provider_name(),
+        }
+        return super().changelist_view(request, context)
 
     def delete_model(self, request: TenantRequest, obj: Member) -> None:
         with warn_of_lost_admins(request, [obj.tenant]):

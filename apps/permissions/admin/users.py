@@ -1,6 +1,6 @@
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.auth.admin import UserAdmin as BaseUserAdmin
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
@@ -8,13 +8,19 @@ from django.urls import reverse
 from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
 
 from apps.core.formats import format_time
-from apps.permissions.users import add_user, change_user, record_password_change
+from apps.permissions.unique_accounts import list_duplicates
+from apps.permissions.users import add_user, change_user, finish_password_change
 from apps.tenants.admin import ServiceAdmin, warn_of_lost_admins
 from apps.tenants.models import Tenant
 from apps.ui.requests import SignedInRequest
 from apps.ui.sites import MenuEntry, console
 
 ACCOUNT_FIELDS = ("username", "email", "is_active", "is_superuser")
+DUPLICATES = {
+    "username": "have one name but for its capitals, and are easily mistaken for each other.",
+    "email": "have one email address, so single sign-on cannot tell which is meant.",
+}
+MAX_DUPLICATES = 5
 
 
 @admin.register(User, site=console)
@@ -29,6 +35,12 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
     list_display = ("username", "email", "access", "last_sign_in")
     list_filter = ()
     search_fields = ("username", "email")
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        for field, problem in DUPLICATES.items():
+            for names in list_duplicates(field, MAX_DUPLICATES):
+                messages.warning(request, f"The users {' and '.join(names)} {problem} Change one of them.")
+        return super().changelist_view(request, extra_context)
 
     def get_readonly_fields(self, request: HttpRequest, obj: User | None = None) -> tuple[str, ...]:
         # Nobody can lock themselves out, so the site always keeps an admin.
@@ -63,7 +75,7 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
     def log_change(self, request: SignedInRequest, obj: User, message: Any) -> None:  # type: ignore[override]
         """Django's password form saves by itself, so its change is recorded here."""
         if message == [{"changed": {"fields": ["password"]}}]:
-            record_password_change(by=request.user, user=obj)
+            finish_password_change(by=request.user, user=obj)
 
     def response_add(self, request: HttpRequest, obj: User, post_url_continue: Any = None) -> HttpResponse:
         if obj.is_superuser:

@@ -1,12 +1,14 @@
 """The audit trail, as an export."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 from django.http import QueryDict
 
 from apps.core.errors import Invalid
 from apps.exports.sources import Column, Source
+from apps.permissions.audit_details import summarise
 from apps.permissions.models import AuditEvent, Channel
 from apps.permissions.web.filters import AuditFilterSet, SiteAuditFilterSet
 
@@ -18,7 +20,9 @@ COLUMNS = {
     "channel": Column("Through", "channel", dict(Channel.choices)),
     "action": Column("Action", "action"),
     "subject": Column("Subject", "subject"),
-    "details": Column("Details", "details"),
+    "details": Column("Details as JSON", "details"),
+    # A query returns a field only once, unless it is given as an expression.
+    "summary": Column("Details", F("details")),
 }
 
 
@@ -42,3 +46,11 @@ class AuditSource(Source):
 
     def get_columns(self) -> dict[str, Column]:
         return COLUMNS
+
+    def read(self, ids: Sequence[int], names: Sequence[str], *, for_scripts: bool) -> Iterator[list[Any]]:
+        for batch in super().read(ids, names, for_scripts=for_scripts):
+            if "summary" in names:
+                at = names.index("summary")
+                for row in batch:
+                    row[at] = summarise(row[at])
+            yield batch

@@ -1,5 +1,6 @@
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 from django import forms
 from django.contrib.auth.models import User
@@ -8,6 +9,14 @@ from unfold.widgets import UnfoldAdminSelectWidget
 from apps.permissions.actions import Action
 from apps.permissions.models import Member, Role, Token, WorkflowType
 from apps.permissions.roles import BUILT_IN_ROLES
+from apps.tenants.models import Tenant
+
+# Choosing a tenant fetches the form again, for that tenant's roles.
+RELOAD_ROLES = {
+    "hx-get": "./",
+    "hx-swap": "outerHTML",
+    **dict.fromkeys(("hx-include", "hx-select", "hx-target"), "#id_role_name"),
+}
 
 
 def describe_user(user: User) -> str:
@@ -30,12 +39,21 @@ class MemberForm(forms.ModelForm[Member]):
         if isinstance(user := self.fields.get("user"), forms.ModelChoiceField):
             user.queryset = User.objects.prefetch_related("memberships__tenant").order_by("username")
             user.label_from_instance = describe_user  # type: ignore[method-assign, assignment]
-        roles = Role.objects.all()
         if self.instance.pk:
-            roles = roles.filter(tenant=self.instance.tenant_id)
             self.initial["role_name"] = self.instance.role.name
-        names = dict.fromkeys([*BUILT_IN_ROLES, *roles.values_list("name", flat=True)])
+        if isinstance(field := self.fields.get("tenant"), forms.ModelChoiceField):
+            field.queryset = Tenant.objects.filter(deleting_since=None)
+            field.widget.attrs |= RELOAD_ROLES
+        tenant = self._find_tenant()
+        names = tenant.roles.values_list("name", flat=True) if tenant else BUILT_IN_ROLES
         self.fields["role_name"].choices = [(name, name) for name in names]  # type: ignore[attr-defined]
+
+    def _find_tenant(self) -> Tenant | None:
+        if "tenant" not in self.fields:
+            return self.instance.tenant
+        with suppress(forms.ValidationError):
+            return cast(Tenant, self.fields["tenant"].clean(self["tenant"].value()))
+        return None
 
 
 class MatrixWidget(forms.CheckboxSelectMultiple):

@@ -4,8 +4,9 @@ from typing import Any
 
 import django_tables2 as tables
 from django.db.models import QuerySet
-from django.utils.html import format_html
+from django.template.loader import render_to_string
 
+from apps.permissions.audit_details import list_lines
 from apps.permissions.models import AuditEvent
 from apps.permissions.web.filters import AuditFilterSet, SiteAuditFilterSet
 from apps.ui.columns import TextColumn, TimeColumn, styled
@@ -22,8 +23,7 @@ class AuditTable(tables.Table):  # type: ignore[misc]
     details = tables.Column("Details", orderable=False, attrs=styled("tp-wrap"))
 
     def render_details(self, value: dict[str, Any]) -> str:
-        text = ", ".join(f"{name}: {one}" for name, one in value.items())
-        return format_html('<span title="{}">{}</span>', text[:2000], text[:60] + "…" * (len(text) > 60))
+        return render_to_string("permissions/audit_details.html", {"lines": list_lines(value)})
 
 
 class SiteAuditTable(AuditTable):

@@ -11,6 +11,7 @@ from rest_framework.response import Response
 
 from apps.core.errors import Invalid
 from apps.permissions.api.authentication import add_warnings, get_admin, get_member
+from apps.permissions.audit_details import summarise
 from apps.permissions.invitations import invite, withdraw_invitation
 from apps.permissions.last_admin import report_lost_admins
 from apps.permissions.members import remove_member, set_member
@@ -77,9 +78,15 @@ class NewTokenSerializer(serializers.Serializer[Any]):
 
 
 class AuditEventSerializer(serializers.ModelSerializer[AuditEvent]):
+    summary = serializers.SerializerMethodField(help_text="The details, in the words of the page.")
+
     class Meta:
         model = AuditEvent
-        fields = ["id", "at", "actor", "channel", "action", "subject", "details"]
+        fields = ["id", "at", "actor", "channel", "action", "subject", "details", "summary"]
+        extra_kwargs = {"details": {"help_text": "The new values, and under `before` the old ones."}}
+
+    def get_summary(self, event: AuditEvent) -> str:
+        return summarise(event.details)
 
 
 class TenantList(mixins.ListModelMixin, viewsets.GenericViewSet[Any]):
@@ -137,10 +144,14 @@ class MemberViewSet(TenantList):
 
 @extend_schema_view(list=extend_schema(summary="List invitations"))
 class InvitationViewSet(TenantList):
-    """Invitations that nobody has accepted."""
+    """Invitations that can still be accepted."""
 
     queryset = Invitation.objects.select_related("role")
     serializer_class = InvitationSerializer
+
+    def get_queryset(self) -> QuerySet[Any]:
+        rows: Any = super().get_queryset()
+        return rows.pending() if self.action == "list" else rows  # type: ignore[no-any-return]
 
     @extend_schema(
         summary="Invite someone", request=InviteSerializer, responses={201: SentInvitationSerializer}

@@ -14,9 +14,11 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from apps.connections.encryption import decrypt, encrypt
+from apps.core.db.locks import lock_accounts
 from apps.core.errors import Refused
 from apps.permissions import audit
 from apps.permissions.invitations import accept_invitation, find_invitation
+from apps.permissions.unique_accounts import save_account
 from apps.signin.identities import choose_uid, explain_unverified, read_address, read_claims, read_issuer
 
 INVITATION = "invitation"  # the session entry for the key of the invitation being accepted
@@ -80,6 +82,7 @@ class ProviderAdapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
             self._refuse(request, str(refusal))
 
     def _find_user(self, sociallogin: Any, key: str) -> User:
+        lock_accounts()
         claims, issuer = read_claims(sociallogin.account), read_issuer(sociallogin.account)
         unverified = explain_unverified(claims)
         email = "" if unverified else read_address(claims)
@@ -100,7 +103,9 @@ class ProviderAdapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
         while User.objects.filter(username__iexact=name).exists():
             number += 1
             name = f"{stem}{number}"
-        user = User.objects.create_user(name, email)
+        user = User(username=name, email=email)
+        user.set_unusable_password()
+        save_account(user)
         accept_invitation(invitation=invitation, user=user)
         sociallogin.state["next"] = "/"
         return user

@@ -7,7 +7,8 @@ from django.contrib.auth import forms as auth_forms
 from django.contrib.auth.models import User
 
 from apps.permissions.first_password import awaits_password
-from apps.signin.requirements import list_stopped_tokens
+from apps.permissions.unique_accounts import find_holder
+from apps.signin.requirements import get_provider_name, list_stopped_tokens
 from apps.tenants.models import Requirement, Tenant
 
 MAX_NAMED = 20
@@ -51,7 +52,7 @@ class NewAccountForm(auth_forms.UserCreationForm[User]):
         # later reset the password.
         if self.cleaned_data["email"].lower() != self.mailed_to:
             raise forms.ValidationError("The invitation went to another address. Ask for one to yours.")
-        if User.objects.filter(email__iexact=self.mailed_to).exists():
+        if find_holder("email", self.mailed_to):
             raise forms.ValidationError("This address has an account already. Sign in to accept.")
         return self.mailed_to
 
@@ -76,6 +77,10 @@ class RequirementForm(forms.Form):
 
     def __init__(self, data: Any, tenant: Tenant) -> None:
         super().__init__(data, initial={"requirement": tenant.required_sign_in})
+        if not get_provider_name() and tenant.required_sign_in != Requirement.OIDC:
+            field: Any = self.fields["requirement"]
+            field.widget.choices = [one for one in Requirement.choices if one[0] != Requirement.OIDC]
+            field.help_text += " To require single sign-on, a site admin must first set up a provider."
         chosen = (data or {}).get("requirement", "")
         is_new = chosen in Requirement.values and chosen != tenant.required_sign_in
         # Scripts that run at night would fail unnoticed, so the form first names their tokens.

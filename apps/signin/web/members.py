@@ -17,9 +17,14 @@ from apps.signin.web.requirements import attach_checks
 from apps.tenants.admin import warn_of_lost_admins
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
+from apps.ui.resends import only_once
 from apps.ui.views import render_page
 
 MEMBERS = "tenant:permissions_member_changelist"
+RESENT = (
+    "This invitation has been made already, and its link cannot be shown again. "
+    "Inviting again makes a new link, and ends the first."
+)
 
 
 class MembersDialog(Dialog):
@@ -41,7 +46,8 @@ class Invite(MembersDialog):
         return InviteForm(data, self.request.tenant)
 
     def act(self, form: Any) -> HttpResponse:
-        sent = invite(member=self.request.member, **form.cleaned_data)
+        with only_once(self.request, RESENT):
+            sent = invite(member=self.request.member, **form.cleaned_data)
         link = self.request.build_absolute_uri(sent.link)
         context = {"title": self.title, "sent": sent, "link": link, "can_mail": can_mail()}
         return render_page(self.request, "signin/invited.html", context | self.get_context())

@@ -1,4 +1,4 @@
-"""allauth's URLs are listed one by one, to leave out signing up and changing one's email address."""
+"""allauth's URLs are listed one by one, to leave out signing up and its own list of email addresses."""
 
 from allauth.account import views as account
 from allauth.mfa.base import views as mfa
@@ -9,7 +9,7 @@ from django.urls import path
 from django.views.decorators.cache import never_cache
 from django.views.generic import TemplateView
 
-from apps.signin.web import views
+from apps.signin.web import addresses, views
 
 cancelled = TemplateView.as_view(template_name="socialaccount/authentication_error.html")
 
@@ -26,6 +26,8 @@ urlpatterns = [
     path("password/", views.ChangePassword.as_view(), name="password_change"),
     path("password/reset/", views.AskForReset.as_view(), name="account_reset_password"),
     path("password/reset/<uidb64>/<token>/", views.Reset.as_view(), name="password_reset_confirm"),
+    path("email/", addresses.change_address, name="change_email"),
+    path("email/confirm/<str:key>/", addresses.confirm, name="confirm_email"),
     path("two-step/", mfa.index, name="mfa_index"),
     path("two-step/on/", never_cache(views.ActivateTOTP.as_view()), name="mfa_activate_totp"),
     path("two-step/off/", deactivate_totp, name="mfa_deactivate_totp"),

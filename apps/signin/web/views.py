@@ -21,15 +21,19 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.debug import sensitive_post_parameters
 from requests import RequestException
 
-from apps.core.errors import Refused
+from apps.core.errors import Invalid, Refused
 from apps.core.mail import can_mail
 from apps.permissions import audit
 from apps.permissions.invitations import GONE, AlreadyMember, accept_invitation, came_by_mail, find_invitation
+from apps.permissions.lockouts import lift_lockout
+from apps.permissions.unique_accounts import save_account
 from apps.signin.requirements import get_provider_name
 from apps.signin.web.adapters import INVITATION, render_notice
 from apps.signin.web.forms import AskForResetForm, ChangePasswordForm, NewAccountForm
 from apps.tenants.models import Requirement
 from apps.ui.sites import tenant_url
+
+NO_ADDRESS = "To be able to reset your password, add an address: choose Email address, under your name."
 
 
 class SignIn(account_views.LoginView):  # type: ignore[misc]
@@ -84,7 +88,8 @@ class AskForReset(auth_views.PasswordResetView):
             email_template_name="signin/reset_mail.txt",
         )
         text = "If an account has that address, a link is on its way. It works once, within an hour."
-        return render_notice(self.request, "Check your mail", text, 200)
+        messages.success(self.request, text)
+        return redirect("account_login")
 
 
 class Reset(auth_views.PasswordResetConfirmView):
@@ -96,6 +101,7 @@ class Reset(auth_views.PasswordResetConfirmView):
     def form_valid(self, form: Any) -> HttpResponse:
         messages.success(self.request, "Your password was changed. Sign in with it.")
         audit.record_on_account(form.user, "password.reset", form.user)
+        lift_lockout(form.user)
         return super().form_valid(form)
 
 
@@ -120,13 +126,19 @@ class Join(View):
                 accept_invitation(invitation=invitation, user=request.user)
                 return redirect(tenant_url(tenant.slug))
             if is_post and takes_password and form.is_valid():
+                user = form.save(commit=False)
                 with transaction.atomic():
-                    accept_invitation(invitation=invitation, user=(user := form.save()))
+                    save_account(user)
+                    accept_invitation(invitation=invitation, user=user)
+                if can_mail() and not user.email:
+                    messages.info(request, NO_ADDRESS)
                 record_authentication(request, user, "password", reauthenticated=True)
                 return perform_login(request, Login(user=user, redirect_url=tenant_url(tenant.slug)))
         except AlreadyMember as refusal:
             messages.info(request, str(refusal))
             return redirect(tenant_url(tenant.slug))
+        except Invalid as error:  # Someone has just taken the username or the address.
+            form.add_error(None, str(error))
         except Refused as refusal:
             return render_notice(request, "This link no longer works", str(refusal), 404)
         if provider := get_provider_name():
