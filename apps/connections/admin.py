@@ -3,10 +3,7 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect
-from django.urls import URLPattern, path
-from django.views.decorators.http import require_POST
+from django.http import HttpRequest
 
 from apps.connections import services
 from apps.connections.models import Allowance, Connection
@@ -15,10 +12,10 @@ from apps.connections.web.forms import (
     list_agent_choices,
     list_part_names,
     list_sharing_choices,
-    read_parts,
+    read_address,
 )
+from apps.connections.web.try_typed import TryingAdmin
 from apps.core.errors import Refused
-from apps.execution.worker.rpc_previews import try_connection
 from apps.permissions.models import Role
 from apps.tenants.admin import ServiceAdmin, act_in
 from apps.ui.requests import TenantRequest
@@ -34,7 +31,7 @@ from apps.workflows.keep_or_reset import Unanswered
 
 
 @admin.register(Connection, site=console)
-class ConnectionAdmin(ServiceAdmin):
+class ConnectionAdmin(TryingAdmin):
     route = "connections"
     form = ConnectionForm
     change_form_template = "connections/change_form.html"
@@ -45,29 +42,6 @@ class ConnectionAdmin(ServiceAdmin):
     delete_warning = (
         "Workflows that use it will fail until there is a connection of this name again. Its data stays."
     )
-
-    def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_POST(self.test_view))
-        return [path("<int:pk>/test/", view, name="connections_connection_test"), *super().get_urls()]
-
-    def test_view(self, request: HttpRequest, pk: int) -> HttpResponse:
-        connection = get_object_or_404(self.get_queryset(request), pk=pk)
-        try:
-            found = try_connection(member=act_in(connection.tenant, request), connection=connection)
-        except Refused as refusal:
-            messages.error(request, str(refusal))
-        else:
-            messages.success(request, f"The connection works: {found['answer']}")
-            if found["log"]:
-                request.session[f"log_check:{pk}"] = found["log"]
-        return redirect(f"{self.admin_site.name}:connections_connection_change", pk)
-
-    def render_change_form(
-        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        if connection := context.get("original"):
-            context["log"] = request.session.pop(f"log_check:{connection.pk}", None)
-        return super().render_change_form(request, context, *args, **kwargs)
 
     def get_fields(self, request: Any, obj: Connection | None = None) -> tuple[str, ...]:
         return ("tenant", "name", *self._list_address_fields(request, obj), "description")
@@ -103,8 +77,8 @@ class ConnectionAdmin(ServiceAdmin):
 
     def save_model(self, request: HttpRequest, obj: Connection, form: Any, change: bool) -> None:
         member = act_in(obj.tenant, request)
-        values = {name: form.cleaned_data[name] for name in ("url", "password", "agent", "description")}
-        values["parts"] = read_parts(form.cleaned_data)
+        self.stop_if_testing(request, member, obj, form)
+        values = {**read_address(form.cleaned_data), "description": form.cleaned_data["description"]}
         values |= {name: request.POST.get(name, "") for name in ("watermarks", "confirmation")}
         try:
             if change:

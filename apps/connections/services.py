@@ -1,9 +1,11 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from django.conf import settings
 from django.db import transaction
 
+from apps.connections.audit_details import describe_connection, name_changed_secrets
 from apps.connections.credentials import attach
 from apps.connections.encryption import decrypt, encrypt
 from apps.connections.endpoints import find_access, locate_site_database
@@ -12,6 +14,7 @@ from apps.connections.token_store import reset_unreadable_tokens
 from apps.core.errors import Invalid, Refused
 from apps.core.validation import validate_and_save
 from apps.engine import guard
+from apps.engine.definition.schedule import REQUEST
 from apps.engine.endpoints import BASTION_PREFIX, Endpoint, parse_url
 from apps.engine.errors import StepError
 from apps.engine.programs.tap_settings import check_secrets, make_config
@@ -48,7 +51,8 @@ def add_connection(
     )
     connection.description = description
     validate_and_save(connection)
-    audit.record(member, "connection.add", name, **describe_address(connection))
+    secrets = name_changed_secrets({}, _read_secrets(connection))
+    audit.record(member, "connection.add", name, **describe_connection(connection), **secrets)
     return connection
 
 
@@ -64,17 +68,12 @@ def draft_connection(
 ) -> Connection:
     """Return an unsaved connection whose address the guard allows."""
     member.require_any(Action.EDIT)
+    if name == REQUEST:
+        raise Invalid(f"In a workflow, “{REQUEST}” is the body of a call to a listener. Choose another name.")
     connection = Connection(tenant=member.tenant, name=name)
     endpoint = replace(attach(_parse(name, url, password), parts or {}), pinned_to=agent)
     _set_address(connection, member, endpoint, is_remote)
     return connection
-
-
-def describe_address(connection: Connection) -> dict[str, str]:
-    """Return where the connection's secrets are sent, for the audit trail."""
-    others = {name: connection.options.get(name, "") for name in ("token_url", "via")}
-    others["agent"] = connection.agent
-    return {"url": connection.display_url, **{name: value for name, value in others.items() if value}}
 
 
 def may_keep_databases() -> bool:
@@ -129,21 +128,40 @@ def change_connection(
     """
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
+    before, secrets = describe_connection(connection), _read_secrets(connection)
     endpoint = revise_endpoint(
         connection, url=url, password=password, parts=parts, agent=agent, is_remote=is_remote
     )
+    _apply(connection, member, endpoint, is_remote)
+    if description is not None:
+        connection.description = description
+    validate_and_save(connection)
+    reset_unreadable_tokens(connection.tenant_id, endpoint)
+    details = audit.compare(before, describe_connection(connection))
+    details |= name_changed_secrets(secrets, _read_secrets(connection))
+    audit.record(member, "connection.change", connection, **details)
+    return connection
+
+
+def draft_change(*, member: Member, connection: Connection, is_remote: bool, **address: Any) -> Connection:
+    """Return an unsaved connection as `change_connection` would leave it, or else the stored one."""
+    member.require(Action.EDIT, connection)
+    stored = Connection.objects.get(pk=connection.pk)
+    address.setdefault("url", stored.display_url)
+    endpoint = revise_endpoint(stored, is_remote=is_remote, **address)
+    if endpoint != read_endpoint(stored):
+        _apply(stored, member, endpoint, is_remote)
+        stored.pk = None
+    return stored
+
+
+def _apply(connection: Connection, member: Member, endpoint: Endpoint, is_remote: bool) -> None:
     # A tap's settings hold its addresses, so whoever changes them must not inherit a site admin's trust.
     has_new_settings = endpoint.kind.address == "tap" and endpoint.secrets != _read_secrets(connection)
     if has_new_settings or replace(endpoint, secrets={}) != connection.address:
         _set_address(connection, member, endpoint, is_remote)
     elif endpoint.secrets != _read_secrets(connection):
         _set_secrets(connection, endpoint, is_remote)
-    if description is not None:
-        connection.description = description
-    validate_and_save(connection)
-    reset_unreadable_tokens(connection.tenant_id, endpoint)
-    audit.record(member, "connection.change", connection, **describe_address(connection))
-    return connection
 
 
 def read_endpoint(connection: Connection) -> Endpoint:
@@ -196,12 +214,15 @@ def limit_connection(*, member: Member, connection: Connection, roles: Collectio
     member.require(Action.EDIT, connection)
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
     chosen = {find_role(member.tenant, name) for name in roles or ()}
-    if (connection.is_limited, set(connection.roles.all())) == (roles is not None, chosen):
+    held = set(connection.roles.all())
+    if (connection.is_limited, held) == (roles is not None, chosen):
         return
+    before = {"roles": sorted(role.name for role in held) if connection.is_limited else None}
     connection.is_limited = roles is not None
     connection.save(update_fields=["is_limited", "updated_at"])
     connection.roles.set(chosen)
-    audit.record(member, "connection.limit", connection, roles=None if roles is None else sorted(roles))
+    names = None if roles is None else sorted(roles)
+    audit.record(member, "connection.limit", connection, roles=names, before=before)
 
 
 @transaction.atomic
@@ -210,9 +231,9 @@ def share_connection(*, member: Member, connection: Connection, agents: Collecti
     member.require_site_admin()
     connection = Connection.objects.select_for_update().get(pk=connection.pk)
     if (chosen := sorted(set(agents))) != connection.shared_with:
-        connection.shared_with = chosen
+        before, connection.shared_with = {"agents": connection.shared_with}, chosen
         connection.save(update_fields=["shared_with", "updated_at"])
-        audit.record(member, "connection.share", connection, agents=chosen)
+        audit.record(member, "connection.share", connection, agents=chosen, before=before)
 
 
 @transaction.atomic
@@ -220,7 +241,7 @@ def delete_connection(*, member: Member, connection: Connection) -> None:
     member.require(Action.DELETE, connection)
     if connection.uploads.exists():
         raise Refused(f"Connection {connection} holds uploaded files. Delete those first.")
-    audit.record(member, "connection.delete", connection)
+    audit.record(member, "connection.delete", connection, **describe_connection(connection))
     connection.delete()
 
 
@@ -229,14 +250,14 @@ def add_allowance(*, member: Member, kind: str, value: str) -> Allowance:
     member.require_site_admin()
     allowance = Allowance(tenant=member.tenant, kind=kind, value=value)
     validate_and_save(allowance)
-    audit.record(member, "allowance.add", allowance)
+    audit.record(member, "allowance.add", allowance, kind=kind)
     return allowance
 
 
 @transaction.atomic
 def remove_allowance(*, member: Member, allowance: Allowance) -> None:
     member.require_site_admin()
-    audit.record(member, "allowance.remove", allowance)
+    audit.record(member, "allowance.remove", allowance, kind=allowance.kind)
     allowance.delete()
 
 

@@ -78,7 +78,7 @@ def save_upload(*, member: Member, file: "File[Any]", replace: bool = False) -> 
 @transaction.atomic
 def delete_upload(*, member: Member, upload: Upload) -> None:
     member.require(Action.EDIT, upload)
-    audit.record(member, "upload.delete", upload)
+    audit.record(member, "upload.delete", upload, size=upload.size)
     upload.delete()
 
 
@@ -103,5 +103,10 @@ def _record(member: Member, name: str, key: str, size: int, replace: bool) -> Up
     keep(key)
     values = {"stored_as": key, "size": size, "uploaded_by": str(member)[:200]}
     upload, _ = connection.uploads.update_or_create(name=name, defaults=values)
-    audit.record(member, "upload.replace" if old else "upload.add", upload, size=size)
+    audit.record(
+        member,
+        "upload.replace" if old else "upload.add",
+        upload,
+        **audit.compare({"size": old.size} if old else None, {"size": size}),
+    )
     return upload

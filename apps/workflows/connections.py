@@ -9,6 +9,7 @@ from django.db import transaction
 from django.db.models import Q
 
 from apps.connections import services
+from apps.connections.audit_details import describe_connection
 from apps.connections.models import Connection
 from apps.core.errors import Refused
 from apps.engine.definition.copy import CopySpec
@@ -240,4 +241,4 @@ def _save_former_connection(member: Member, before: Connection, name: str) -> No
     )
     before.pk, before.name, before.is_limited = None, name, True
     before.save(force_insert=True)
-    audit.record(member, "connection.add", name, **services.describe_address(before))
+    audit.record(member, "connection.add", name, **describe_connection(before))

@@ -9,7 +9,6 @@ from unittest.mock import Mock
 
 import httpx
 import pytest
-from django.urls import reverse
 from django.utils import timezone
 from playwright.sync_api import expect
 
@@ -46,8 +45,13 @@ def manual_replies(monkeypatch):
     monkeypatch.setattr(queue, "wake_for_request", lambda agent: None)
 
 
-def press_test(client, connection):
-    return client.post(f"/t/acme/connections/{connection.pk}/test/")
+def press_test(client, connection, site="/t/acme"):
+    form = {"url": connection.display_url, "_test": ""}
+    return client.post(f"{site}/connections/{connection.pk}/change/", form)
+
+
+def resume(client, waiting):
+    return client.post(waiting.context["url"], dict(waiting.context["fields"])).text
 
 
 def poll(client, waiting):
@@ -132,17 +136,28 @@ def test_a_page_stops_waiting_when_no_worker_answers(manual_replies, editor, inb
     monkeypatch.setattr(rpc, "PICK_UP_SECONDS", 0)
 
     assert poll(client, waiting) == "ready"
-    assert "No worker of the agent default" in client.post(waiting.context["url"], follow=True).text
+    assert "No worker of the agent default" in resume(client, waiting)
     assert poll(client, waiting) == "expired"
 
 
 def test_the_console_waits_too(manual_replies, site_admin, acme, inbox):
     client = client_for(site_admin)
-    waiting = client.post(reverse("admin:connections_connection_test", args=[acme.connections.get().pk]))
+    waiting = press_test(client, acme.connections.get(), "/admin")
 
     rpc.answer_next_request("default")
 
-    assert "The connection works" in client.post(waiting.context["url"], follow=True).text
+    assert "The connection works" in resume(client, waiting)
+
+
+def test_an_answered_request_keeps_no_typed_secret(manual_replies, site_admin, acme, postgres_url):
+    form = {"tenant": acme.pk, "url": postgres_url, "password": "typed-secret", "_test": ""}
+    client_for(site_admin).post("/admin/connections/add/", form)
+    assert "typed-secret" not in str(RpcRequest.objects.values().get())
+    assert RpcRequest.objects.get().unsaved["sealed_secrets"]
+
+    rpc.answer_next_request("default")
+
+    assert "sealed_secrets" not in RpcRequest.objects.get().unsaved
 
 
 def test_a_tenant_s_open_requests_are_limited(manual_replies, editor, inbox):
@@ -151,9 +166,11 @@ def test_a_tenant_s_open_requests_are_limited(manual_replies, editor, inbox):
     *waiting, refused = (press_test(client, connection) for _ in range(rpc.MAX_OPEN_REQUESTS + 1))
 
     assert {one.status_code for one in waiting} == {202}
-    assert "already has 12 previews or checks" in client.get(refused.url).text
+    assert "already has 12 previews or checks" in refused.text
     headers = {"Authorization": f"Bearer {create_token(member=editor)[1]}"}
-    call = client.post(f"/api/v1/connections/{connection.name}/test/", headers=headers)
+    call = client.post(
+        f"/api/v1/connections/{connection.name}/test/", headers=headers, content_type="application/json"
+    )
     assert (call.status_code, RpcRequest.objects.count()) == (429, 12)
 
 
@@ -173,7 +190,7 @@ def test_an_internal_error_ends_the_wait(manual_replies, editor, inbox, monkeypa
 
     rpc.answer_next_request("default")
 
-    assert "had an internal error" in client.post(waiting.context["url"], follow=True).text
+    assert "had an internal error" in resume(client, waiting)
 
 
 def test_a_slow_force_release_is_recorded_once_and_says_how_it_ended(

@@ -65,7 +65,6 @@ CALLS = {
     "connections_connection_add": "POST connections/",
     "connections_connection_change": "GET connections/*/, PATCH connections/*/",
     "connections_connection_delete": "DELETE connections/*/",
-    "connections_connection_test": "POST connections/*/test/",
     **dict.fromkeys(
         ["connections_allowance_changelist", "connections_allowance_change"], "GET site/allowances/"
     ),

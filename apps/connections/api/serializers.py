@@ -76,7 +76,11 @@ class ChangeConnectionSerializer(AnswerSerializer):
         return dict(super().validate(attrs))
 
 
-class TryAddressSerializer(ChangeConnectionSerializer):
+class TryChangeSerializer(ChangeConnectionSerializer):
+    description = roles = shared_with = watermarks = None  # type: ignore[assignment]
+
+
+class TryAddressSerializer(TryChangeSerializer):
     url = serializers.CharField(max_length=2000)
     name = serializers.RegexField(
         NAME_PATTERN,
@@ -84,7 +88,6 @@ class TryAddressSerializer(ChangeConnectionSerializer):
         default="untitled",
         help_text="By which an agent finds its own password.",
     )
-    description = roles = shared_with = watermarks = None  # type: ignore[assignment]
 
 
 class AddConnectionSerializer(ChangeConnectionSerializer):

@@ -72,10 +72,16 @@ class ConnectionViewSet(
         delete_connection(member=get_member(request), connection=self.get_object())
         return Response(status=204)
 
-    @extend_schema(summary="Test a connection", request=None, responses=serializers.ConnectionTestSerializer)
+    @extend_schema(
+        summary="Test a connection",
+        request=serializers.TryChangeSerializer,
+        responses=serializers.ConnectionTestSerializer,
+    )
     @action(detail=True, methods=["post"])
     def test(self, request: Request, name: str) -> Response:
-        return Response(try_connection(member=get_member(request), connection=self.get_object()))
+        """A body tests a change without saving it. A new URL or agent needs the password again."""
+        connection, changes = self.get_object(), read(serializers.TryChangeSerializer, request.data)
+        return Response(try_connection(member=get_member(request), connection=connection, **changes))
 
     @extend_schema(
         summary="List a connection's tables or files",

@@ -66,6 +66,11 @@ def read_parts(values: dict[str, Any]) -> dict[str, str]:
     return dict.fromkeys(values.get("removed_parts", ()), "") | typed
 
 
+def read_address(values: dict[str, Any]) -> dict[str, Any]:
+    """Return where a form's connection leads, and its secrets, as the services take them."""
+    return {**{name: values[name] for name in ("url", "password", "agent")}, "parts": read_parts(values)}
+
+
 def list_part_names(connection: Connection | None) -> tuple[str, ...]:
     kind = get_kind(connection.scheme) if connection else None
     names = tuple(part.name for part in (kind.parts if kind else list_parts()))

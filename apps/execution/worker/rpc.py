@@ -154,7 +154,7 @@ def conclude(request: RpcRequest, reply: Reply) -> str:
 def store_reply(request: RpcRequest, reply: str) -> None:
     row = RpcRequest.objects.filter(pk=request.pk)
     if request.is_awaited:
-        row.update(reply=reply)
+        row.update(reply=reply, unsaved=_drop_secrets(request))
     else:
         row.delete()
 
@@ -185,7 +185,8 @@ def check_reply(request: RpcRequest) -> bool:
             else f"No worker of the agent {request.agent} answered. Check that one is running."
         )
         request.is_taken, request.reply = True, json.dumps({"error": error})
-        RpcRequest.objects.filter(pk=request.pk, reply="").update(is_taken=True, reply=request.reply)
+        unanswered = RpcRequest.objects.filter(pk=request.pk, reply="")
+        unanswered.update(is_taken=True, reply=request.reply, unsaved=_drop_secrets(request))
     return bool(request.reply)
 
 
@@ -218,6 +219,11 @@ def delete_stale_requests() -> None:
         stale.update(asked_at=now, is_taken=False, reply="")
         for agent in agents:
             queue.wake_for_request(agent)
+
+
+def _drop_secrets(request: RpcRequest) -> dict[str, Any]:
+    """An answered request waits for a page that may never return, and has no more use for typed secrets."""
+    return {name: value for name, value in request.unsaved.items() if name != "sealed_secrets"}
 
 
 def _digest(request: RpcRequest, fingerprint: str) -> str:

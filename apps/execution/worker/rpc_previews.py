@@ -1,13 +1,13 @@
 """Previews of a connection's tables and files. Its agent makes them, and only that imports the drivers."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from apps.connections.audit_details import describe_connection
 from apps.connections.models import Connection
-from apps.connections.services import Parts, describe_address, draft_connection
+from apps.connections.services import Parts, draft_change, draft_connection
 from apps.core.errors import Invalid
 from apps.core.validation import explain_first
 from apps.engine.definition.copy import SourceSpec
@@ -21,19 +21,35 @@ from apps.workflows.agents import check_pin, is_remote
 T = TypeVar("T")
 
 
-def try_connection(*, member: Member, connection: Connection) -> dict[str, Any]:
-    """Have a worker connect. Return the server's description as `answer`, and what its `log` lacks."""
+def try_connection(
+    *, member: Member, connection: Connection, agent: str | None = None, **changes: Any
+) -> dict[str, Any]:
+    """Have a worker connect. Return the server's description as `answer`, and what its `log` lacks.
+
+    `agent` and `changes` are tried in place of what is stored, under the rules for saving them.
+    """
     member.require(Action.EDIT, connection)
-    return dict(ask(member, connection, handlers.describe))
+    if changes or agent is not None:
+        # A form has put what was typed on the instance.
+        pin = check_pin(member.tenant_id, agent, Connection.objects.get(pk=connection.pk).agent)
+        connection = draft_change(member=member, connection=connection, **pin, **changes)
+    return _try(member, connection)
 
 
 def try_address(
-    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None, agent: str = ""
+    *, member: Member, name: str, url: str, password: str = "", parts: Parts = None, agent: str | None = None
 ) -> dict[str, Any]:
     """Test a connection before it is added."""
     pin = check_pin(member.tenant_id, agent)
     connection = draft_connection(member=member, name=name, url=url, password=password, parts=parts, **pin)
-    record = partial(audit.record, member, "connection.test", name, **describe_address(connection))
+    return _try(member, connection)
+
+
+def _try(member: Member, connection: Connection) -> dict[str, Any]:
+    def record() -> None:
+        if not connection.pk:  # Nothing else would show that a worker was sent to this address.
+            audit.record(member, "connection.test", connection, **describe_connection(connection))
+
     return dict(ask(member, connection, handlers.describe, on_send=record))
 
 

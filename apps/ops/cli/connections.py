@@ -41,6 +41,7 @@ def address_options(command: Callable[..., None]) -> Callable[..., None]:
     )
     @click.option("--via", metavar="URL", help="An SSH bastion: ssh://user@host:22. Empty removes it.")
     @click.option("--agent", metavar="NAME", help="The one agent that can reach it. `default` means none.")
+    @click.option("--test", "only_test", is_flag=True, help="Connect with these settings, and save nothing.")
     @watermarks_option
     @in_tenant
     @wraps(command)
@@ -62,7 +63,7 @@ def connection() -> None:
 
 @connection.command()
 @address_options
-def add(member: "Member", name: str, **address: Any) -> None:
+def add(member: "Member", name: str, only_test: bool, watermarks: str, **address: Any) -> None:
     """Add a database, a folder of files or a web service.
 
     \b
@@ -74,20 +75,28 @@ def add(member: "Member", name: str, **address: Any) -> None:
     https://host/base --set token_url=URL --set client_id=ID --part client_secret=FILE
     singer://tap-name --part settings=FILE
     """
+    from apps.execution.worker.rpc_previews import try_address
     from apps.workflows.connections import add_connection
 
-    added = add_connection(member=member, name=name, **address)
+    if only_test:
+        click.echo(try_address(member=member, name=name, **address)["answer"])
+        return
+    added = add_connection(member=member, name=name, watermarks=watermarks, **address)
     click.echo(f"Added the connection {name}: {added.address.full_address}")
 
 
 @connection.command()
 @address_options
-def change(member: "Member", name: str, **address: Any) -> None:
+def change(member: "Member", name: str, only_test: bool, watermarks: str, **address: Any) -> None:
     """Change a connection's address, agent or password."""
+    from apps.execution.worker.rpc_previews import try_connection
     from apps.workflows.connections import change_connection, explain_dropped_secrets
 
     before = find_connection(member, name)
-    changed = change_connection(member=member, connection=before, **address)
+    if only_test:
+        click.echo(try_connection(member=member, connection=before, **address)["answer"])
+        return
+    changed = change_connection(member=member, connection=before, watermarks=watermarks, **address)
     release_slots(member.tenant_id)
     click.echo(f"Changed the connection {name}: {changed.address.full_address}")
     if note := explain_dropped_secrets(before, changed):

@@ -36,7 +36,8 @@ def owner(transactional_db, acme, postgres_url):
 def test_test_connection_passes_and_offers_the_sql_for_the_log(editor, acme, owner, warehouse):
     api, client = make_client(editor), client_for(editor)
     found = api.post("/api/v1/connections/crm/test/").json()
-    page = client.post(f"/t/acme/connections/{acme.connections.get(name='crm').pk}/test/", follow=True)
+    crm = acme.connections.get(name="crm")
+    page = client.post(f"/t/acme/connections/{crm.pk}/change/", {"url": crm.display_url, "_test": ""})
     printed = CliRunner().invoke(main, "connection test crm --tenant acme")
     script = CliRunner().invoke(main, "connection test crm --tenant acme --log-sql").stdout
 
