@@ -22,6 +22,7 @@ from apps.nodes.web.diagram import lay_out
 from apps.permissions.actions import Action
 from apps.runs.models import Run
 from apps.ui.requests import TenantRequest
+from apps.ui.resends import only_once
 from apps.ui.views import Page, render_page
 from apps.workflows.diff import list_changes
 from apps.workflows.keep_or_reset import Unanswered
@@ -165,9 +166,14 @@ class Editor(View):
         if form.is_valid() or not any(one.is_required for one in declared.values()):
             values = form.parameters if form.is_valid() else {}
             try:
-                context["test"] = start_test_run(
-                    member=member, workflow=workflow, source=source, watermarks=watermarks, parameters=values
-                )
+                with only_once(self.request, "This test has been started already. Press Test for another."):
+                    context["test"] = start_test_run(
+                        member=member,
+                        workflow=workflow,
+                        source=source,
+                        watermarks=watermarks,
+                        parameters=values,
+                    )
             except Unanswered as question:
                 context["question"] = question
             except Refused as refusal:
