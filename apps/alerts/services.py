@@ -84,6 +84,7 @@ def save_channel(
     """Create or change a channel. With no `url`, the channel keeps its present one."""
     require_admin(actor, channel)
     channel = channel or Channel(tenant_id=actor.tenant_id if isinstance(actor, Member) else None)
+    before = _describe_channel(channel) if channel.pk else None
     others = list_channels(actor).exclude(pk=channel.pk)
     if others.filter(name=name).exists():
         raise Invalid(f"There is already a channel named {name}.")
@@ -99,8 +100,13 @@ def save_channel(
         channel.recipients, channel.sealed_url = [], encrypt({"url": _check_url(url.strip())})
     channel.name, channel.medium = name, medium
     validate_and_save(channel)
-    _record(actor, "channel.save", channel, medium=medium, recipients=channel.recipients, new_url=bool(url))
+    details = audit.compare(before, _describe_channel(channel))
+    _record(actor, "channel.save", channel, **details, new_url=bool(url))
     return channel
+
+
+def _describe_channel(channel: Channel) -> dict[str, Any]:
+    return {"name": channel.name, "medium": channel.medium, "recipients": channel.recipients}
 
 
 def read_url(channel: Channel) -> str:
@@ -141,7 +147,7 @@ def _check_url(url: str) -> str:
 @transaction.atomic
 def delete_channel(*, actor: Actor, channel: Channel) -> None:
     require_admin(actor, channel)
-    _record(actor, "channel.delete", channel)
+    _record(actor, "channel.delete", channel, **_describe_channel(channel))
     channel.delete()
 
 
@@ -173,19 +179,24 @@ def save_rule(
     for word, given, known in ("kind", kinds, Kind.values), ("workflow type", types, known_types):
         if unknown := sorted(set(given) - set(known)):
             raise Invalid(f"There is no {word} named {unknown[0][:100]}. Choose from: {', '.join(known)}.")
+    before = _describe_rule(rule) if rule else None
     rule = rule or Rule()
     if channel.rules.exclude(pk=rule.pk).count() >= MAX_RULES:
         raise Refused(f"A channel may have {MAX_RULES} rules at most. Delete one first.")
     rule.channel, rule.kinds, rule.types = channel, sorted(set(kinds)), sorted(set(types))
     rule.save()
-    _record(actor, "rule.save", rule, kinds=rule.kinds, types=rule.types)
+    _record(actor, "rule.save", rule, **audit.compare(before, _describe_rule(rule)))
     return rule
+
+
+def _describe_rule(rule: Rule) -> dict[str, Any]:
+    return {"channel": rule.channel.name, "kinds": rule.kinds, "types": rule.types}
 
 
 @transaction.atomic
 def delete_rule(*, actor: Actor, rule: Rule) -> None:
     require_admin(actor, rule.channel)
-    _record(actor, "rule.delete", rule)
+    _record(actor, "rule.delete", rule, **_describe_rule(rule))
     rule.delete()
 
 
@@ -200,11 +211,21 @@ def mute(*, member: Member, workflow: Workflow, hours: int, kind: str = "") -> N
     mutes = Mute.objects.filter(workflow=workflow)
     if kind and not hours and mutes.filter(kind="", until__gt=timezone.now()).exists():
         raise Refused(f"Every kind of alert is muted for {workflow}. Unmute every kind first.")
-    (mutes.filter(kind=kind) if kind else mutes).delete()
+    replaced = mutes.filter(kind=kind) if kind else mutes
+    before = _describe_mutes(replaced)
+    replaced.delete()
     if hours:
         values = {"until": timezone.now() + timedelta(hours=hours), "muted_by": str(member)}
         Mute.objects.update_or_create(workflow=workflow, kind=kind, defaults=values)
-    audit.record(member, "alerts.mute" if hours else "alerts.unmute", workflow, kind=kind, hours=hours)
+    details = audit.compare(before, _describe_mutes(replaced))
+    audit.record(
+        member, "alerts.mute" if hours else "alerts.unmute", workflow, kind=kind, hours=hours, **details
+    )
+
+
+def _describe_mutes(mutes: QuerySet[Mute]) -> dict[str, Any]:
+    ends = mutes.filter(until__gt=timezone.now()).values_list("kind", "until")
+    return {"muted_until": {kind or "all": until.isoformat(timespec="seconds") for kind, until in ends}}
 
 
 def find_failures(incident: Incident) -> QuerySet[Run]:

@@ -16,7 +16,9 @@ def set_note(member: Member, run: Run, text: str) -> Run:
         raise Invalid(f"A note holds {MAX_NOTE_LENGTH} characters at most, and this one has {len(text):,}.")
     if "\0" in text:
         raise Invalid("A note cannot hold the NUL character.")
-    Run.objects.filter(pk=run.pk).update(note=text)
-    audit.record(member, "run.note", run, note=text)
+    row = Run.objects.filter(pk=run.pk)
+    before = row.select_for_update(no_key=True).values("note").first()
+    row.update(note=text)
+    audit.record(member, "run.note", run, **audit.compare(before, {"note": text}))
     run.note = text
     return run

@@ -100,9 +100,10 @@ def save_agent(
     agent = find_agents().select_for_update().filter(name=name).first() or Agent(name=name)
     if agent.pk is None or description not in (None, agent.description):
         action = "agent.change" if agent.pk else "agent.add"
+        before = {"description": agent.description} if agent.pk else None
         agent.description = description or ""
         validate_and_save(agent)
-        audit.record_on_site(by, action, agent, description=agent.description)
+        audit.record_on_site(by, action, agent, **audit.compare(before, {"description": agent.description}))
     if tenants is None:
         return agent
     old, new = set(agent.tenants.all()), set(tenants)

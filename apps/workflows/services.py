@@ -104,7 +104,9 @@ class Save:
         member, workflow, definition = self.member, self.workflow, self.definition
         former_name, former_type = workflow.name, workflow.type_id
         if former_name != definition.name:
-            audit.record(member, "workflow.rename", workflow, to=definition.name)
+            audit.record(
+                member, "workflow.rename", workflow, name=definition.name, before={"name": former_name}
+            )
             workflow.name, workflow.former_names = definition.name, [*workflow.former_names, former_name]
         workflow.type_id, workflow.description = definition.type, definition.description
         if self.change == "created":
@@ -115,9 +117,11 @@ class Save:
             # Runs of another type keep their name, since some who see them may not see the workflow.
             workflow.runs.filter(type=workflow.type_id).update(workflow_name=workflow.name)
         number = workflow.newest_number + 1
+        before = None if self.change == "created" else {"version": number - 1, "type": former_type}
         workflow.version = self.add_version(number, routes)
         answer = {"watermarks": watermarks} if watermarks else {}
-        audit.record(member, "workflow.save", workflow, version=number, **answer)
+        details = audit.compare(before, {"version": number, "type": workflow.type_id})
+        audit.record(member, "workflow.save", workflow, **details, **answer)
         if not self.keeps_schedule:
             sync_schedule(member, workflow, definition, is_new=self.change == "created")
         if not self.keeps_expect:

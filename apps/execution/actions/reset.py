@@ -28,6 +28,8 @@ from apps.workflows.streams import filter_watermarks, name_in_ledger, read_bindi
 from apps.workflows.target_names import find_target, list_family
 from apps.workflows.targets import Scopes, find_other_writer, list_scopes
 
+MAX_AUDITED_WATERMARKS = 100
+
 
 @dataclass(frozen=True)
 class TruncateTarget:
@@ -44,6 +46,14 @@ class TruncateTarget:
         """Describe which rows are deleted, or return "" if all are."""
         scopes = (" and ".join(f"{name} is {value}" for name, value in one.items()) for one in self.scopes)
         return f"only where {', or '.join(scopes)}" if self.scopes else ""
+
+
+def _describe_watermarks(workflow: Workflow) -> dict[str, Any]:
+    """Return, for the audit trail, the watermarks that a reset forgets."""
+    values = dict(workflow.watermarks.values_list("stream", "value")[: MAX_AUDITED_WATERMARKS + 1])
+    if len(values) > MAX_AUDITED_WATERMARKS:
+        return {"watermarks": f"over {MAX_AUDITED_WATERMARKS}"}
+    return {"before": {"watermark": values}} if values else {}
 
 
 @retry_on_deadlock
@@ -77,7 +87,7 @@ def reset_workflow(
                 **(_limit_to_table(workflow, name, tables[-1]) if table else {"epoch": epoch}),
             )
             system_steps.append(dump_system_step(name, "reset", spec))
-        details = {"table": spec.table} if table else {}
+        details: dict[str, Any] = {"table": spec.table} if table else _describe_watermarks(workflow)
         audit.record(member, "workflow.truncate" if truncate else "workflow.reset", workflow, **details)
         return launch(
             member, workflow, now, foreground=foreground, scope=Scope.RESET, system_steps=system_steps
@@ -139,6 +149,9 @@ def set_watermark(
             raise Refused(reason)
         check_confirmation(checked, fingerprint_loads(workflow))
         details = {key: given[key] for key in ("value", "time_zone") if key in given}
+        details["before"] = {
+            "value": workflow.watermarks.filter(stream=step).values_list("value", flat=True).first()
+        }
         audit.record(member, "workflow.watermark", workflow, step=step, **details)
         system_steps = [dump_system_step(step, "watermark", WatermarkSpec(**given))]
         return launch(

@@ -116,7 +116,10 @@ def _save(member: Member, action: str, page: Layout, title: str, parts: Sequence
     others = [other for other in list_pages(member) if other.slug != page.slug]
     if any(other.title.casefold() == title.casefold() for other in others):
         raise Invalid(f"There is already a page named {title}. Choose another name.")
+    before = {"title": page.title, "parts": page.parts} if action == "page.change" else None
     page.title, page.parts = title, list(parts)
     validate_and_save(page)
-    audit.record(member, action, page, slug=page.slug, parts=page.parts)
+    audit.record(
+        member, action, page, slug=page.slug, **audit.compare(before, {"title": title, "parts": page.parts})
+    )
     return page
