@@ -56,7 +56,7 @@ def add_rollups() -> None:
             Share,
             f"runs_run WHERE scope IN {scopes} AND status IN {statuses}",
             **owners,
-            **{name: name for name in FIGURES},
+            **{name: name for name in FIGURES if name != "undone"},
             run_id="id",
             type="type_id",
             starter="coalesce(starter_id, 0)",
