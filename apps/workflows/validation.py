@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import islice
+from typing import Any
 
 from django.conf import settings
 
@@ -15,7 +16,9 @@ from apps.engine.definition.base import suggest
 from apps.engine.definition.capabilities import find_faults
 from apps.engine.definition.dbt import DbtSpec
 from apps.engine.definition.document import MAX_PROBLEMS, DefinitionError, Document, Problem, read_document
+from apps.engine.definition.flow import LoopSpec
 from apps.engine.definition.parser import check_document
+from apps.engine.definition.placeholders import MisplacedList, check_lists, dump
 from apps.engine.definition.programs import ProgramSpec
 from apps.engine.definition.schedule import REQUEST
 from apps.engine.definition.workflow import Definition
@@ -30,6 +33,8 @@ from apps.workflows.models import Agent, Workflow
 from apps.workflows.names import Pending
 from apps.workflows.nested import list_calls
 from apps.workflows.triggers import check_triggers
+
+MAX_ITEM_SHAPES = 5
 
 
 class InvalidDefinition(Invalid):
@@ -50,7 +55,7 @@ def check_definition(
         definition = check_document(document)
     except DefinitionError as error:
         raise InvalidDefinition(*error.problems) from None
-    checks = [_check_type, _check_connections, _check_sharing, _check_programs, check_triggers]
+    checks = [_check_type, _check_connections, _check_sharing, _check_programs, _check_lists, check_triggers]
     if with_calls:
         graph = graph or Graph(member.tenant_id, {definition.name: definition})
         checks += [partial(_check_calls, graph.pending), partial(check_after, graph)]
@@ -121,6 +126,38 @@ def _check_programs(member: Member, definition: Definition, document: Document) 
             yield Problem(
                 document.find_line((*definition.outline.places[name].location, step.kind)), error.message
             )
+
+
+def _check_lists(member: Member, definition: Definition, document: Document) -> Iterator[Problem]:
+    """Say early that a loop's written item would put a list where none can go."""
+    steps, samples = definition.steps_by_id, cache(lambda name: _sample_items(steps[name].for_each))
+    for name, step in steps.items():
+        if (action := step.action) is None:
+            continue
+        place = definition.outline.places[name]
+        for _, around in reversed(place.chain):
+            try:
+                for variables in samples(around):
+                    check_lists(dump(action), variables)
+            except MisplacedList as error:
+                yield Problem(document.find_line((*place.location, step.kind)), error.message)
+                break
+            if steps[around].condition:  # It may keep an outer loop's item from the step.
+                break
+
+
+def _sample_items(loop: LoopSpec | None) -> list[dict[str, Any]]:
+    """Return the variables for one written item of each shape."""
+    if not (loop and isinstance(loop.items, list)):
+        return []
+    shapes: dict[object, dict[str, Any]] = {}
+    for item in loop.items:
+        if isinstance(item, dict):
+            shape = frozenset((key, type(one)) for key, one in item.items() if isinstance(one, list | dict))
+            shapes.setdefault(shape, {loop.name: item})
+        elif isinstance(item, list):
+            shapes.setdefault(list, {loop.name: item})
+    return list(shapes.values())[:MAX_ITEM_SHAPES]
 
 
 def _check_calls(

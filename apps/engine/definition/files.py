@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.base import Spec, Text
+from apps.engine.definition.placeholders import LIST_OR_PLACEHOLDER
 
 MAX_FLATTENED_DEPTH = 10
 SEPARATOR = "__"  # between the keys in a flattened column's name
@@ -91,7 +92,7 @@ class FileOptions(Spec):
     header_rows: Annotated[int, Field(ge=1, le=5)] = 1
     """How many rows the header takes. Their texts are joined with spaces to name each column."""
 
-    column_names: tuple[Text, ...] | None = None
+    column_names: Annotated[tuple[Text, ...] | None, LIST_OR_PLACEHOLDER] = None
     """Names for the file's columns, in order, to use instead of the header's."""
 
     skip_rows: RowCount | None = None
@@ -112,7 +113,7 @@ class FileOptions(Spec):
     first_year: Annotated[int, Field(ge=1000, le=9900)] | None = None
     """The earliest year that two digits can mean. With 1950, 49 is 2049 and 50 is 1950."""
 
-    null_values: tuple[str, ...] | None = None
+    null_values: Annotated[tuple[str, ...] | None, LIST_OR_PLACEHOLDER] = None
     """The texts that mean NULL in every column. By default NA, NULL and the like count only outside text."""
 
     _hints: ReadHints = PrivateAttr(ReadHints())

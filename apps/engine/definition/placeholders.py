@@ -1,11 +1,13 @@
 """Fills in the `{{ formula }}` placeholders in a step's text."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ValidationError
 
 from apps.engine.definition.base import Spec
 from apps.engine.definition.formulas import evaluate
@@ -14,12 +16,25 @@ from apps.engine.errors import StepError
 S = TypeVar("S", bound=Spec)
 PLACEHOLDER = re.compile(r"\{\{((?:[^{}]){1,1000})\}\}")
 MAX_FILLED_LENGTH = 1_000_000
+MAX_FILLED_ITEMS = 10_000
 # SQL is never pasted into. Values reach it as bound parameters.
 SQL_KEYS = frozenset({"run", "query", "where", "compute"})
 TABLE_KEYS = frozenset({"table", "writes", "tables", "except"})
 # Under these, the keys are the author's own and mean nothing special.
 FREE_KEYS = frozenset(
     {"json", "form", "arguments", "parameters", "headers", "constants", "scope", "rename", "values", "vars"}
+)
+# Here a placeholder that is the whole text keeps its value's type.
+RAW_KEYS = ("", "values")
+
+
+class MisplacedList(StepError):
+    """A placeholder stands for a list or a row, in a place that cannot take one."""
+
+
+# For a list that takes no bare name in its place, but does take a placeholder.
+LIST_OR_PLACEHOLDER = BeforeValidator(
+    lambda value: [value] if isinstance(value, str) and PLACEHOLDER.fullmatch(value) else value
 )
 
 
@@ -29,12 +44,25 @@ def dump(spec: Spec) -> dict[str, Any]:
 
 def find_formulas(data: Any) -> list[str]:
     found: list[str] = []
-    _visit(data, "", lambda text, key: found.extend(PLACEHOLDER.findall(text)))
+    _visit(data, "", lambda text, key, is_listed: found.extend(PLACEHOLDER.findall(text)))
     return found
 
 
 def fill(data: Any, variables: Mapping[str, Any], *, in_url: bool = False) -> Any:
-    return _visit(data, "", lambda text, key: _fill_text(text, key, variables, in_url))
+    return _visit(data, "", lambda text, key, is_listed: _fill_text(text, key, is_listed, variables, in_url))
+
+
+def check_lists(data: Any, variables: Mapping[str, Any]) -> None:
+    """Raise MisplacedList as `fill` would, and pass over the placeholders that fail for another reason."""
+
+    def check(text: str, key: str, is_listed: bool) -> None:
+        try:
+            _fill_text(text, key, is_listed, variables, False)
+        except StepError as error:
+            if isinstance(error, MisplacedList):
+                raise
+
+    _visit(data, "", check)
 
 
 def fill_spec(spec: S, variables: Mapping[str, Any], *, in_url: bool = False) -> S:
@@ -70,7 +98,8 @@ def _is_by_table(key: str, value: Any) -> bool:
     return key == "tables" and isinstance(value, dict)
 
 
-def _visit(data: Any, key: str, change: Callable[[str, str], Any]) -> Any:
+def _visit(data: Any, key: str, change: Callable[[str, str, bool], Any]) -> Any:
+    """Change each text. `change` also gets its key, and whether a list may take its place."""
     # An http step's `query` is a mapping of plain values, not SQL.
     if key == "compute" or (key in SQL_KEYS and isinstance(data, str)):
         return data
@@ -80,19 +109,34 @@ def _visit(data: Any, key: str, change: Callable[[str, str], Any]) -> Any:
         is_free = key in FREE_KEYS or key == "query"
         return {name: _visit(value, "values" if is_free else name, change) for name, value in data.items()}
     if isinstance(data, list):
-        return [_visit(value, key, change) for value in data]
-    return change(data, key) if isinstance(data, str) else data
+        items: list[Any] = []
+        for value in data:
+            if not isinstance(value, str) or key in RAW_KEYS:
+                items.append(_visit(value, key, change))
+            elif isinstance(changed := change(value, key, True), list):
+                items += changed
+                if len(items) > MAX_FILLED_ITEMS:
+                    raise StepError("bad_placeholder", f"`{key}` would list over {MAX_FILLED_ITEMS:,} values.")
+            else:
+                items.append(changed)
+        return items
+    # The `key` of `deletions` is the one list that stays a bare text where it was written as one.
+    return change(data, key, key == "key") if isinstance(data, str) else data
 
 
-def _fill_text(text: str, key: str, variables: Mapping[str, Any], in_url: bool) -> Any:
+def _fill_text(text: str, key: str, is_listed: bool, variables: Mapping[str, Any], in_url: bool) -> Any:
     if whole := PLACEHOLDER.fullmatch(text):
         value = evaluate(whole[1], variables)
-        return value if key in ("", "values") else _format(value, whole[1])
+        if key in RAW_KEYS:
+            return value
+        if is_listed and (items := _read_list(value)) is not None:
+            return [_format(item, whole[1], key, is_item=True) for item in items]
+        return _format(value, whole[1], key)
     length = 0
 
     def replace(found: re.Match[str]) -> str:
         nonlocal length
-        value = _format(evaluate(found[1], variables), found[1])
+        value = _format(evaluate(found[1], variables), found[1], "")
         if (length := length + len(value)) > MAX_FILLED_LENGTH:
             raise _refuse(found[1], f"makes a text of over {MAX_FILLED_LENGTH:,} characters")
         if key in TABLE_KEYS and re.search('[."]', value):
@@ -104,9 +148,25 @@ def _fill_text(text: str, key: str, variables: Mapping[str, Any], in_url: bool) 
     return PLACEHOLDER.sub(replace, text)
 
 
-def _format(value: Any, formula: str) -> str:
-    if value is None or isinstance(value, list | dict):
-        raise _refuse(formula, "is null" if value is None else "is a list or a row. Name one part of it")
+def _read_list(value: Any) -> list[Any] | None:
+    """Return a list, or the names in a JSON array, which is how a query's row or a parameter holds one."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            items = json.loads(value)
+            return items if all(isinstance(item, str) for item in items) else None
+    return value if isinstance(value, list) else None
+
+
+def _format(value: Any, formula: str, key: str, *, is_item: bool = False) -> str:
+    """Return a value as text. `key` is empty if the value is only a part of a text."""
+    verb = "holds" if is_item else "is"
+    if value is None:
+        raise _refuse(formula, f"{verb} null")
+    if isinstance(value, list | dict):
+        what = "a list" if isinstance(value, list) else "a row"
+        place = f"`{key}` cannot take" if key else "cannot be part of a text"
+        message = f"The value of `{formula.strip()}` {verb} {what}, which {place}. Name one part of it."
+        raise MisplacedList("bad_placeholder", message)
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -43,6 +43,8 @@ def _widen_field(key: str, field: Schema, *, is_required: bool) -> Schema:
     forms = field.get("anyOf", [field])
     if key in ONE_FOR_A_LIST:
         forms = [*forms, *(form["items"] for form in forms if "items" in form)]
+    if key in ("column_names", "null_values"):
+        forms = [*forms, {"type": "string", "pattern": r"^\{\{[^{}]+\}\}$"}]
     if key == "if":
         forms = [*forms, {"type": ["boolean", "array"]}]
     if key == "method":

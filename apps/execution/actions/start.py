@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 from datetime import date, datetime
+from itertools import takewhile
 from typing import Any
 
 from django.db.models import QuerySet
@@ -238,20 +239,28 @@ def _find_run_ahead(workflow: Workflow, scope: str, active: Sequence[tuple[str, 
 
 
 def choose_steps(definition: Definition, first: str, last: str | None) -> list[str]:
-    """Return the ids of one step or a range of siblings, with their ancestors and descendants."""
+    """Return the ids of one step or a range of siblings, with their ancestors and descendants.
+
+    Without `first`, the range begins where the workflow does.
+    """
     places = definition.outline.places
-    for step in (first, last or first):
+    if not (last := last or first):
+        raise Invalid("Name the step to run, or the last of those to run.")
+    for step in (first or last, last):
         if step not in places:
             raise Invalid(f"The workflow has no step `{step}`. {suggest(step, list(places))}")
-    if places[first].handles:
-        raise Invalid(f"`{first}` handles an error, so it cannot run by itself.")
-    siblings = list(places[first].chain[-1][0].needs)
-    if (last or first) not in siblings[siblings.index(first) :]:
-        raise Invalid(f"A range ends at a step that comes after `{first}`, in the same list of steps.")
-    chosen = set(siblings[siblings.index(first) : siblings.index(last or first) + 1])
-    around = {step for _, step in places[first].chain}
+    if places[first or last].handles:
+        raise Invalid(f"`{first or last}` handles an error, so it cannot run by itself.")
+    chain = places[first or last].chain
+    if first:
+        siblings = list(chain[-1][0].needs)
+        if last not in siblings[siblings.index(first) :]:
+            raise Invalid(f"A range ends at a step that comes after `{first}`, in the same list of steps.")
+        chosen = set(siblings[siblings.index(first) : siblings.index(last) + 1])
+    else:
+        chosen = {last, *(step for flow, own in chain for step in takewhile(own.__ne__, flow.needs))}
     inside = {step for step, place in places.items() if any(own in chosen for _, own in place.chain)}
-    return sorted(around | inside)
+    return sorted({step for _, step in chain} | inside)
 
 
 @prepared

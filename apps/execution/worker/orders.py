@@ -55,6 +55,8 @@ _VARIES = re.compile(r"\brun\W+(id|date)\b|\bsteps\b")
 def make_order(node: Node, *, is_remote: bool) -> Order:
     """Raise StepError if the step cannot begin, as when a connection is missing."""
     if node.kind == Kind.PROBE:
+        # Like a step, it is refused here if its definition has become invalid, and not once it has begun.
+        _ = node.run.definition
         return _address(node, Probe(), is_remote, timeout=PROBE_TIMEOUT)
     if node.is_log or (node.kind == Kind.LOOP and node.is_replicate):
         return _order_replicate(node, is_remote)

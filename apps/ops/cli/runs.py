@@ -44,7 +44,7 @@ parameters_option = click.option(
 @click.option("--yes", is_flag=True, help="Do not ask before a range repeats rows.")
 @click.option("--test", is_flag=True, help="Run and report, then roll each step back.")
 @click.option("--step", default="", metavar="STEP", help="Run only this step.")
-@click.option("--to-step", default="", metavar="STEP", help="With --step, run up to and including this step.")
+@click.option("--to-step", default="", metavar="STEP", help="Run up to this step, from --step or the first.")
 @click.option("--date", "day", type=click.DateTime(["%Y-%m-%d"]), help="The day that the run is for.")
 @json_option
 @in_tenant

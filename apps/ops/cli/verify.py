@@ -25,7 +25,7 @@ SAMPLES_SHOWN = 5
 @click.option("--repair", is_flag=True, help="Load the differences that are found, and verify again.")
 @click.option("--table", "tables", multiple=True, metavar="NAME", help="Verify only this target table.")
 @click.option("--step", default="", metavar="STEP", help="Verify only this step.")
-@click.option("--to-step", default="", metavar="STEP", help="With --step, go up to and including this step.")
+@click.option("--to-step", default="", metavar="STEP", help="Go up to this step, from --step or the first.")
 @parameters_option
 @click.option(
     "--date", "day", type=click.DateTime(["%Y-%m-%d"]), help="The day to verify; by default, the last loaded."

@@ -51,7 +51,9 @@ def _make_field(name: str, parameter: Parameter) -> forms.Field:
 
 class OptionsForm(ParametersForm):
     first_step = forms.ChoiceField(label="Step", required=False)
-    last_step = forms.ChoiceField(label="Up to and including", required=False)
+    last_step = forms.ChoiceField(
+        label="Up to and including", required=False, help_text="From the step above, or else from the first."
+    )
     for_date = forms.DateField(
         label="For the date",
         required=False,
