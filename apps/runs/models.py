@@ -10,6 +10,7 @@ from apps.core.db.indexes import TrigramIndex
 from apps.core.db.prepared import insert
 from apps.core.db.time_of_day import UtcTime
 from apps.core.errors import Refused
+from apps.engine.definition.alter import name_operation
 from apps.engine.definition.system_steps import load_system_steps
 from apps.engine.definition.workflow import Definition
 from apps.engine.monitor import Counts
@@ -327,7 +328,8 @@ class Run(Tracked):
             return "Runs only the chosen steps."
         if self.scope == Scope.SCHEMA:
             change = self.system_steps[0]["alter"]
-            return f"Schema change: {change['operation']} the column {change['column']} of {change['table']}."
+            verb = name_operation(change["operation"])
+            return f"Schema change: {verb} the column {change['column']} of {change['table']}."
         if self.scope != Scope.RESET:
             return ""
         if mark := self.system_steps[0].get("watermark"):

@@ -10,7 +10,7 @@ from apps.ui.model_admins import ReadOnlyAdmin, display_field, format_links
 from apps.ui.sites import MenuEntry, console, tenant_site, tenant_url
 from apps.ui.views import Page
 from apps.workflows.models import Workflow
-from apps.workflows.web import editor, views
+from apps.workflows.web import alter_table, editor, resets, views, workflow_page
 from apps.workflows.web.bulk_actions import SwitchOff, SwitchOn
 from apps.workflows.web.parts import AllSchedules, ArchivedWorkflows, DataTransforms, Schedules
 from apps.workflows.web.wizard import preview_page, source_pages, target_pages, uploads
@@ -41,17 +41,19 @@ console.add_menu_entry(
 )
 
 tenant_site.add_page("workflows/", Page.as_view(panel_class=DataTransforms), name="workflows")
-tenant_site.add_page("workflows/<workflow:name>/", views.WorkflowPage.as_view(), name="workflow")
 tenant_site.add_page("workflows/<workflow:name>/menu/", views.show_menu, name="workflow_menu")
+tenant_site.add_page("workflows/<workflow:name>/", workflow_page.WorkflowPage.as_view(), name="workflow")
 tenant_site.add_page("workflows/<workflow:name>/run/", views.RunNow.as_view(), name="run_now")
 tenant_site.add_page("workflows/<workflow:name>/options/", views.RunWithOptions.as_view(), name="run_options")
-tenant_site.add_page("workflows/<workflow:name>/alter/", views.AlterTable.as_view(), name="alter")
-tenant_site.add_page("workflows/<workflow:name>/range/", views.SetRange.as_view(), name="range")
-tenant_site.add_page("workflows/<workflow:name>/reset/", views.Reset.as_view(), name="reset")
-tenant_site.add_page("workflows/<workflow:name>/undo/", views.UndoNewest.as_view(), name="undo_newest")
-tenant_site.add_page("workflows/<workflow:name>/truncate/", views.TruncateAndReset.as_view(), name="truncate")
+tenant_site.add_page("workflows/<workflow:name>/alter/", alter_table.AlterTable.as_view(), name="alter")
+tenant_site.add_page("workflows/<workflow:name>/range/", resets.SetRange.as_view(), name="range")
+tenant_site.add_page("workflows/<workflow:name>/reset/", resets.Reset.as_view(), name="reset")
+tenant_site.add_page("workflows/<workflow:name>/undo/", resets.UndoNewest.as_view(), name="undo_newest")
 tenant_site.add_page(
-    "workflows/<workflow:name>/watermarks/<workflow:step>/", views.SetWatermark.as_view(), name="watermark"
+    "workflows/<workflow:name>/truncate/", resets.TruncateAndReset.as_view(), name="truncate"
+)
+tenant_site.add_page(
+    "workflows/<workflow:name>/watermarks/<workflow:step>/", resets.SetWatermark.as_view(), name="watermark"
 )
 tenant_site.add_page("workflows/<workflow:name>/latest/", show_latest, name="latest_run")
 tenant_site.add_page(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
 
 from apps.core.errors import Invalid
 from apps.engine.definition.base import suggest
@@ -21,6 +22,17 @@ def normalize_name(table: str) -> str:
 def strip_schema(table: str) -> str:
     """Return the bare table name from a name, or from a label such as `warehouse: public.orders`."""
     return normalize_name(table).rpartition(": ")[2].rpartition(".")[2]
+
+
+def expand_name(workflow: Workflow, connection: str, table: str, *, is_read: bool = False) -> list[str]:
+    """Return the name itself or, if it has placeholders, the tables of such a name that runs have used."""
+    if not PLACEHOLDER.search(table):
+        return [table]
+    wildcard = normalize_name(PLACEHOLDER.sub("*", table)).replace("[", "[[]")
+    uses = workflow.table_uses.filter(is_read=is_read).order_by("name").values_list("name", flat=True)
+    names = [name for own, _, name in (use.partition(": ") for use in uses.distinct()) if own == connection]
+    forms = (str.casefold, normalize_name, strip_schema)
+    return [name for name in names if any(fnmatchcase(form(name), wildcard) for form in forms)]
 
 
 def name_targets(workflow: Workflow) -> dict[str, list[CopySpec]]:
@@ -56,7 +68,7 @@ def find_target(workflow: Workflow, typed: str) -> tuple[str, str]:
     for test in tests:
         matches = [label for label in names if any(map(test, names[label]))]
         if len(matches) > 1:
-            raise Invalid(f"`{typed}` matches several tables. Name one of them: {_list_choices(matches)}.")
+            raise Invalid(f"`{typed}` matches several tables. Name one of them: {list_choices(matches)}.")
         if matches:
             target = targets[matches[0]][0].target
             return target.connection, list_family(workflow, target.connection, target.table or "")[0]
@@ -64,7 +76,7 @@ def find_target(workflow: Workflow, typed: str) -> tuple[str, str]:
     if len(names) > CHOICES_SHOWN:
         sentences.append(suggest(typed, [strip_schema(label) for label in names]))
     if names:
-        sentences.append(f"Its tables are {_list_choices(names)}.")
+        sentences.append(f"Its tables are {list_choices(names)}.")
     raise Invalid(" ".join(filter(None, [*sentences, explain_unknown_tables(workflow)])))
 
 
@@ -76,7 +88,7 @@ def list_family(workflow: Workflow, connection: str, table: str) -> list[str]:
     return max(own, key=len, default=[table])
 
 
-def _list_choices(labels: Iterable[str]) -> str:
+def list_choices(labels: Iterable[str]) -> str:
     names = [f"`{label}`" for label in labels]
     rest = len(names) - CHOICES_SHOWN
     return ", ".join(names[:CHOICES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")

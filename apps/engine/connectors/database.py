@@ -382,7 +382,10 @@ class SchemaEditor(Transactional):
         """Change a column's type, or raise if that would change any of its values."""
 
     def prepare_retyping(self) -> None:
-        """Prepare the session for `retype`. This is called before the transaction begins."""
+        """Prepare the session for `retype` or `drop_not_null`, before the transaction begins."""
+
+    def drop_not_null(self, table: TableInfo, column: Column) -> None:
+        self.execute(f"ALTER TABLE {table.name.sql} ALTER COLUMN {quote(column.name)} DROP NOT NULL")
 
     def check_name(self, name: str) -> None:
         """Raise if the system would not keep a new column's name as it is."""

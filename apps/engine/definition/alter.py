@@ -7,14 +7,19 @@ from pydantic import model_validator
 from apps.engine.definition.base import LedgerWrite, Text
 from apps.engine.values.declared import read_declared
 
-NEEDS = {"add": "type", "rename": "new_name", "retype": "type", "drop": ""}
+NEEDS = {"add": "type", "rename": "new_name", "retype": "type", "drop_not_null": "", "drop": ""}
+
+
+def name_operation(operation: str) -> str:
+    """Return the words that go before "a column"."""
+    return "drop NOT NULL from" if operation == "drop_not_null" else operation
 
 
 class AlterSpec(LedgerWrite):
-    """Add, rename, retype or drop one column."""
+    """Add, rename, retype or drop one column, or let it take NULL."""
 
     table: Text
-    operation: Literal["add", "rename", "retype", "drop"]
+    operation: Literal["add", "rename", "retype", "drop_not_null", "drop"]
     column: Text
     new_name: str | None = None
     """For a rename."""
@@ -26,9 +31,8 @@ class AlterSpec(LedgerWrite):
         for key in ("new_name", "type"):
             needed = NEEDS[self.operation] == key
             if needed != bool(getattr(self, key)):
-                raise ValueError(
-                    f"To {self.operation} a column, {'give' if needed else 'leave out'} `{key}`."
-                )
+                verb = name_operation(self.operation)
+                raise ValueError(f"To {verb} a column, {'give' if needed else 'leave out'} `{key}`.")
         if self.type:
             read_declared(self.column, self.type)
         if "\0" in self.column + (self.new_name or ""):

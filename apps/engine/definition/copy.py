@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from apps.engine.definition.replicate import ReplicateSpec
 
 Deletes = Literal["remove", "mark", "keep"]
+DELETED_AT = "_deleted_at"
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,9 @@ def _visit(data: Any, key: str, change: Callable[[str, str, bool], Any]) -> Any:
             elif isinstance(changed := change(value, key, True), list):
                 items += changed
                 if len(items) > MAX_FILLED_ITEMS:
-                    raise StepError("bad_placeholder", f"`{key}` would list over {MAX_FILLED_ITEMS:,} values.")
+                    raise StepError(
+                        "bad_placeholder", f"`{key}` would list over {MAX_FILLED_ITEMS:,} values."
+                    )
             else:
                 items.append(changed)
         return items

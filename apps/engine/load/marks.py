@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.database import Database
-from apps.engine.definition.copy import CopySpec
+from apps.engine.definition.copy import DELETED_AT, CopySpec
 from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory
-from apps.engine.load.plan import DELETED_AT, Plan
+from apps.engine.load.plan import Plan
 from apps.engine.load.scope import find_column
 
 

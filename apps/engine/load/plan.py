@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from apps.engine.columns import Column, Kind, find_name, fold_name
 from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
-from apps.engine.definition.copy import CopySpec, TargetSpec
+from apps.engine.definition.copy import DELETED_AT, CopySpec, TargetSpec
 from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.scope import find_column, match_scope, read_scope
@@ -15,8 +15,6 @@ from apps.engine.transform.layout import find_duplicate
 from apps.engine.transform.masks import HASH
 from apps.engine.transform.reader import TransformedReader
 from apps.engine.values.guessed import NUMBERS, can_change
-
-DELETED_AT = "_deleted_at"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs a schema change."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from apps.engine import ledger
@@ -23,13 +24,27 @@ def find_tables(spec: AlterSpec, job: Job) -> list[Table]:
         return [database.identify(spec.table)]
 
 
+def list_loaded(database: SchemaEditor, table: str, steps: Sequence[str]) -> list[list[str] | None]:
+    """Return the columns of a table that each step last copied, or None where the ledger does not say."""
+    record, ending, found = database.open_ledger(), f" > {database.locate(table)}", list[list[str] | None]()
+    for step in steps:
+        names = [
+            name
+            for name in record.list_streams(step)
+            if name.removeprefix(step).startswith((" > ", "[")) and name.endswith(ending)
+        ]
+        fed = [((latest and latest.state) or {}).get("fed") for latest in record.read_each(names)]
+        found.append(sorted({name for one in fed for name in one}) if fed and all(fed) else None)
+    return found
+
+
 def run(spec: AlterSpec, job: Job) -> Result:
     job.monitor.activity = Activity.SQL
     with _connect(spec, job) as database:
         if not (kind := database.endpoint.kind).alter:
             reason = kind.reasons.get("alter", "Use a sql step.")
             raise StepError("cannot_alter", f"Columns in {kind.title} cannot be changed from here. {reason}")
-        if spec.operation == "retype":
+        if spec.operation in ("retype", "drop_not_null"):
             database.prepare_retyping()
         with ledger.writing(database, job, transactional=not kind.alter_commits) as entry:
             entry.notes["write"] = "alter"
@@ -62,10 +77,27 @@ def _change(database: SchemaEditor, table: TableInfo, spec: AlterSpec) -> str:
         return f"Dropping the column {old.name} of {table.name}."
     if old.name in table.computed:
         raise StepError("column_computed", f"{table.name} computes {old.name}. Change it with a sql step.")
+    if spec.operation == "drop_not_null":
+        return _drop_not_null(database, table, old)
     declared = read_declared(old.name, spec.type or "")
     new = replace(declared, system=database.system, native_type=database.render_type(declared))
     database.retype(table, old, new)
     return f"Changing the column {old.name} of {table.name} from {old.native_type} to {new.native_type}."
+
+
+def _drop_not_null(database: SchemaEditor, table: TableInfo, column: Column) -> str:
+    if column.name in table.key:
+        raise StepError(
+            "column_needed", f"{column.name} is in the key of {table.name}, so it cannot be NULL."
+        )
+    if column.nullable:
+        return f"The column {column.name} of {table.name} takes NULL already."
+    database.drop_not_null(table, column)
+    changed = database.inspect(table.name)
+    # MySQL leaves an AUTO_INCREMENT column as it is, without an error.
+    if not (changed and any(one.nullable for one in changed.columns if one.name == column.name)):
+        raise StepError("cannot_alter", f"The database keeps {column.name} of {table.name} NOT NULL.")
+    return f"Letting the column {column.name} of {table.name} take NULL."
 
 
 def _check_new_name(

@@ -146,6 +146,20 @@ def find_locks(
 
 
 @_register()
+def list_loaded(
+    endpoint: Endpoint, monitor: Monitor, table: str, steps: list[str]
+) -> list[list[Label] | None]:
+    """Return the columns that each step, which is named as in `Job.stream`, last copied into a table."""
+    from apps.engine.connectors import connect
+    from apps.engine.connectors.database import SchemaEditor
+    from apps.engine.steps import alter
+
+    with connect(endpoint, monitor) as target:
+        target.set_read_only()
+        return alter.list_loaded(SchemaEditor.require(target), table, steps)
+
+
+@_register()
 def count_rows(
     endpoint: Endpoint, monitor: Monitor, tables: list[str], scopes: dict[str, tuple[dict[str, str], ...]]
 ) -> dict[str, Count | None]:

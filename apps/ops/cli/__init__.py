@@ -8,6 +8,7 @@ import click
 from apps.ops.cli import (
     agent_run,
     agents,
+    alter,
     apply,
     backfills,
     backups,
@@ -67,6 +68,7 @@ for command in (
     resets.reset,
     resets.undo,
     resets.watermark,
+    alter.alter,
     keys.keys,
     backups.backup,
     backups.restore,

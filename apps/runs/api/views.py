@@ -8,8 +8,8 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.core.errors import Invalid
-from apps.execution.actions.alter_table import alter_table
+from apps.core.errors import Invalid, Refused
+from apps.execution.actions.alter_table import ColumnNeeded, alter_table, list_warnings, read_change
 from apps.execution.actions.delete import delete_run
 from apps.execution.actions.idempotency import is_repeat, start_once
 from apps.execution.actions.restart.preview import preview_restart
@@ -40,7 +40,6 @@ from apps.ui.api.base import PAGE_PARAMETERS, InputSerializer, read
 from apps.ui.api.schema import IDEMPOTENCY_KEY, describe_filters
 from apps.workflows.api.serializers import ConfirmationSerializer, StartSerializer
 from apps.workflows.models import Workflow
-from apps.workflows.web.forms import read_change
 
 
 class NoteSerializer(InputSerializer):
@@ -154,11 +153,24 @@ class ScopedStartSerializer(StartSerializer):
 class AlterSerializer(InputSerializer):
     connection = serializers.CharField()
     table = serializers.CharField()
-    operation = serializers.ChoiceField(["add", "rename", "retype", "drop"])
+    operation = serializers.ChoiceField(["add", "rename", "retype", "drop_not_null", "drop"])
     column = serializers.CharField()
     new_name = serializers.CharField(required=False)
     type = serializers.CharField(required=False)
     when_free = serializers.BooleanField(default=False, help_text="Queue it if the table is busy.")
+    force = serializers.BooleanField(default=False, help_text="Drop the column even if steps need it.")
+    dry_run = serializers.BooleanField(default=False, help_text="Only say which steps need the column.")
+
+
+class ColumnUsesSerializer(serializers.Serializer[Any]):
+    needed_by = serializers.ListField(
+        child=serializers.CharField(), help_text="A sentence for each step that needs the column."
+    )
+
+
+class AlterRunSerializer(ColumnUsesSerializer, RunSerializer):
+    class Meta(RunSerializer.Meta):
+        fields = [*RunSerializer.Meta.fields, "needed_by"]
 
 
 class StartViewSet(viewsets.GenericViewSet[Workflow]):
@@ -195,15 +207,30 @@ class StartViewSet(viewsets.GenericViewSet[Workflow]):
         return Response(self.run_serializer.to_representation(run), status=202)
 
     @extend_schema(
-        summary="Change a column of a table", request=AlterSerializer, responses={202: RunSerializer}
+        summary="Change a column of a table",
+        request=AlterSerializer,
+        responses={202: AlterRunSerializer, 200: ColumnUsesSerializer},
     )
     @action(detail=True, methods=["post"])
     def alter(self, request: Request, name: str) -> Response:
         member, workflow = get_member(request), self.get_object()
         body = read(AlterSerializer, request.data)
-        when_free = body.pop("when_free")
-        run = alter_table(member=member, workflow=workflow, change=read_change(body), when_free=when_free)
-        return Response(RunSerializer(run).data, status=202)
+        when_free, force, dry_run = map(body.pop, ("when_free", "force", "dry_run"))
+        change, needed_by = read_change(body), list[str]()
+        if dry_run:
+            return Response({"needed_by": list_warnings(member=member, workflow=workflow, change=change)})
+
+        def agree(warnings: list[str]) -> bool:
+            needed_by.extend(warnings)
+            return bool(force) or change.operation != "drop"  # Only a drop cannot be taken back.
+
+        try:
+            run = alter_table(
+                member=member, workflow=workflow, change=change, agree=agree, when_free=when_free
+            )
+        except ColumnNeeded as refusal:
+            raise Refused(f"{refusal} {' '.join(needed_by)} Set `force` to drop it anyway.") from None
+        return Response(RunSerializer(run).data | {"needed_by": needed_by}, status=202)
 
 
 def _start(member: Member, workflow: Workflow, body: dict[str, Any]) -> Run:

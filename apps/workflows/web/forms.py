@@ -1,12 +1,8 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from django import forms
-from pydantic import ValidationError
 
-from apps.core.errors import Invalid
-from apps.core.validation import explain_first
-from apps.engine.definition.alter import AlterSpec
 from apps.engine.definition.parameters import TYPES, Parameter
 from apps.engine.definition.workflow import Definition
 from apps.runs.models import Scope
@@ -78,42 +74,6 @@ class OptionsForm(ParametersForm):
         """The keyword arguments for `start_run`."""
         options = {name: self.cleaned_data[name] for name in ("first_step", "last_step", "for_date")}
         return {**options, "scope": Scope.TEST if self.cleaned_data["test"] else Scope.WORKFLOW}
-
-
-class AlterForm(forms.Form):
-    table = forms.ChoiceField()
-    operation = forms.ChoiceField(
-        label="Change",
-        choices=[
-            ("add", "Add a column"),
-            ("rename", "Rename a column"),
-            ("retype", "Change a column’s type"),
-            ("drop", "Drop a column"),
-        ],
-    )
-    column = forms.CharField()
-    new_name = forms.CharField(required=False, help_text="For a rename.")
-    type = forms.CharField(
-        required=False, help_text="For a new column or a new type, such as text, integer or decimal(12,2)."
-    )
-
-    def __init__(self, data: Any, tables: Sequence[tuple[str, str]]) -> None:
-        super().__init__(data)
-        self.tables = {f"{connection}: {table}": (connection, table) for connection, table in tables}
-        field: Any = self.fields["table"]
-        field.choices = [(name, name) for name in self.tables]
-
-    def make_change(self) -> AlterSpec:
-        values = {name: value for name, value in self.cleaned_data.items() if value}
-        values["connection"], values["table"] = self.tables[values["table"]]
-        return read_change(values)
-
-
-def read_change(values: Mapping[str, Any]) -> AlterSpec:
-    try:
-        return AlterSpec.model_validate(values)
-    except ValidationError as error:
-        raise Invalid(explain_first(error)) from None
 
 
 class RangeForm(ParametersForm):

@@ -293,6 +293,14 @@ class ClickHouse(Database):
     def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         self._refuse()
 
+    def drop_not_null(self, table: TableInfo, column: Column) -> None:
+        described = self.query(LIST_COLUMNS, schema=table.name.schema, name=table.name.name)
+        declared = next(native for name, native, *_ in described if name == column.name)
+        inner = re.fullmatch(r"LowCardinality\((.*)\)", declared)
+        nullable = f"LowCardinality(Nullable({inner[1]}))" if inner else f"Nullable({declared})"
+        held = quote_table(table.name.schema, table.name.name)
+        self.session.query(f"ALTER TABLE {held} MODIFY COLUMN {types.quote(column.name)} {nullable}")
+
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
         raise StepError(
             "cannot_alter",

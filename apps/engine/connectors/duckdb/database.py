@@ -182,6 +182,9 @@ class DuckDB(EmbeddedDatabase):
             f"USING CAST({value} AS {new.native_type})"
         )
 
+    def drop_not_null(self, table: TableInfo, column: Column) -> None:
+        self.alter_table(table, Alteration(nullable=[column.name]))
+
     def alter_table(self, table: TableInfo, alteration: Alteration) -> None:
         alter_table.alter_table(self, table, alteration)
 

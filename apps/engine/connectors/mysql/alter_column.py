@@ -50,12 +50,20 @@ def retype(database: "MySQL", table: TableInfo, old: Column, new: Column) -> Non
     database.query("UNLOCK TABLES")
 
 
+def drop_not_null(database: "MySQL", table: TableInfo, column: Column) -> None:
+    session = database.session
+    own_type, attributes = redefine(session, table.name, column, column)
+    # Without the word NULL, a TIMESTAMP column may stay NOT NULL.
+    definition = f"{backquote(column.name)} {own_type}{attributes.replace(' NOT NULL', ' NULL', 1)}"
+    session.send(f"ALTER TABLE {session.from_standard(table.name.sql, {})} MODIFY {definition}".encode())
+
+
 def redefine(session: Session, table: TableName, old: Column, new: Column) -> tuple[str, str]:
     """Return the new type, and the rest of the column's definition, which MODIFY would otherwise drop."""
     creation = session.query(f"SHOW CREATE TABLE {table.sql}")[0][1]
     line = creation.partition(f"\n  {backquote(old.name)} ")[2].partition("\n")[0].removesuffix(",")
     if not (found := _TYPE.match(line)):
-        raise StepError("not_a_table", f"{table} is not an ordinary table, so its columns cannot be retyped.")
+        raise StepError("not_a_table", f"{table} is not an ordinary table, so its columns cannot be changed.")
     charset = ""
     if new.kind is Kind.TEXT:
         charset = found["charset"] if old.kind is Kind.TEXT else choose_charset(session, table)

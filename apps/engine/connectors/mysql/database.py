@@ -119,6 +119,9 @@ class MySQL(Database):
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
         alter_column.retype(self, table, old, new)
 
+    def drop_not_null(self, table: TableInfo, column: Column) -> None:
+        alter_column.drop_not_null(self, table, column)
+
     def open_ledger(self) -> MySQLLedger:
         return MySQLLedger(self)
 

@@ -136,6 +136,10 @@ class PostgreSQL(Session):
         deque(convert_column(self, reader, new), maxlen=0)
         self.execute(f"ALTER TABLE {table.name.sql} {alter_table.render_retyping(old, new)}")
 
+    def drop_not_null(self, table: TableInfo, column: Column) -> None:
+        self.alter_table(table, Alteration(nullable=[column.name]))
+        views.refresh_views(self, self.unfilled_views)
+
     def alter_table(self, table: TableInfo, alteration: Alteration) -> None:
         alter_table.alter_table(self, table, alteration)
 

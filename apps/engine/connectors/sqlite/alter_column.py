@@ -27,6 +27,10 @@ def retype(database: "SQLite", table: TableInfo, old: Column, new: Column) -> No
     _remake(database, table, Alteration(retyped=[new]))
 
 
+def drop_not_null(database: "SQLite", table: TableInfo, column: Column) -> None:
+    _remake(database, table, Alteration(nullable=[column.name]))
+
+
 def alter_table(database: "SQLite", table: TableInfo, alteration: Alteration) -> None:
     if alteration.retyped or alteration.nullable or alteration.key is not None:
         # Foreign keys cannot be switched off inside a transaction, and dropping a table deletes its rows.
@@ -49,7 +53,7 @@ def _remake(database: "SQLite", table: TableInfo, alteration: Alteration) -> Non
         "SELECT type, wr FROM pragma_table_list(:name) WHERE schema = 'main'", name=name
     )
     if kind != "table":
-        raise StepError("not_a_table", f"{name} is not an ordinary table, so its columns cannot be retyped.")
+        raise StepError("not_a_table", f"{name} is not an ordinary table, so its columns cannot be changed.")
     creation, *dependants = (sql for (sql,) in database.query(LIST_PARTS, name=name))
     broken = database.count_broken_references()
     counted = database.query("SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'")

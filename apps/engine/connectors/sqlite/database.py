@@ -152,6 +152,9 @@ class SQLite(EmbeddedDatabase):
     def retype(self, table: TableInfo, old: Column, new: Column) -> None:
         alter_column.retype(self, table, old, new)
 
+    def drop_not_null(self, table: TableInfo, column: Column) -> None:
+        alter_column.drop_not_null(self, table, column)
+
     def alter_table(self, table: TableInfo, alteration: Alteration) -> None:
         alter_column.alter_table(self, table, alteration)
 
