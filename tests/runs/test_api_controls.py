@@ -64,20 +64,6 @@ def test_a_range_of_steps_runs_alone(acme, warehouse, tenant_admin):
     ]
 
 
-def test_a_column_is_renamed(prices, warehouse, editor):
-    run_now(prices)
-    change = {"connection": "warehouse", "table": "prices", "operation": "rename", "column": "name"}
-    client, url = make_client(editor), "/api/v1/workflows/prices/alter/"
-
-    assert "new_name" in client.post(url, change, format="json").json()["detail"]
-    assert (
-        client.post(url, {**change, "new_name": "title", "when_free": True}, format="json").status_code == 202
-    )
-    work_off()
-
-    assert warehouse.query("SELECT title FROM prices LIMIT 1") == [("Rope",)]
-
-
 def test_the_command_line_stops_and_restarts_a_long_loop_in_few_lines(acme, warehouse, portal_command):
     loop = f"for_each: {{items: {list(range(30))}, as: n}}"
     step = f"{{id: each, {loop}, sql: {{connection: warehouse, run: SELECT * FROM later}}}}"

@@ -34,6 +34,23 @@ def test_columns_are_added_renamed_retyped_and_dropped(change, target):
         change(target, "drop", "id")
 
 
+def test_a_column_loses_not_null_and_keeps_all_else(change, target):
+    target.run(
+        "CREATE TABLE t (id int PRIMARY KEY, a varchar(9) NOT NULL DEFAULT 'NOT NULL', b int NOT NULL); "
+        "CREATE UNIQUE INDEX by_a ON t (a); INSERT INTO t VALUES (1, 'x', 1)"
+    )
+    for _ in range(2):
+        change(target, "drop_not_null", "A")
+
+    target.run("INSERT INTO t VALUES (2, NULL, 2); INSERT INTO t (id, b) VALUES (3, 3)")
+    assert target.rows("SELECT a FROM t ORDER BY id") == [("x",), (None,), ("NOT NULL",)]
+    for refused in ("4, 'y', NULL", "4, 'x', 4"):
+        with pytest.raises(Exception, match=r"(?i)null|unique|duplicate"):
+            target.run(f"INSERT INTO t VALUES ({refused})")
+    with pytest.raises(StepError, match="in the key"):
+        change(target, "drop_not_null", "id")
+
+
 @pytest.mark.parametrize(
     ("old", "value", "new"),
     [
@@ -84,7 +101,9 @@ def test_retyping_on_sqlite_keeps_all_that_depends_on_the_table(change, sqlite):
     change(sqlite, "retype", "v", type="integer")
     sqlite.run("INSERT INTO t (v) VALUES (7); INSERT OR IGNORE INTO t (v) VALUES (5), (NULL)")
     assert sqlite.rows("SELECT * FROM seen") == [(1, 5, "5!"), (10, 7, "7!")]
-    assert sqlite.rows("SELECT id FROM child") == [(1,), (9,), (10,)]
+    change(sqlite, "drop_not_null", "v")
+    sqlite.run("INSERT INTO t (v) VALUES (NULL)")
+    assert sqlite.rows("SELECT id FROM child") == [(1,), (9,), (10,), (13,)]
 
 
 def test_a_copy_stops_at_a_renamed_column_and_warns_of_a_dropped_one(steps, change, target):
@@ -105,17 +124,28 @@ def test_retyping_on_mysql_keeps_the_rest_of_the_column(change, maria):
     maria.run("INSERT INTO t VALUES (1, 1.2345678)")
     change(maria, "retype", "v", type="decimal(12,2)")
     assert " decimal(12,2) NOT NULL DEFAULT 7.00 COMMENT 'a, b'," in maria.rows("SHOW CREATE TABLE t")[0][1]
+    maria.run("ALTER TABLE t ADD at timestamp NOT NULL DEFAULT now(), ADD n int AUTO_INCREMENT UNIQUE")
+    change(maria, "drop_not_null", "at")
+    with pytest.raises(StepError, match="keeps n of"):
+        change(maria, "drop_not_null", "n")
     # The server would keep six digits.
     with pytest.raises(StepError, match="another value"):
         change(maria, "retype", "f", type="text")
 
 
 def test_columns_of_clickhouse_are_changed_but_not_retyped(change, house):
-    house.run("CREATE TABLE t (id Int32, a String, b String) ENGINE = MergeTree ORDER BY id")
+    house.run(
+        "CREATE TABLE t (id Int32, a LowCardinality(String) DEFAULT 'd', b String) "
+        "ENGINE = MergeTree ORDER BY id"
+    )
     house.run("INSERT INTO t VALUES (1, 'a', 'b')")
     change(house, "add", "c", type="integer")
     change(house, "rename", "a", new_name="z")
     change(house, "drop", "b")
     assert house.rows("SELECT z, * FROM t") == [("a", 1, "a", None)]
+    change(house, "drop_not_null", "z")
+    house.run("INSERT INTO t (id) VALUES (2)")
+    house.run("INSERT INTO t (id, z) VALUES (3, NULL)")
+    assert house.rows("SELECT z FROM t ORDER BY id") == [("a",), ("d",), (None,)]
     with pytest.raises(StepError, match="wraps values"):
         change(house, "retype", "z", type="integer")

@@ -188,7 +188,8 @@ def test_a_test_run_reports_and_leaves_nothing(acme, orders, warehouse):
 
 
 @pytest.mark.parametrize(
-    ("first", "last", "written"), [("b", None, [2]), ("g", "d", [2, 3, 4]), ("c", None, [3])]
+    ("first", "last", "written"),
+    [("b", None, [2]), ("g", "d", [2, 3, 4]), ("c", None, [3]), (None, "b", [1, 2])],
 )
 def test_only_the_chosen_steps_run(acme, notes, first, last, written):
     group = f"{{id: g, steps: [{{id: b, {note(2)}}}, {{id: c, {note(3)}}}]}}"

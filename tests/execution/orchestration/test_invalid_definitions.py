@@ -164,3 +164,15 @@ def test_a_step_does_not_keep_its_success_if_the_run_that_it_queued_is_rolled_ba
     work_on(node)
 
     assert (reload(run).status, reload(node).status, prices.runs.count()) == ("error", "error", 0)
+
+
+def test_its_probe_for_work_is_no_internal_error(orders, caplog):
+    run_now(orders)
+    run = start(orders)
+    assert run.nodes.get().kind == "probe"
+    spoil(orders)
+
+    work_off()
+
+    assert (reload(run).status, reload(run).error_code) == ("error", "invalid_definition")
+    assert [one.message for one in caplog.records if one.levelname == "ERROR"] == []

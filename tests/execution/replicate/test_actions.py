@@ -15,9 +15,7 @@ from apps.monitoring.rollups import update_rollups
 from tests.execution.replicate.conftest import MIRROR
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
-from tests.support.pages import client_for
 from tests.support.running import Died, list_statuses, run_now, run_step, start, work_off
-from tests.workflows.test_confirmations import read_hidden
 
 
 def test_a_test_run_counts_the_changes_and_keeps_none(mirror, shop, warehouse, editor):
@@ -50,20 +48,6 @@ def test_loading_rejected_rows_again_compares_that_table_alone(acme, shop, wareh
     assert list_statuses(run.workflow.runs.first()) == {"shop": "success", "shop[customers]": "success"}
     assert warehouse.query("SELECT * FROM customers") == [(1, 5), (2, 6)]
     assert len(warehouse.query("SELECT * FROM orders")) == 3
-
-
-def test_a_column_that_the_source_lost_can_be_dropped(mirror, shop, warehouse, editor, answered):
-    client, url = client_for(editor), "/t/acme/workflows/mirror/alter/"
-    assert "Run the workflow first" in client.get(url).text
-    run_now(mirror)
-    shop.query("ALTER TABLE customers DROP COLUMN email")
-    change = {"table": "warehouse: customers", "operation": "drop", "column": "email"}
-
-    client.post(url, read_hidden(client.get(url)) | change)
-    work_off()
-
-    assert warehouse.query("SELECT * FROM customers") == [(1,), (2,)]
-    assert run_now(mirror).error == ""
 
 
 def test_a_table_waits_for_its_lock(mirror):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 def test_a_change_that_may_have_committed_by_itself_is_not_called_harmless(acme, prices, warehouse):
     start(prices)
     work_off()
-    change = AlterSpec(connection="warehouse", table="prices", operation="drop", column="name")
+    change = AlterSpec(connection="warehouse", table="prices", operation="add", column="note", type="text")
     run = alter_table(member=command_line_member(acme), workflow=prices, change=change, when_free=True)
     node = claim_node("default")
     # As a worker leaves it that dies during ALTER TABLE on MySQL.

@@ -41,6 +41,7 @@ from tests.engine.load.test_stop_and_recovery import (
 )
 from tests.engine.steps.test_alter import (
     change,
+    test_a_column_loses_not_null_and_keeps_all_else,
     test_columns_are_added_renamed_retyped_and_dropped,
     test_retyping_keeps_values_exact,
     test_retyping_refuses_to_change_a_value,
