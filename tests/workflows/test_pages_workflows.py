@@ -1,6 +1,8 @@
 import re
 
+from apps.core.formats import format_time
 from apps.runs.models import Run
+from tests.support.cast import LOAD_PRICES, apply, reload
 from tests.support.pages import add_run, add_workflow, client_for
 
 
@@ -41,6 +43,25 @@ def test_data_transforms_shows_the_last_run_its_error_and_the_last_success(acme,
     assert re.findall(r"/runs/(\d+)/", text) == [str(failure.pk), str(success.pk)]
     assert "Disk full" in text
     assert "Long fixed" not in client.get("/t/acme/workflows/").text
+
+
+def test_a_workflows_page_shows_its_schedule_and_switches_it(acme, prices, operator, viewer):
+    client, url = client_for(operator), "/t/acme/workflows/prices/"
+    assert "<dt>Schedule</dt><dd>None</dd>" in client.get(url).text
+    schedule = apply(acme, LOAD_PRICES + "    schedule: {every: 15m}").schedule
+    assert "None while it is off" in client.get(url).text
+
+    page = client.post(f"{url}schedule/", {"enabled": "true"}, headers={"Referer": url}, follow=True)
+
+    panel = page.context["panels"]["schedule"]
+    expected = (
+        format_time(reload(schedule).next_slot),
+        'aria-checked="true"',
+        "by operator",
+        "is not running",
+    )
+    assert [text for text in expected if text not in panel] == []
+    assert "disabled" in client_for(viewer).get(url).context["panels"]["schedule"]
 
 
 def test_an_impossible_name_is_not_found(viewer):
