@@ -26,6 +26,7 @@ from tests.support.running import run_now
 FILTER = """<incrementalFilter className="ModifiedSinceFilterStrategy" timestampColumnName="modified">
   <deletedRowsSource schemaName="shop" queryName="gone" timestampColumnName="at"
     deletedSourceKeyColumnName="OBJECT_ID" targetKeyColumnName="objectid"/></incrementalFilter>"""
+IMPORT = "/t/acme/import-labkey/"
 KEY = '<alternateKeys><column name="objectid"/></alternateKeys>'
 RENAME = '<columnTransforms><column source="kg" target="weight"/></columnTransforms>'
 JAVA = RENAME.replace("/>", ' transformClass="org.example.Scale"/>')
@@ -232,9 +233,24 @@ def test_uploads_convert_on_the_page_and_in_the_api(editor):
     assert [one["status"] for one in results] == ["ready", "needs_person", "unreadable"]
     assert results[0]["connections"] == ["dw", "shop"]
     client = client_for(editor)
-    assert "&lt;script&gt;" in client.post("/t/acme/import-labkey/", make_form()).text
-    packed = client.post("/t/acme/import-labkey/", make_form(download="")).content
+    page = client.post(IMPORT, make_form(schemas="study"))
+    assert "is no mapping" in page.context["form"].non_field_errors()[0]
+
+    kept = {"kept": page.context["kept"], "schemas": "study=dw"}
+    page = client.post(IMPORT, kept)
+    assert answer.json()["summary"] == {"ready": 1, "needs_person": 1, "unreadable": 1}
+    assert all(text in page.text for text in ("Needs a person: 1", "others: dw, shop", "&lt;script&gt;"))
+    packed = client.post(IMPORT, kept | {"download": ""}).content
     assert ZipFile(BytesIO(packed)).read("w-2.yaml").decode() == results[1]["yaml"]
+    for name, count in ("other.xml", 4), ("w.xml", 1):
+        more = client.post(IMPORT, kept | {"chosen": SimpleUploadedFile(name, write_etl())})
+        assert len(more.context["results"]) == count
+    assert "Choose them again" in client.post(IMPORT, {"kept": kept["kept"][1:]}).text
+
+    opened = client.post("/t/acme/editor/", {"open": "", "source": results[1]["yaml"]})
+    assert (opened.context["source"], opened.context.get("refusal")) == (results[1]["yaml"], None)
+    problems = client.post("/t/acme/editor/check/", {"source": results[1]["yaml"]}).text
+    assert ("delete the step" in problems, "install" in problems) == (True, False)
 
 
 def test_a_table_that_the_etl_empties_is_marked_as_drained():

@@ -4,6 +4,9 @@ from pydantic import Field, JsonValue
 
 from apps.engine.definition.base import Name, Names, StepSpec
 
+# The task with which an import marks what it could not convert. No site can install it.
+MARKER_TASK = "needs-a-person"
+
 
 class ProgramSpec(StepSpec):
     name: Name

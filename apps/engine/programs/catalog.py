@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import Field, JsonValue, StringConstraints, ValidationError, model_validator
 
 from apps.engine.definition.base import Name, Spec, Text
-from apps.engine.definition.programs import CommandSpec, ProgramSpec, TaskSpec
+from apps.engine.definition.programs import MARKER_TASK, CommandSpec, ProgramSpec, TaskSpec
 from apps.engine.errors import StepError
 
 ENTRY_POINTS = "towpath.tasks"
@@ -133,6 +133,12 @@ class Programs(Spec):
 
     def find(self, spec: ProgramSpec) -> Task | Command:
         if isinstance(spec, TaskSpec):
+            if spec.name == MARKER_TASK:
+                raise StepError(
+                    "unknown_program",
+                    f"This `{MARKER_TASK}` step marks what the import from LabKey could not convert. "
+                    "Do what its `to_mend` says, and then delete the step.",
+                )
             return _find("task", spec.name, self.tasks)
         return _find("command", spec.name, self.commands)
 

@@ -8,7 +8,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from apps.interop.labkey import uploads
-from apps.interop.labkey.convert import STATUSES
+from apps.interop.labkey.convert import STATUSES, count_statuses
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.ui.api.base import InputSerializer, read
@@ -32,6 +32,7 @@ class ConversionSerializer(serializers.Serializer[Any]):
 
 
 class ConversionsSerializer(serializers.Serializer[Any]):
+    summary = serializers.DictField(child=serializers.IntegerField(), help_text="The files of each status.")
     results = ConversionSerializer(many=True)
 
 
@@ -49,5 +50,8 @@ class ConvertLabKey(APIView):
         # Both checks come before the body is read.
         member.require_any(Action.EDIT)
         uploads.check_size(int(request.META.get("CONTENT_LENGTH") or 0))
-        results = uploads.convert_uploads(member=member, **read(LabKeyFilesSerializer, request.data))
-        return Response(ConversionsSerializer({"results": results}).data)
+        body = read(LabKeyFilesSerializer, request.data)
+        results = uploads.convert_uploads(
+            member=member, files=uploads.read_uploads(body.pop("files")), **body
+        )
+        return Response(ConversionsSerializer({"summary": count_statuses(results), "results": results}).data)

@@ -15,14 +15,13 @@ from pydantic import ValidationError
 from apps.core.errors import Invalid
 from apps.engine.definition.document import DefinitionError
 from apps.engine.definition.parser import load_definition
+from apps.engine.definition.programs import MARKER_TASK
 from apps.engine.definition.schedule import ScheduleSpec
 from apps.interop.labkey.dependencies import Step, link_tables, order_queues
 from apps.interop.labkey.etl_xml import Findings, XmlElement, read_etl
 from apps.interop.labkey.names import Schemas, UniqueNames, make_name
 from apps.interop.labkey.steps import FILE_TOKENS, Transforms
 
-# No site has a task of this name, so a definition that holds it cannot be saved.
-MARKER_TASK = "needs-a-person"
 MAX_FILES = 500
 STATUSES = {"ready": "Ready", "needs_person": "Needs a person", "unreadable": "Unreadable"}
 SCHEMA_LOCATION = "{http://www.w3.org/2001/XMLSchema-instance}schemaLocation"
@@ -56,6 +55,10 @@ class Conversion(Findings):
         """Return the text of each file to write, by file name."""
         written = {f"{self.name}.yaml": self.yaml, f"{self.name}.report.txt": self.report}
         return {name: text for name, text in written.items() if text}
+
+
+def count_statuses(results: Sequence[Conversion]) -> dict[str, int]:
+    return {status: sum(one.status == status for one in results) for status in STATUSES}
 
 
 def convert_files(files: Sequence[tuple[str, bytes]], schemas: Schemas) -> list[Conversion]:

@@ -1,6 +1,5 @@
 """`towpath import-labkey`."""
 
-from collections import Counter
 from pathlib import Path
 
 import click
@@ -19,7 +18,7 @@ from apps.ops.cli.apply import paths_argument
 @click.option("--overwrite", is_flag=True, help="Replace workflows in the folder that differ.")
 def import_labkey(paths: tuple[Path, ...], out: Path, mappings: tuple[str, ...], overwrite: bool) -> None:
     """Convert LabKey ETL XML to workflows, with a report for each file. Exit 1 if one is unreadable."""
-    from apps.interop.labkey.convert import STATUSES, convert_files
+    from apps.interop.labkey.convert import STATUSES, convert_files, count_statuses
     from apps.interop.labkey.etl_xml import MAX_BYTES
     from apps.interop.labkey.names import read_schemas
 
@@ -46,7 +45,7 @@ def import_labkey(paths: tuple[Path, ...], out: Path, mappings: tuple[str, ...],
         click.echo(result.report.partition("\n")[0] + (f" -> {result.name}.yaml" if result.yaml else ""))
         for problem in result.problems:
             click.echo(f"  {' '.join(problem.split())}")
-    counts = Counter(result.status for result in results)
+    counts = count_statuses(results)
     totals = " ".join(f"{label}: {counts[status]}." for status, label in STATUSES.items())
     click.echo(f"{totals} The workflows and their reports are in {out}.")
     if counts["unreadable"]:

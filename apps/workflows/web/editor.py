@@ -117,6 +117,8 @@ class Editor(View):
         workflow, form = self.workflow, EditorForm(request.POST)
         if workflow:
             request.member.require(Action.EDIT, workflow)
+        elif "open" in request.POST:  # Another page has written the text.
+            return self._render(request.POST.get("source", "").replace("\r\n", "\n"), 0)
         is_valid, values = form.is_valid(), form.cleaned_data
         source, base = values.get("source", request.POST.get("source", "")), values.get("base_version", 0)
         context: dict[str, Any]
