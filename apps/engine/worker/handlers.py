@@ -121,8 +121,11 @@ def find_free(
 
         def has_rows(name: str) -> bool:
             """Count an empty table as unused, since it was most likely created for this load."""
-            table = target.locate(name)
-            return target.has_table(table) and target.has_rows(table)
+            if not target.has_table(table := target.locate(name)):
+                return False
+            with suppress(StepError):  # One that cannot be read is not free.
+                return target.has_rows(table)
+            return True
 
         return choose_free(wanted, set(avoid), ending, has_rows)
 

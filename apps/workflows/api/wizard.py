@@ -20,7 +20,8 @@ from apps.permissions.models import Member
 from apps.ui.api.base import InputSerializer, read
 from apps.workflows.web.wizard import replicate
 from apps.workflows.web.wizard.drafts import MAX_SOURCES, Draft, find_source_key
-from apps.workflows.web.wizard.forms import STREAM_SCHEDULE, LoadForm, WorkflowForm
+from apps.workflows.web.wizard.forms import STREAM_SCHEDULE, WorkflowForm
+from apps.workflows.web.wizard.load_forms import LoadForm
 
 KEYS_OF_FIELDS = {
     "connection": "into",
@@ -106,6 +107,11 @@ class TakenTargetSerializer(serializers.Serializer[Any]):
     writers = make_names_field("The other workflows that write it.")
 
 
+class UnreadableSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    problem = serializers.CharField()
+
+
 class DraftSerializer(serializers.Serializer[Any]):
     definition = serializers.CharField(help_text="The YAML, to be sent to `workflows/`.")
     new = make_names_field("The targets that the first run creates.")
@@ -113,6 +119,7 @@ class DraftSerializer(serializers.Serializer[Any]):
     taken = TakenTargetSerializer(many=True, help_text="Targets that exist, or that another workflow writes.")
     replaced = make_names_field("The targets whose rows would be replaced.")
     repeated = make_names_field("The targets to which every run would add all rows again.")
+    unreadable = UnreadableSerializer(many=True, help_text="The tables that the definition leaves out.")
     log = LogCheckSerializer(required=False, allow_null=True, help_text="Set with `changes: log`.")
 
 
@@ -195,7 +202,11 @@ def _preview_sources(member: Member, connection: Connection, sources: dict[str, 
     draft.children = {source: answers.pop("children", []) for source, answers in sources.items()}
     for source in sources:
         if problem := draft.preview(source, member=member, connection=connection)["problem"]:
-            raise ValidationError({f"sources.{source}": problem["message"]})
+            if not draft.is_unreadable(problem):
+                raise ValidationError({f"sources.{source}": problem["message"]})
+            draft.leave_out(source, problem["message"])
+    if not draft.chosen:
+        raise ValidationError({f"sources.{source}": why for source, why in draft.unreadable.items()})
     return draft
 
 

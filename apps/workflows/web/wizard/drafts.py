@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from secrets import token_hex
 from typing import Any
 
 import yaml
@@ -26,6 +27,7 @@ NEW_FILES = "*"  # in the place of a cursor column
 TAP_STATE = "*state"  # likewise
 # Creation times do not match, since such a cursor would miss every update.
 CHANGE_TIME = re.compile(r"(last|date|time)*(updated?|modified|changed|edited)(at|on|date|time|ts|utc)*")
+NOT_THE_TABLES_FAULT = ("missing_table", "bad_table_name", "connection_failed", "bastion_failed")
 IDENTIFIER = re.compile(r"(?i)(.*[ _])?(id|key|sku|code)")
 
 
@@ -46,6 +48,8 @@ class Draft:
     )  # what trying a web source's paging showed
     suggested: dict[str, str] = field(default_factory=dict)  # the free targets that were last offered
     typed: dict[str, Any] = field(default_factory=dict)  # on the Load page, valid or not
+    unreadable: dict[str, str] = field(default_factory=dict)  # the sources that were left out, and why
+    token: str = field(default_factory=lambda: token_hex(8))  # It changes whenever the answers are dropped.
     # To replicate a database, these take the place of `chosen`.
     is_replicating: bool = False
     schemas: list[str] = field(default_factory=list)
@@ -53,11 +57,32 @@ class Draft:
 
     def read_from(self, connection: Connection) -> None:
         if connection.name != self.connection:
-            self.chosen, self.options, self.outlines = [], {}, {}
-            self.children, self.checks = {}, {}
-            self.is_replicating, self.schemas, self.exceptions = False, [], []
-        self.connection, self.is_web = connection.name, connection.address.is_web
-        self.source_key = find_source_key(connection) or "table"
+            vars(self).update(vars(Draft(connection.name)))
+        self.is_web, self.source_key = connection.address.is_web, find_source_key(connection) or "table"
+
+    def choose(self, names: list[str], *, is_replicating: bool) -> None:
+        """Take the sources to load. The earlier answers stay only if they were about some of the same."""
+        if is_replicating != self.is_replicating or not (is_replicating or set(names) & set(self.chosen)):
+            vars(self).update(vars(Draft(self.connection, self.source_key, self.is_web)))
+        self._set_chosen(list(dict.fromkeys(names)))
+        self.is_replicating, self.outlines, self.unreadable = is_replicating, {}, {}
+
+    def leave_out(self, name: str, problem: str) -> None:
+        self._set_chosen([one for one in self.chosen if one != name])
+        self.unreadable[name] = problem
+
+    def _set_chosen(self, names: list[str]) -> None:
+        before, self.chosen = self.suggest_name(), names
+        if before != self.suggest_name() and re.fullmatch(rf"{before}(_\d+)?", self.typed.get("name", "")):
+            del self.typed["name"]  # It was only the suggestion.
+
+    def suggest_name(self) -> str:
+        is_single = len(self.chosen) == 1 and not self.is_replicating
+        return make_name(suggest_target(self, self.chosen[0]) if is_single else self.connection)
+
+    def is_unreadable(self, problem: dict[str, Any]) -> bool:
+        """Return whether a preview's problem is a table's own, and one that no answer could fix."""
+        return self.source_key == "table" and problem["code"] not in NOT_THE_TABLES_FAULT
 
     def describe_source(self, name: str) -> dict[str, Any]:
         request = web_sources.describe_request(self, name) if self.is_web else {}
@@ -191,7 +216,9 @@ def write_definition(draft: Draft, settings: dict[str, Any], loads: dict[str, di
         needs = [ids[parent] for parent in draft.outlines[name]["refers_to"] if parent in ids]
         ids[name] = make_unique(make_name(suggest_target(draft, name)), set(ids.values()))
         steps.append({"id": ids[name], **({"needs": needs} if steps else {}), "copy": copy})
-    return write_document(settings, steps)
+    # Whoever saves the YAML without a look at `unreadable` must still be able to tell.
+    notes = [f"# Left out, since it could not be read: {json.dumps(name)}\n" for name in draft.unreadable]
+    return "".join(notes) + write_document(settings, steps)
 
 
 def write_document(settings: dict[str, Any], steps: list[dict[str, Any]]) -> str:

@@ -42,11 +42,19 @@ class Preview(Stage):
     def options_form(self) -> type[FileOptionsForm | WebOptionsForm]:
         return WebOptionsForm if self.draft.is_web else FileOptionsForm
 
+    @property
+    def can_leave_out(self) -> bool:
+        return self.shown in self.draft.chosen and len(self.draft.chosen) > 1
+
     def preview(self, name: str) -> dict[str, Any]:
         return self.draft.preview(name, member=self.member, connection=self.source)
 
     def get_context(self) -> dict[str, Any]:
-        context: dict[str, Any] = {"shown": self.shown, "names": self.names}
+        context: dict[str, Any] = {
+            "shown": self.shown,
+            "names": self.names,
+            "can_leave_out": self.can_leave_out,
+        }
         try:
             found = context["found"] = self.preview(self.shown)
         except Refused as refusal:
@@ -118,7 +126,9 @@ class Preview(Stage):
 
     def post(self, request: HttpRequest) -> HttpResponse:
         draft, shown = self.draft, self.shown
-        if draft.source_key == "path":
+        if request.GET.get("of", shown) != shown:  # It has been unticked or left out since.
+            return go_to_stage("preview")
+        if draft.source_key == "path" and self.pressed != "leave_out":
             self._read_options(shown)
         if self.pressed == "back":
             return go_to_stage("choose")
@@ -126,14 +136,24 @@ class Preview(Stage):
             return self.redirect_to_preview(self._add_request(shown))
         if self.pressed == "skip":
             draft.outlines[shown] = {"columns": [], "keys": [], "refers_to": []}
+        elif self.pressed == "leave_out" and self.can_leave_out:
+            draft.leave_out(shown, "")
         elif self.pressed != "next":
             return self.redirect_to_preview(request.POST.get("show", shown))
-        for name in draft.chosen:
+        unreadable = {}
+        for name in [one for one in draft.chosen if one not in draft.outlines]:
             try:
-                if name not in draft.outlines and self.preview(name)["problem"]:
-                    return self.redirect_to_preview(name)
+                problem = self.preview(name)["problem"]
             except Refused:
                 return self.redirect_to_preview(name)
+            if problem and not draft.is_unreadable(problem):
+                return self.redirect_to_preview(name)
+            if problem:
+                unreadable[name] = problem["message"]
+        if len(unreadable) == len(draft.chosen):
+            return self.redirect_to_preview(draft.chosen[0])
+        for name, message in unreadable.items():
+            draft.leave_out(name, message)
         return go_to_stage("load")
 
     def _read_options(self, shown: str) -> None:

@@ -109,9 +109,7 @@ class ReplicateForm(WorkflowForm):
 
     def __init__(self, member: Member, draft: drafts.Draft, *, may_overwrite: bool) -> None:
         """With `may_overwrite`, the definition lets the first run change tables that the target has."""
-        super().__init__(
-            member, draft, subject=draft.connection, suggested={"deletes": "remove", "changes": "compare"}
-        )
+        super().__init__(member, draft, suggested={"deletes": "remove", "changes": "compare"})
         scheme = self.usable[draft.connection].scheme
         self.has_log, self.has_slots = scheme in LOG_SYSTEMS, scheme == "postgresql"
         if self.has_log:
@@ -209,6 +207,7 @@ class ReplicateForm(WorkflowForm):
             ],
             "replaced": [],
             "repeated": [],
+            "unreadable": [],
         }
 
     def _suggest_schema(self, target: str) -> str | None:

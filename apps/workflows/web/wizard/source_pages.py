@@ -12,7 +12,7 @@ from apps.engine.catalogue import list_kinds
 from apps.execution.worker import rpc_previews
 from apps.execution.worker.rpc import Unanswered
 from apps.workflows import connections, keep_or_reset
-from apps.workflows.web.wizard import drafts, forms, replicate
+from apps.workflows.web.wizard import drafts, replicate, source_forms
 from apps.workflows.web.wizard.stage import Stage, go_to_stage
 
 MAX_LISTED_TABLES = 5_000
@@ -20,19 +20,23 @@ MAX_LISTED_TABLES = 5_000
 
 class Source(Stage):
     name = "source"
+    subject = ""
 
     def get_context(self) -> dict[str, Any]:
         readable = [one for one in self.usable if drafts.find_source_key(one)]
-        return {"connections": readable, "form": forms.UploadForm()}
+        return {"connections": readable, "form": source_forms.UploadForm()}
 
     def post(self, request: HttpRequest) -> HttpResponse:
+        if self.pressed == "restart":
+            self.draft = drafts.Draft()
+            return go_to_stage("source")
         if self.pressed == "upload":
-            form = forms.UploadForm(request.POST, request.FILES)
+            form = source_forms.UploadForm(request.POST, request.FILES)
             if not form.is_valid():
                 return self.show(form=form)
             upload = uploads.save_upload(member=self.member, **form.cleaned_data)
             self.draft.read_from(upload.connection)
-            self.draft.chosen, self.draft.outlines = [upload.name], {}
+            self.draft.choose([upload.name], is_replicating=False)
             return go_to_stage("preview")
         connection = next((one for one in self.usable if one.name == request.POST.get("connection")), None)
         if not connection or not drafts.find_source_key(connection):
@@ -43,6 +47,7 @@ class Source(Stage):
 
 class AddConnection(Stage):
     name = "connection"
+    subject = ""
 
     @property
     def place(self) -> str:  # type: ignore[override]
@@ -50,13 +55,15 @@ class AddConnection(Stage):
 
     def get_context(self) -> dict[str, Any]:
         return {
-            "form": forms.AddressForm(self.member, self.request.POST or None),
-            "kinds": json.dumps({kind.scheme: forms.list_address_labels(kind) for kind in list_kinds()}),
+            "form": source_forms.AddressForm(self.member, self.request.POST or None),
+            "kinds": json.dumps(
+                {kind.scheme: source_forms.list_address_labels(kind) for kind in list_kinds()}
+            ),
             "examples": json.dumps({kind.scheme: kind.example for kind in list_kinds()}),
         }
 
     def post(self, request: HttpRequest) -> HttpResponse:
-        form = forms.AddressForm(self.member, request.POST)
+        form = source_forms.AddressForm(self.member, request.POST)
         if not form.is_valid():
             return self.show()
         values = {name: form.cleaned_data[name] for name in ("name", "url", "password")}
@@ -86,6 +93,10 @@ class AddConnection(Stage):
 class Choose(Stage):
     name = "choose"
 
+    @property
+    def subject(self) -> str:
+        return self.draft.connection
+
     def get_context(self) -> dict[str, Any]:
         if self.draft.is_web:
             return {}  # A web service does not say what it offers.
@@ -100,18 +111,22 @@ class Choose(Stage):
         }
 
     def post(self, request: HttpRequest) -> HttpResponse:
-        if self.draft.is_web:
+        draft, names = self.draft, self.draft.chosen
+        if draft.is_web:
             paths = (line.strip() for line in request.POST.get("paths", "").replace("\0", "").splitlines())
-            self.draft.chosen, self.draft.outlines = list(dict.fromkeys(filter(None, paths))), {}
+            names = list(filter(None, paths))
         elif "search" in request.POST:  # Otherwise the list could not be shown, and nothing was unticked.
-            names = (name for name in request.POST.getlist("chosen") if name and "\0" not in name)
-            self.draft.chosen, self.draft.outlines = list(dict.fromkeys(names)), {}
+            names = [name for name in request.POST.getlist("chosen") if name and "\0" not in name]
+        is_replicating = self.pressed == "replicate" and replicate.can_replicate(self.source)
+        draft.choose(
+            names,
+            is_replicating=draft.is_replicating if self.pressed in ("back", "search") else is_replicating,
+        )
         if self.pressed == "back":
             return go_to_stage("source")
         if self.pressed == "search":
             return self.show()
-        self.draft.is_replicating = self.pressed == "replicate" and replicate.can_replicate(self.source)
-        if self.draft.is_replicating:
+        if is_replicating:
             return go_to_stage("tables")
         if not 0 < len(self.draft.chosen) <= drafts.MAX_SOURCES:
             self.draft.chosen = self.draft.chosen[: drafts.MAX_SOURCES]

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import redirect
 from django.urls import reverse
@@ -44,6 +45,9 @@ class Stage(View):
         self.stages = REPLICATE_STAGES if self.draft.is_replicating else STAGES
         if missing := self._find_missing():
             return go_to_stage(missing)
+        if self.subject and request.POST.get("subject", self.subject) != self.subject:
+            messages.warning(request, "That page was about another source, so its answers were not used.")
+            return go_to_stage(self.name)
         try:
             return super().dispatch(request, *args, **kwargs)
         except Refused as refusal:
@@ -64,6 +68,11 @@ class Stage(View):
             return "choose"  # The page belongs to the other way of loading.
         earlier = list(self.stages)[: list(self.stages).index(self.name) if self.name in self.stages else 0]
         return next((stage for stage in earlier if not answered.get(stage, True)), None)
+
+    @property
+    def subject(self) -> str:
+        """What the page's answers are about. A page left open in another tab may be about something else."""
+        return self.draft.token
 
     @property
     def source(self) -> Connection:
@@ -89,5 +98,6 @@ class Stage(View):
             context |= self.get_context()
         except Refused as refusal:
             context["refusal"] = str(refusal)
+        context["subject"] = self.subject
         context["title"] = f"New workflow: {self.stages[self.place or self.name]}"
         return render_page(self.request, self.template_name, context | extra)

@@ -13,6 +13,7 @@ from apps.execution.actions.start import start_run
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
 from apps.workflows.web.wizard import drafts, forms
+from apps.workflows.web.wizard.load_forms import LoadForm
 from apps.workflows.web.wizard.replicate import ReplicateForm
 from apps.workflows.web.wizard.stage import Stage, go_to_stage
 
@@ -22,7 +23,7 @@ NAMES_SHOWN = 50
 def make_form(member: Member, draft: drafts.Draft) -> forms.WorkflowForm:
     if draft.is_replicating:
         return ReplicateForm(member, draft, may_overwrite=True)  # The Review page asks before it saves that.
-    return forms.LoadForm(member, draft)
+    return LoadForm(member, draft)
 
 
 class Load(Stage):
@@ -48,7 +49,8 @@ class Load(Stage):
         }
         if not self.draft.is_replicating:
             self.draft.typed["diagnostics"] = "diagnostics" in posted
-        self.draft.typed.pop("csrfmiddlewaretoken", None)
+        for name in ("csrfmiddlewaretoken", "subject"):
+            self.draft.typed.pop(name, None)
         if self.pressed == "back":
             return go_to_stage("tables" if self.draft.is_replicating else "preview")
         if self.pressed == "connection":

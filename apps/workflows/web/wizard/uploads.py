@@ -11,7 +11,7 @@ from apps.permissions.actions import Action
 from apps.ui.dialogs import Dialog
 from apps.ui.requests import TenantRequest
 from apps.workflows.confirmations import check_confirmation, fingerprint
-from apps.workflows.web.wizard import forms
+from apps.workflows.web.wizard import source_forms
 
 
 class Uploads(Dialog):
@@ -19,9 +19,9 @@ class Uploads(Dialog):
     template_name = "wizard/uploads.html"
     title = "Uploads"
 
-    def make_form(self, data: Any) -> forms.UploadForm:
+    def make_form(self, data: Any) -> source_forms.UploadForm:
         self.request.member.require_any(Action.VIEW_OBJECTS if data is None else Action.EDIT)
-        return forms.UploadForm(data, self.request.FILES or None)
+        return source_forms.UploadForm(data, self.request.FILES or None)
 
     def get_context(self) -> dict[str, Any]:
         member = self.request.member
