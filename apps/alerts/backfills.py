@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from apps.alerts.evaluate import explain_failure
 from apps.alerts.incidents import close, find_open, open_incident
 from apps.alerts.models import Kind
 from apps.core.db.locks import lock_alerts
@@ -11,6 +12,7 @@ from apps.execution.backfills.progress import list_failed_days
 from apps.execution.backfills.service import count_days
 from apps.runs.backfills import Backfill, BackfillDay
 from apps.runs.models import Run
+from apps.runs.status import ENDED_BADLY
 from apps.workflows.models import Workflow
 
 BUDGET_SECONDS = 0.5
@@ -40,14 +42,15 @@ def _check_workflow(workflow: Workflow, now: datetime) -> None:
                 unresolved.filter(pk=one.pk, finished_at=one.finished_at).update(is_unresolved=False)
         if days := [day for days in failed.values() for day in days]:
             run = Run.objects.filter(backfill_days=days[0]).first()
-            open_incident(workflow, Kind.BACKFILL_FAILED, _explain(days), now, run)
+            open_incident(workflow, Kind.BACKFILL_FAILED, _explain(days, run), now, run)
         else:
             close(find_open(Kind.BACKFILL_FAILED).filter(workflow=workflow), "No failed day is left.", now)
 
 
-def _explain(days: list[BackfillDay]) -> str:
-    """Name the newest back-fill. A day's error may quote a row, so it is left out."""
+def _explain(days: list[BackfillDay], run: Run | None) -> str:
+    """Name the newest back-fill, and say how the first day's run failed."""
     dates, newest = sorted({str(day) for day in days}), days[0].backfill
     who = f"{newest} and earlier ones" if days[-1].backfill != newest else str(newest)
     more = f" and {len(dates) - MAX_NAMED:,} more" if dates[MAX_NAMED:] else ""
-    return f"{who} did not load {count_days(len(dates))}: {', '.join(dates[:MAX_NAMED])}{more}."
+    failure = f" {explain_failure(run)}" if run and run.status in ENDED_BADLY else ""
+    return f"{who} did not load {count_days(len(dates))}: {', '.join(dates[:MAX_NAMED])}{more}.{failure}"

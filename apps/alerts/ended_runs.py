@@ -130,11 +130,11 @@ def _recover(entry_id: int, run: Run, kind: str, recovery: str, now: datetime) -
         if not is_changed and not run.is_whole:
             return
         if (left := incident.findings.order_by("pk").last()) is None:
-            close(incidents, recovery, now)
+            close(incidents, recovery, now, run)
         elif is_changed or not incident.is_overtaken:
             keep_open(incident, left.run, left.reason)
     elif incident is None or (undone := _find_undone_work(entry_id, incident, run)) is None:
-        close(incidents, recovery, now)
+        close(incidents, recovery, now, run)
     elif not undone.is_active and (undone != incident.run or not incident.is_overtaken):
         keep_open(incident, undone, (explain_failure if kind == Kind.FAILED else explain_skip)(undone))
 

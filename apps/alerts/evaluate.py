@@ -1,17 +1,21 @@
 """Find the problems and recoveries in an ended run. Reasons omit any text that may quote a row."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from apps.alerts.baselines import Load, check_row_count
+from apps.alerts.error_words import explain_code, tell_cause
 from apps.alerts.history import list_successes
 from apps.alerts.models import VOLUME_KINDS, Kind
 from apps.engine.errors import NAMING_CODES, remove_citations
 from apps.interop.openlineage.summary import find_assertion_warning
+from apps.nodes.rejects import find_parts
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, ENDED_WELL, SUCCEEDED, Status
 from apps.workflows.validity import get_valid_definition
 
 MAX_FINDING_LENGTH = 1000
+MAX_REJECT_PARTS = 100
 
 
 @dataclass
@@ -42,7 +46,9 @@ def evaluate_run(run: Run) -> Evaluation:
         result.problems[Kind.FAILED] = explain_failure(run)
     if run.status in SUCCEEDED and run.failed:
         rows = f"{run.records.failed:,} of {run.records.received:,} rows"
-        result.problems[Kind.REJECTED] = f"Run {run.pk} succeeded, but rejected {rows}."
+        result.problems[Kind.REJECTED] = (
+            f"Run {run.pk} succeeded, but rejected {rows}.{_explain_rejects(run)}"
+        )
     if run.status in ENDED_WELL:
         result.recover("found no work" if run.status == Status.NO_WORK else "succeeded", Kind.FAILED)
         _evaluate_checks(run, result)
@@ -115,12 +121,26 @@ def explain_skip(run: Run) -> str:
 
 
 def explain_failure(run: Run) -> str:
-    step = _name_step(run.error_step)
-    code = f" ({run.error_code})" if run.error_code else ""
-    finding = _name_finding(run.error) if run.error_code in NAMING_CODES else ""
-    return (
-        f"Run {run.pk} {'failed' if run.status == Status.FAILED else 'ended in error'}{step}{code}.{finding}"
-    )
+    ended = f"Run {run.pk} {'failed' if run.status == Status.FAILED else 'ended in error'}"
+    ended += _name_step(run.error_step)
+    if run.error_code in NAMING_CODES:
+        return f"{ended}.{_name_finding(run.error)}"
+    rejects = _explain_rejects(run) if run.error_code == "too_many_errors" else ""
+    return f"{ended}{tell_cause(run.error_code)}{rejects}"
+
+
+def _explain_rejects(run: Run) -> str:
+    """Return a sentence on the commonest cause of the run's rejected rows, if it has recorded any."""
+    parts = find_parts(run).filter(node__nested_types="").values_list("causes", flat=True)
+    totals: Counter[tuple[str, str]] = Counter()
+    for causes in parts[:MAX_REJECT_PARTS]:
+        for code, column, _, rows in causes:
+            totals[code, column] += rows
+    if not totals:
+        return ""
+    [((code, column), _)] = totals.most_common(1)
+    place = f", in the column {column[:100]}" if column else ""
+    return f" {'Most often' if len(totals) > 1 else 'The cause'}: {explain_code(code)}{place}."
 
 
 def _name_step(path: str) -> str:

@@ -8,7 +8,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 from apps.alerts.models import FINDING_KINDS, UNARCHIVED_KINDS, Finding, Incident
 from apps.execution.orchestration.same_work import find_same_work
 from apps.runs.models import Run
-from apps.runs.status import SUCCEEDED
+from apps.runs.status import ENDED_BADLY, SUCCEEDED, Status
 from apps.workflows.models import Workflow
 
 
@@ -63,10 +63,19 @@ def keep_open(incident: Incident, run: Run, reason: str) -> None:
     Incident.objects.filter(pk=incident.pk).update(is_overtaken=True, **cause)
 
 
-def close(incidents: QuerySet[Incident], recovery: str, now: datetime) -> None:
-    incidents.update(closed_at=now, recovery=recovery, has_news=True)
+def close(incidents: QuerySet[Incident], recovery: str, now: datetime, by: Run | None = None) -> None:
+    # The message links to the run, and these are soon deleted.
+    is_kept = by and by.status != Status.NO_WORK and not by.is_routine
+    incidents.update(
+        closed_at=now, recovery=recovery, has_news=True, recovered_by=by.pk if by and is_kept else None
+    )
 
 
 def _describe_cause(workflow: Workflow, run: Run | None, reason: str) -> dict[str, Any]:
-    starter_id = run.starter_id if run else None
-    return {"type_id": (run or workflow).type_id, "starter_id": starter_id, "run": run, "reason": reason}
+    return {
+        "type_id": (run or workflow).type_id,
+        "starter_id": run.starter_id if run else None,
+        "run": run,
+        "reason": reason,
+        "error_code": run.error_code if run and run.status in ENDED_BADLY else "",
+    }

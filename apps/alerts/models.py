@@ -113,6 +113,8 @@ class Incident(models.Model):
     is_announced = models.BooleanField(default=False)  # its opening has been routed
     has_news = models.BooleanField(default=True)  # its opening or its recovery awaits routing
 
+    cause = ""  # not stored: see `attach_causes`
+
     ownership = Ownership(tenant="tenant", type="type", starter="starter")
     objects = IncidentQuerySet.as_manager()
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from datetime import datetime, timedelta
 from typing import Any
+from urllib.parse import quote
 
 from django.db.models import Q
 
@@ -48,6 +49,7 @@ def tell_site(kind: str, tenant: str, subject: str, reason: str, now: datetime) 
     event = {
         "event": "opened",
         **about,
+        "error_code": "",
         "url": make_link("/admin/slots/"),
         "reason": reason,
         "at": now.isoformat(),
@@ -74,8 +76,6 @@ def _list_events(incident: Any) -> list[dict[str, Any]]:
     if incident.is_muted:
         return []
     slug = incident.tenant.slug
-    # Written out, because reversing a URL would load every page into the scheduler.
-    page = f"/t/{slug}/runs/{incident.run_id}/" if incident.run_id else f"/t/{slug}/alerts/"
     about = {
         "incident": incident.pk,
         "tenant": slug,
@@ -83,12 +83,21 @@ def _list_events(incident: Any) -> list[dict[str, Any]]:
         "type": incident.type_id,
         "kind": incident.kind,
         "run": incident.run_id,
-        "url": make_link(page),
+        "error_code": incident.error_code,
     }
-    changes = [] if incident.is_announced else [("opened", incident.reason, incident.opened_at)]
+    changes = []
+    if not incident.is_announced:
+        page = f"runs/{incident.run_id}" if incident.run_id else "alerts"
+        changes.append(("opened", incident.reason, incident.opened_at, page))
     if incident.closed_at and incident.kind not in NOTICE_KINDS:
-        changes.append(("recovered", incident.recovery, incident.closed_at))
-    return [{"event": event, **about, "reason": why, "at": at.isoformat()} for event, why, at in changes]
+        run_id = incident.recovered_by
+        page = f"runs/{run_id}" if run_id else f"workflows/{quote(incident.workflow.name)}"
+        changes.append(("recovered", incident.recovery, incident.closed_at, page))
+    # The addresses are written out, because reversing a URL would load every page into the scheduler.
+    return [
+        {"event": event, **about, "url": make_link(f"/t/{slug}/{page}/"), "reason": why, "at": at.isoformat()}
+        for event, why, at, page in changes
+    ]
 
 
 def _queue(channel: Channel, events: list[dict[str, Any]], now: datetime) -> None:

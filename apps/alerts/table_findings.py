@@ -10,6 +10,7 @@ from datetime import datetime
 from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, Sum
 
+from apps.alerts.error_words import tell_cause
 from apps.alerts.incidents import close, find_open, open_incident
 from apps.alerts.models import Incident, Kind
 from apps.core.db.outages import contained
@@ -42,7 +43,7 @@ def _record_differences(run: Run, now: datetime) -> None:
         left = Verification.objects.outstanding().filter(workflow=workflow)
         incidents = find_open(Kind.DIFFERENCES).filter(workflow=workflow)
         if (newest := left.order_by("-pk").first()) is None:
-            close(incidents, f"Run {run.pk} found no differences.", now)
+            close(incidents, f"Run {run.pk} found no differences.", now, run)
         elif newest.run_id == run.pk or incidents.exists():
             sums = left.aggregate(**{f"all_{name}": Sum(name) for name in DIFFERENCES}).values()
             rows = ", ".join(
@@ -56,16 +57,15 @@ def _record_differences(run: Run, now: datetime) -> None:
 def _record_failure(run: Run, now: datetime) -> None:
     errors = run.nodes.filter(is_current=True).exclude(error_code="")
     if run.status in ENDED_BADLY or (run.status in SUCCEEDED and errors.exists()):
-        code = f" ({run.error_code})" if run.error_code else ""
-        open_incident(
-            run.workflow, Kind.VERIFY_FAILED, f"Run {run.pk} could not verify a table{code}.", now, run
-        )
+        code = run.error_code or errors.filter(nested_types="").values_list("error_code", flat=True).first()
+        reason = f"Run {run.pk} could not verify a table{tell_cause(code or '')}"
+        open_incident(run.workflow, Kind.VERIFY_FAILED, reason, now, run)
         return
     incidents = find_open(Kind.VERIFY_FAILED).filter(workflow=run.workflow_id)
     if run.status in SUCCEEDED and (incident := incidents.first()):
         failed = incident.run or run
         if (run.only_steps, run.only_tables) in ((None, None), (failed.only_steps, failed.only_tables)):
-            close(incidents, f"Run {run.pk} verified its tables.", now)
+            close(incidents, f"Run {run.pk} verified its tables.", now, run)
 
 
 def _record_schema_changes(run: Run, now: datetime) -> None:

@@ -11,12 +11,13 @@ class IncidentSerializer(serializers.ModelSerializer[Incident]):
     kind = serializers.CharField(help_text=KINDS)
     state = serializers.CharField(help_text="open or recovered.")
     is_muted = serializers.BooleanField()
+    cause = serializers.CharField(help_text="While it is open, its run's error or warning.")
 
     class Meta:
         model = Incident
         fields = [
             *("id", "workflow", "type", "run", "kind", "state", "is_muted"),
-            *("reason", "opened_at", "closed_at", "recovery"),
+            *("reason", "cause", "error_code", "opened_at", "closed_at", "recovery"),
         ]
 
 

@@ -11,6 +11,7 @@ from rest_framework.response import Response
 from apps.alerts import services
 from apps.alerts.api.serializers import IncidentSerializer
 from apps.alerts.api.views import ChannelViewSet, DeliveryViewSet, RuleViewSet
+from apps.alerts.causes import attach_causes
 from apps.alerts.models import Incident
 from apps.alerts.web.filters import SiteIncidentFilterSet
 from apps.permissions.api.base import SiteView, SiteViewSet, with_tenant
@@ -24,6 +25,11 @@ class SiteIncidentViewSet(mixins.ListModelMixin, SiteViewSet):
 
     def get_queryset(self) -> Any:
         return Incident.objects.with_state()
+
+    def paginate_queryset(self, queryset: Any) -> Any:
+        page = super().paginate_queryset(queryset)
+        attach_causes(None, page or [])
+        return page
 
     @extend_schema(
         summary="Close an incident whose work will not be redone", request=None, responses={204: None}

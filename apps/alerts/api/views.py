@@ -10,6 +10,7 @@ from rest_framework.response import Response
 
 from apps.alerts import services
 from apps.alerts.api import serializers
+from apps.alerts.causes import attach_causes
 from apps.alerts.models import Channel, Incident, Mute
 from apps.alerts.web.filters import DeliveryFilterSet, IncidentFilterSet
 from apps.core.errors import Invalid
@@ -38,6 +39,11 @@ class IncidentViewSet(Listing):
 
     def get_queryset(self) -> Any:
         return Incident.objects.restrict(get_member(self.request), "view").with_state()
+
+    def paginate_queryset(self, queryset: Any) -> Any:
+        page = super().paginate_queryset(queryset)
+        attach_causes(get_member(self.request), page or [])
+        return page
 
     @extend_schema(
         summary="Close an incident whose work will not be redone", request=None, responses={204: None}

@@ -5,11 +5,11 @@ from django.db.models import Case, Count, OuterRef, QuerySet, Subquery, When
 from django.utils import timezone
 
 from apps.alerts import services
+from apps.alerts.causes import attach_causes
 from apps.alerts.models import Delivery, Incident, Kind, Mute
 from apps.alerts.web import tables
 from apps.alerts.web.filters import DeliveryFilterSet, IncidentFilterSet, SiteIncidentFilterSet
 from apps.permissions.actions import Action
-from apps.runs.models import Run
 from apps.ui import webparts
 from apps.ui.grid import Grid
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
@@ -51,6 +51,7 @@ class OpenAlerts(Panel):
         incidents = Incident.objects.restrict(self.request.member).with_state()
         incidents = incidents.filter(closed_at=None, is_muted=False)
         shown = list(incidents.order_by(Case(When(kind=Kind.FAILED, then=0), default=1), "-pk")[:MAX_OPEN])
+        attach_causes(self.request.member, shown)
         return {
             **_find_undelivered(self.request),
             "rows": [
@@ -71,11 +72,7 @@ class IncidentGrid(AlertGrid):
     no_match_title = "No alerts found"
 
     def add_details(self, records: Sequence[Any]) -> None:
-        """Add each run's error. It is sent to no channel, but whoever sees the incident may see the run."""
-        failures = [one for one in records if one.kind == Kind.FAILED and not one.closed_at]
-        errors = dict(Run.objects.filter(pk__in=[one.run_id for one in failures]).values_list("pk", "error"))
-        for one in failures:
-            one.error = errors.get(one.run_id)
+        attach_causes(getattr(self.request, "member", None), records)
 
     def get_row_url(self, record: Incident) -> str:
         return tables.cause_url(record)

@@ -10,6 +10,7 @@ from django.shortcuts import get_object_or_404, redirect
 from django.views import View
 
 from apps.alerts import services
+from apps.alerts.causes import attach_causes
 from apps.alerts.models import Channel, Incident, Medium, Rule
 from apps.alerts.web.forms import ChannelForm, ChooseMuteForm, MuteForm, RuleForm
 from apps.alerts.web.parts import Alerts, Channels, Deliveries, Mutes, Rules, get_actor
@@ -208,6 +209,7 @@ class Dismiss(Dialog):
         return str(self.incident.run_id)
 
     def get_context(self) -> dict[str, Any]:
+        attach_causes(self.request.member, [self.incident])
         failures = services.find_failures(self.incident) & Run.objects.restrict(self.request.member)
         return {
             "trail": [(Alerts.title, page_url(self.request, "alerts"))],
