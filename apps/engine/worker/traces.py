@@ -1,4 +1,4 @@
-"""The stack trace that a failed node shows to its tenant."""
+"""The stack trace of an internal error, as its tenant sees it. An expected failure has only a message."""
 
 import linecache
 from traceback import walk_tb
