@@ -3,6 +3,7 @@
 from apps.engine.definition.base import LedgerWrite, Text
 
 SYSTEMS = ("postgresql", "sqlite")
+RELOAD_INSTEAD = "So this run cannot be undone. To correct its rows, fix the source and load them again."
 MAX_RUNS = 100
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from apps.engine import ledger
 from apps.engine.connectors import connect_database, find_endpoint
 from apps.engine.connectors.database import Database, RowRefused
-from apps.engine.definition.undo import UndoSpec
+from apps.engine.definition.undo import RELOAD_INSTEAD, UndoSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Mark, Result, Table
@@ -67,7 +67,8 @@ def _undo_loads(target: Database, spec: UndoSpec, entry: ledger.Entry) -> list[d
         raise StepError(
             "not_kept",
             f"Connection {spec.connection} does not hold what undoing this run needs. "
-            "It is kept only for as many runs as `undo` says, and only until a Reset.",
+            "It is kept only for as many runs as `undo` says, and only until a Reset. "
+            f"{RELOAD_INSTEAD}",
         )
     earliest: dict[str, Load] = {}
     tables: dict[str, dict[str, Any]] = {}
@@ -77,8 +78,12 @@ def _undo_loads(target: Database, spec: UndoSpec, entry: ledger.Entry) -> list[d
         else:
             head = latest.seq if (latest := entry.ledger.read_latest(load.stream)) else 0
         if head != load.head:
-            message = f"{load.table} has been loaded again, or its watermark set, since. Undo that run first."
-            raise StepError("later_load", message)
+            # The portal has refused already if it knows of a later run that could be undone first.
+            raise StepError(
+                "later_load",
+                f"Since this run, the watermark of {load.table} has been set, or a run that has been deleted "
+                f"has loaded it. {RELOAD_INSTEAD}",
+            )
         if load.obstacle:
             raise StepError("not_undoable", f"The load of {load.table} cannot be undone. {load.obstacle}")
         earliest[load.stream] = load

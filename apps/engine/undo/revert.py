@@ -65,8 +65,8 @@ class _Restorer:
         return counts
 
     def _refuse(self, what: str) -> StepError:
-        message = f"{what} after the load, and undoing it would lose that. Take that change back first."
-        return StepError("rows_changed", message)
+        advice = "Take that change back in the database first, or correct the rows with another load."
+        return StepError("rows_changed", f"{what} after the load, and undoing it would lose that. {advice}")
 
     def _count(self, rows: str, **parameters: str) -> int:
         return int(self.database.query(f"SELECT count(*) FROM {rows}", **parameters)[0][0])

@@ -144,7 +144,9 @@ def find_active_run(
 def explain_busy(member: Member, workflow: Workflow) -> str:
     # A stream nearly always has an active poll, so `launch` queues the action behind it.
     if active := find_active_run(workflow, with_polls=False):
-        return f"This workflow is still active, in {name_run(member, active)}. Wait for it, or stop it."
+        may_stop = Run.objects.restrict(member, Action.STOP).contains(active)
+        advice = "Wait for it, or stop it." if may_stop else "Wait for it to end."
+        return f"This workflow is still active, in {name_run(member, active)}. {advice}"
     return ""
 
 

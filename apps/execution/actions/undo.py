@@ -15,7 +15,7 @@ from apps.engine.columns import fold_name
 from apps.engine.definition.kinds import list_read_only_kinds
 from apps.engine.definition.placeholders import fill
 from apps.engine.definition.system_steps import dump_system_step
-from apps.engine.definition.undo import SYSTEMS, UndoSpec
+from apps.engine.definition.undo import RELOAD_INSTEAD, SYSTEMS, UndoSpec
 from apps.engine.errors import StepError
 from apps.engine.worker import handlers
 from apps.execution.actions.registry import RunAction, fingerprint_run
@@ -45,6 +45,7 @@ HARMLESS_KINDS = (
     *list_read_only_kinds(),
 )
 COMMITTED = Q(kind="copy", status__in=SUCCEEDED, error_code="")
+MAX_LATER_RUNS = 10  # that are looked at, to choose a refusal's advice
 
 
 @dataclass
@@ -62,20 +63,60 @@ def explain_no_undo(member: Member, run: Run) -> str:
     if run.scope not in LOADING_SCOPES or run.version is None:
         return "Only a run that loads rows can be undone."
     if not run.undo_runs:
-        return "This run kept nothing to undo it with. Add `undo: 3` to the workflow, for its next runs."
+        advice = _advise(
+            member, Action.EDIT, run.workflow, "add `undo: 3` to the workflow, for its next runs"
+        )
+        return f"This run kept nothing to undo it with. {advice}"
     if run.workflow.archived_at:
-        return "Its workflow is archived. Restore it first."
+        return f"Its workflow is archived. {_advise(member, Action.EDIT, run.workflow, 'restore it first')}"
     if reason := explain_busy(member, run.workflow):
         return reason
     if run.nodes.filter(kind__in=("copy", Kind.LOG), is_current=True, error_code=OUTCOME_UNKNOWN).exists():
-        return "The outcome of one of its copies is unknown. Restart the run first, which finds it out."
+        advice = _advise(member, Action.RUN, run, "restart the run first, which finds it out")
+        return f"The outcome of one of its copies is unknown. {advice}"
     if not _plan(run)[0]:
         if run.definition.compares and not (run.loaded or run.deleted):
             return "This run changed no rows, so there is nothing to undo."
         return "This run committed no copy into PostgreSQL or SQLite, so there is nothing to undo."
-    if later := _find_later_load(run):
-        return f"Rows have been loaded since, by {name_run(member, later)}. Undo that first."
-    return ""
+    return _explain_later_loads(member, run)
+
+
+def _advise(member: Member, action: Action, subject: Run | Workflow, what: str) -> str:
+    """Tell the member to do it or, if their role may not, whom to ask."""
+    may = type(subject).objects.restrict(member, action).filter(pk=subject.pk).exists()
+    return f"{what[0].upper()}{what[1:]}." if may else f"Ask a tenant admin to {what}."
+
+
+def _explain_later_loads(member: Member, run: Run) -> str:
+    """Advise undoing a later run only if all of them can be, or a good load would be lost for nothing."""
+    later: list[Run] = []
+    # By workflow: how many more of its runs the journal can hold, which its newest run decided.
+    room: dict[int, int] = {}
+    for one, is_nested in _find_later_loads(run):
+        if one in later and not is_nested:
+            continue
+        later.append(one)
+        room[one.workflow_id] = room.get(one.workflow_id, one.undo_runs) - 1
+        if is_nested or one.tenant_id != run.tenant_id or room[one.workflow_id] < 0 or not _is_kept(one):
+            who = name_run(member, one)
+            return f"Rows have been loaded since, by {who}, which you cannot undo. {RELOAD_INSTEAD}"
+        if room.get(run.workflow_id) == 0:
+            return f"Rows have been loaded since, by as many runs as `undo` keeps. {RELOAD_INSTEAD}"
+        if len(later) == MAX_LATER_RUNS:
+            break
+    if not later:
+        return ""
+    if not _is_kept(run):
+        return f"Its workflow has been reset since. {RELOAD_INSTEAD}"
+    advice = _advise(member, UNDO.permission, later[0], "undo that run first")
+    more = " Others between the two must be undone too." if later[1:] else ""
+    return f"Rows have been loaded since, by {name_run(member, later[0])}. {advice}{more}"
+
+
+def _is_kept(run: Run) -> bool:
+    """Return whether the run's loads went into a journal that no Reset has emptied since."""
+    resets = run.workflow.runs.filter(scope=Scope.RESET, status__in=SUCCEEDED, pk__gt=run.pk)
+    return bool(run.undo_runs and _plan(run)[0]) and not resets.exists()
 
 
 UNDO = RunAction(
@@ -191,9 +232,10 @@ def _plan(run: Run) -> tuple[list[UndoSpec], list[str]]:
     return specs, list(dict.fromkeys(reversed(staying)))
 
 
-def _find_later_load(run: Run) -> Run | None:
-    """Return a later load by the same workflow, or by another that may depend on this run's rows.
+def _find_later_loads(run: Run) -> Iterator[tuple[Run, bool]]:
+    """Yield the later loads by the same workflow, and those by others that may depend on this run's rows.
 
+    Each is a run, and whether a workflow nested in it loaded. A run may come more than once.
     A load whose `scope` gives a column another value has other rows.
     """
     own = _list_own(run).filter(COMMITTED)
@@ -203,12 +245,12 @@ def _find_later_load(run: Run) -> Run | None:
     siblings = run.workflow.runs.filter(Q(version__undo__gt=0) | Q(scope=Scope.REPAIR), finished_at__gt=last)
     for sibling in siblings.filter(pk__in=others.filter(finished_at__gt=last).values("run"))[:100]:
         if _plan(sibling)[0]:
-            return sibling
+            yield sibling, False
     # A load that compares receives every row, even if it writes none. These siblings have nothing to undo.
     wrote_nothing = Q(received=0, deleted=0) | (Q(is_replicate=True) | Q(run__in=siblings)) & ~CHANGED_ROWS
     others = others.exclude(wrote_nothing)
     if not _filter_later(others, own).exists():
-        return None
+        return
     by_scope = defaultdict(list)
     for node, scope in _read_scopes(own):
         by_scope[tuple(scope.items())].append(node)
@@ -217,8 +259,7 @@ def _find_later_load(run: Run) -> Run | None:
         group = own.filter(tables | Q(pk__in=[node.pk for node in nodes]))
         for node, theirs in _read_scopes(_filter_later(others, group)):
             if all(theirs.get(column, value) == value for column, value in ours):
-                return node.run
-    return None
+                yield node.run, node.is_nested
 
 
 def _filter_later(others: QuerySet[Node], own: QuerySet[Node]) -> QuerySet[Node]:
