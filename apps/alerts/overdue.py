@@ -12,6 +12,7 @@ from apps.core.db.locks import lock_alerts
 from apps.core.db.outages import contained
 from apps.core.formats import format_duration
 from apps.core.time_budget import time_budget
+from apps.execution.wait_reasons import Audience, attach_waits
 from apps.runs.models import Run, Trigger
 from apps.runs.status import ACTIVE
 from apps.workflows.freshness import GRACE
@@ -58,9 +59,15 @@ def _check_late(now: datetime) -> None:
             delay = format_duration(now - (schedule.next_slot or now))
             reason = f"Its slot passed {delay} ago and nothing started: the scheduler was down or behind."
             open_incident(schedule.workflow, Kind.LATE, reason, now)
-        for run in unstarted.exclude(workflow__in=known).select_related("workflow"):
+        runs = list(unstarted.exclude(workflow__in=known).select_related("workflow"))
+        attach_waits(Audience.ANYONE, runs)
+        for run in runs:
             reason = f"Run {run.pk} has not started {format_duration(now - run.queued_at)} after it was due."
-            open_incident(run.workflow, Kind.LATE, reason, now, run)
+            open_incident(run.workflow, Kind.LATE, _add_wait(reason, run), now, run)
+
+
+def _add_wait(reason: str, run: Run) -> str:
+    return " ".join([reason, *map(str, run.wait_reasons[:1])])
 
 
 def _check_overruns(now: datetime) -> None:
@@ -73,8 +80,9 @@ def _check_overruns(now: datetime) -> None:
     for run, _ in zip(shuffled, time_budget(BUDGET_SECONDS), strict=False):
         with contained(f"time run {run.pk}"):
             if reason := _explain_overrun(run, now):
+                attach_waits(Audience.ANYONE, [run])
                 with lock_alerts():
-                    open_incident(run.workflow, Kind.TOO_LONG, reason, now, run)
+                    open_incident(run.workflow, Kind.TOO_LONG, _add_wait(reason, run), now, run)
 
 
 def _explain_overrun(run: Run, now: datetime) -> str:

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import uuid4
@@ -116,8 +116,10 @@ def check_health(agents: Iterable[Agent], member: Member | None) -> dict[str, He
     return health
 
 
-def explain_absence(agent: Agent, health: Health) -> str:
-    """Return why an agent takes no work, or "" if it does."""
+def explain_absence(
+    agent: Agent, health: Health, format_time: Callable[[datetime], str] | None = None
+) -> str:
+    """Return why an agent takes no work, or "". With `format_time`, a silence is told by its start."""
     if health.workers:
         return ""
     if not agent.is_remote:
@@ -126,6 +128,8 @@ def explain_absence(agent: Agent, health: Health) -> str:
         return f"The agent {agent} gets no work. {explain_wrong_version(agent.version)}"
     if health.seen_at is None:
         return f"The agent {agent} has never contacted the portal."
+    if format_time:
+        return f"The agent {agent} has not contacted the portal since {format_time(health.seen_at)}."
     silence = format_duration(timezone.now() - health.seen_at)
     return f"The agent {agent} has not contacted the portal for {silence}."
 
@@ -133,15 +137,6 @@ def explain_absence(agent: Agent, health: Health) -> str:
 def explain_wrong_version(version: str) -> str:
     ours = wire.get_version()
     return f"It runs Towpath {version}, and the portal runs {ours}. Install {ours} on it and restart it."
-
-
-def explain_wait(nodes: QuerySet[Node]) -> list[str]:
-    """Return a sentence for each remote agent that some of the nodes are queued for, and that is absent."""
-    queued = nodes.filter(ready_at__isnull=False).order_by().values("agent")
-    if not (agents := list(Agent.objects.filter(is_remote=True, name__in=queued))):
-        return []
-    health = check_health(agents, None)
-    return [reason for one in agents if (reason := explain_absence(one, health[one.name]))]
 
 
 def write_start_command(agent: Agent, site_url: str = "") -> str:

@@ -13,10 +13,10 @@ from django.db import models
 from django.db.models import Case, Count, F, Max, Q, QuerySet, Sum, Value, When
 from django.db.models.functions import Left
 
+from apps.execution.wait_reasons import Audience, explain_run_waits
 from apps.health import reasons
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.runs.status import Status
 from apps.verification.models import Verification, VerificationQuerySet
 from apps.workflows.after.waits import explain_waits
 from apps.workflows.freshness import GRACE, OUTDATED, plan
@@ -249,11 +249,9 @@ def _find_cause(
 
 
 def _find_active(scope: Q) -> dict[int, tuple[int, str, str]]:
-    """Return each workflow's oldest active run: its id, its status and the file that it waits for."""
+    """Return each workflow's oldest active run: its id, its status and why it waits."""
     runs = Run.objects.active().regular().filter(scope, is_routine=False)
-    waiting = runs.filter(nodes__status=Status.WAITING, nodes__waits_for__gt="", nodes__nested_types="")
-    files = dict(waiting.order_by().values_list("pk", "nodes__waits_for"))
-    return {
-        workflow: (pk, status, files.get(pk, ""))
-        for workflow, pk, status in runs.order_by("-id").values_list("workflow", "pk", "status")
-    }
+    oldest = {row[0]: row[1:] for row in runs.order_by("-id").values_list("workflow", "pk", "status")}
+    ids = [pk for pk, _ in oldest.values()][:MAX_NAMED_IDS]
+    waits = {pk: found[0].reason for pk, found in explain_run_waits(Audience.ANYONE, ids).items() if found}
+    return {workflow: (pk, status, waits.get(pk, "")) for workflow, (pk, status) in oldest.items()}

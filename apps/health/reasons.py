@@ -99,12 +99,11 @@ def explain_limit(facts: Facts) -> str:
     )
 
 
-def explain_active(run_id: int, status: str, awaited_file: str) -> str:
-    if awaited_file:
-        return f"Run {run_id} is waiting for {awaited_file[:300]}."
-    if status == Status.QUEUED:
-        return f"Run {run_id} is queued, and no worker has taken it."
-    return f"Run {run_id} is {'waiting' if status == Status.WAITING else 'still running'}."
+def explain_active(run_id: int, status: str, wait: str) -> str:
+    if wait.startswith("It is "):
+        return f"Run {run_id} {wait.removeprefix('It ')}"
+    state = status if status in (Status.QUEUED, Status.WAITING) else "still running"
+    return f"Run {run_id} is {state}. {wait}".strip()
 
 
 def explain_pause(at: datetime | None, by: str | None, time_zone: str) -> str:

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import fields
 from datetime import date, datetime
 from typing import TYPE_CHECKING, Any, Self
@@ -24,6 +25,7 @@ from apps.tenants.models import Tenant
 from apps.workflows.models import RUNS_ELSEWHERE, Version, Workflow
 
 if TYPE_CHECKING:
+    from apps.execution.wait_reasons import WaitReason
     from apps.runs.progress import Progress
 
 COUNT_FIELDS = tuple(field.name for field in fields(Counts))
@@ -219,6 +221,7 @@ class Run(Tracked):
     attended_until = models.DateTimeField(null=True)
 
     progress: "Progress | None" = None  # not stored: see `attach_progress`
+    wait_reasons: "Sequence[WaitReason]" = ()  # not stored: see `attach_waits`
 
     ownership = Ownership(tenant="tenant", type="type", starter="starter")
     objects = RunQuerySet.as_manager()

@@ -45,6 +45,18 @@ def ensure_current() -> None:
         recover()
 
 
+def needs_reconciling() -> bool:
+    """Return whether `recover` would reconcile the database. This changes nothing."""
+    positions = witnesses.read_positions()
+    return any(
+        state.is_behind(positions)
+        or (
+            state.location and has_moved(state.location) and not witnesses.is_latest(state.pk, state.position)
+        )
+        for state in _read_state()
+    )
+
+
 def count_claim(now: datetime) -> None:
     """Advance the site's position, once a claim has committed and before its step begins.
 

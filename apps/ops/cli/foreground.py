@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, NoReturn
@@ -13,6 +14,8 @@ import click
 if TYPE_CHECKING:
     from apps.permissions.models import Member
     from apps.runs.models import Run
+
+WAIT_CHECK_SECONDS = 1
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the run as JSON. Progress goes to standard error."
@@ -48,27 +51,29 @@ def execute(
     """Execute a foreground run, show its progress, and return it once it has ended."""
     from apps.core.errors import Refused
     from apps.execution.actions.stop import stop_run
-    from apps.execution.agents import explain_wait
+    from apps.execution.wait_reasons import STARTING, WaitReason, explain_run_waits
     from apps.execution.worker.foreground import run_in_foreground
     from apps.ops.cli.progress import Progress
     from apps.runs.status import Status
 
     with Progress(stderr=stderr, since=since) as progress:
-        is_absence_told = False
+        told: set[WaitReason] = {STARTING}
+        ask_at = 0.0
 
         def show(current: "Run") -> None:
-            nonlocal is_absence_told
-            if not is_absence_told and (reasons := explain_wait(current.nodes.all())):
-                progress.say(f"{' '.join(reasons)} The run waits for it.")
-                is_absence_told = True
+            nonlocal ask_at
+            if time.monotonic() >= ask_at:
+                ask_at = time.monotonic() + WAIT_CHECK_SECONDS
+                for wait in explain_run_waits(member, [current.pk]).get(current.pk, ()):
+                    if wait not in told:
+                        told.add(wait)
+                        progress.say(str(wait))
             if interruption.happened and current.is_active and current.status != Status.STOPPING:
                 progress.say("Stopping and rolling back. Press Ctrl-C again to leave at once.")
                 with suppress(Refused):  # It has just ended by itself.
                     stop_run(member=member, run=current)
             progress.show(current)
 
-        if started.follows and started.follows.is_active:
-            progress.say(f"Waiting for run {started.follows_id} to end.")
         ended = run_in_foreground(started, on_progress=show)
     progress.print_summary(ended)
     return ended

@@ -111,6 +111,7 @@ def run(
 @in_tenant
 def list_runs(member: "Member", name: str | None, status: str | None, limit: int) -> None:
     """List a tenant's runs, newest first."""
+    from apps.execution.wait_reasons import attach_waits
     from apps.nodes.nested_workflows import reveal_errors
     from apps.runs.figures import match_display_status
     from apps.runs.models import Run
@@ -123,6 +124,7 @@ def list_runs(member: "Member", name: str | None, status: str | None, limit: int
             raise click.BadParameter(f"Give one of {', '.join(LABELS)}.", param_hint="--status")
         runs = runs.filter(match_display_status([status.lower()]))
     reveal_errors(member, listed := list(runs[:limit]))
+    attach_waits(member, listed)
     rows = [
         (
             one.pk,
@@ -131,12 +133,14 @@ def list_runs(member: "Member", name: str | None, status: str | None, limit: int
             one.display_status,
             f"{(one.started_at or one.queued_at).astimezone(member.tenant.zone):%Y-%m-%d %H:%M:%S}",
             one.records.loaded,
-            one.error.partition("\n")[0],
+            one.error.partition("\n")[0] or "".join(map(str, one.wait_reasons[:1])),
         )
         for one in listed
     ]
     print_table(
-        ("Run", "Workflow", "Scope", "Status", "Started", "Loaded", "Error"), rows, empty="No runs found."
+        ("Run", "Workflow", "Scope", "Status", "Started", "Loaded", "Error or wait"),
+        rows,
+        empty="No runs found.",
     )
 
 

@@ -2,6 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
+from apps.execution.wait_reasons import CODES, WaitReason
 from apps.locks.waits import Wait
 from apps.runs.models import Run, Tracked
 from apps.runs.status import DISPLAY_CHOICES
@@ -34,6 +35,13 @@ class WaitSerializer(serializers.Serializer[Wait]):
     holder = HolderSerializer(allow_null=True, help_text="Null if you may not see it.")
     since = serializers.DateTimeField()
     is_releasing = serializers.BooleanField()
+
+
+class WaitReasonSerializer(serializers.Serializer[WaitReason]):
+    code = serializers.CharField(help_text=f"One of {', '.join(CODES)}.")
+    reason = serializers.CharField()
+    advice = serializers.CharField()
+    ahead = HolderSerializer(allow_null=True, help_text="The run that it waits for, if you may see it.")
 
 
 class TrackedSerializer(serializers.ModelSerializer[Any]):
@@ -85,6 +93,13 @@ class RunSerializer(TrackedSerializer):
         ]
 
 
+class ListedRunSerializer(RunSerializer):
+    wait_reasons = WaitReasonSerializer(many=True, help_text="Why it waits, the most pressing first.")
+
+    class Meta(RunSerializer.Meta):
+        fields = [*RunSerializer.Meta.fields, "wait_reasons"]
+
+
 class TargetSerializer(serializers.Serializer[Any]):
     step = serializers.CharField()
     connection = serializers.CharField()
@@ -95,7 +110,7 @@ class TargetSerializer(serializers.Serializer[Any]):
     diagnostics = serializers.BooleanField()
 
 
-class RunDetailSerializer(RunSerializer):
+class RunDetailSerializer(ListedRunSerializer):
     progress_percent = serializers.IntegerField(
         allow_null=True, help_text="Of the time that it usually takes. Null unless it is at work."
     )
@@ -105,7 +120,7 @@ class RunDetailSerializer(RunSerializer):
     causes = HolderSerializer(many=True, help_text="The runs whose new data started it.")
 
     class Meta(RunSerializer.Meta):
-        fields = [*RunSerializer.Meta.fields, "progress_percent", "targets", "trace", "waits", "causes"]
+        fields = [*ListedRunSerializer.Meta.fields, "progress_percent", "targets", "trace", "waits", "causes"]
 
 
 class RestartPreviewSerializer(serializers.Serializer[Any]):

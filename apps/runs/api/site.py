@@ -6,18 +6,19 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.execution.actions.registry import list_run_actions
+from apps.execution.wait_reasons import Audience, attach_waits
 from apps.nodes.nested_workflows import reveal_errors
 from apps.permissions.api.base import SiteViewSet, with_tenant
 from apps.permissions.members import act_as
 from apps.permissions.models import Member
 from apps.runs.api.actions import add_bulk_endpoint
-from apps.runs.api.serializers import RunDetailSerializer, RunSerializer
+from apps.runs.api.serializers import ListedRunSerializer, RunDetailSerializer
 from apps.runs.api.views import describe_run
 from apps.runs.models import Run, RunQuerySet
 from apps.runs.web.filters import SiteRunFilterSet
 from apps.ui.api.base import PAGE_PARAMETERS
 
-SiteRunSerializer = with_tenant(RunSerializer)
+SiteRunSerializer = with_tenant(ListedRunSerializer)
 
 
 def list_runs(view: SiteViewSet, runs: RunQuerySet) -> Response:
@@ -28,6 +29,7 @@ def list_runs(view: SiteViewSet, runs: RunQuerySet) -> Response:
     )
     page = view.paginate_queryset(filters.require_rows(also_known=PAGE_PARAMETERS)) or []
     reveal_errors(None, page)
+    attach_waits(Audience.SITE, page)
     return view.get_paginated_response(SiteRunSerializer(page, many=True).data)
 
 

@@ -18,6 +18,7 @@ from apps.execution.actions.set_range import check_range, start_range
 from apps.execution.actions.start import start_run
 from apps.execution.actions.undo import UNDO, preview_undo, undo_run
 from apps.execution.triggers.after.links import list_causes
+from apps.execution.wait_reasons import attach_waits
 from apps.locks.waits import describe_waits
 from apps.nodes.nested_workflows import reveal_errors
 from apps.permissions.actions import Action
@@ -25,6 +26,7 @@ from apps.permissions.api.authentication import get_member
 from apps.permissions.models import Member
 from apps.runs.api.serializers import (
     HolderSerializer,
+    ListedRunSerializer,
     RestartPreviewSerializer,
     RunDetailSerializer,
     RunSerializer,
@@ -55,7 +57,8 @@ class RestartSerializer(ConfirmationSerializer):
 
 def describe_run(member: Member, run: Run) -> dict[str, Any]:
     reveal_errors(member, [run])
-    shown = dict(RunSerializer(run).data)
+    attach_waits(member, [run])
+    shown = dict(ListedRunSerializer(run).data)
     attach_progress([run])
     shown["progress_percent"] = run.progress and run.progress.percent
     targets = list_targets(member, run)
@@ -75,13 +78,18 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
         runs = Run.objects.restrict(get_member(self.request), "view").select_related("workflow", "version")
         return runs.defer("version__source", *([] if self.detail else ["trace"]))
 
-    @extend_schema(summary="List runs, newest first", parameters=describe_filters(RunFilterSet))
+    @extend_schema(
+        summary="List runs, newest first",
+        parameters=describe_filters(RunFilterSet),
+        responses=ListedRunSerializer(many=True),
+    )
     def list(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         member, history = get_member(request), self.get_queryset().history()
         filters = RunFilterSet(request.query_params, history, member=member, every_scope=True)
         runs = self.paginate_queryset(filters.require_rows(also_known=PAGE_PARAMETERS)) or []
         reveal_errors(member, runs)
-        return self.get_paginated_response(RunSerializer(runs, many=True).data)
+        attach_waits(member, runs)
+        return self.get_paginated_response(ListedRunSerializer(runs, many=True).data)
 
     @extend_schema(summary="Get a run", responses=RunDetailSerializer)
     def retrieve(self, request: Request, *args: Any, **kwargs: Any) -> Response:

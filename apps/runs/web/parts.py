@@ -8,6 +8,7 @@ from django.urls import reverse
 from django.utils.safestring import SafeString
 
 from apps.execution.actions.registry import list_run_actions
+from apps.execution.wait_reasons import Audience, attach_waits
 from apps.exports.services import MAX_ROWS
 from apps.nodes.nested_workflows import reveal_errors
 from apps.runs.models import Run, RunQuerySet
@@ -53,6 +54,7 @@ class RunGrid(Grid):
     def add_details(self, records: Sequence[Run]) -> None:
         attach_progress(records)
         reveal_errors(getattr(self.request, "member", None), records)
+        attach_waits(getattr(self.request, "member", Audience.SITE), records)
 
     def get_row_url(self, record: Run) -> str:
         return run_url(record)

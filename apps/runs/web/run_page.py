@@ -15,9 +15,8 @@ from rest_framework.exceptions import ValidationError
 
 from apps.core.errors import Invalid
 from apps.execution.actions.restart.service import RESTART
-from apps.execution.agents import explain_wait
 from apps.execution.triggers.after.links import list_causes
-from apps.locks.waits import describe_waits
+from apps.execution.wait_reasons import attach_waits
 from apps.nodes.metrics.replicated_tables import find_steps
 from apps.nodes.models import TABLES, Node
 from apps.nodes.nested_workflows import reveal_errors
@@ -41,7 +40,6 @@ from apps.ui.views import Page
 from apps.verification.web.parts import RunVerification
 from apps.workflows.models import Workflow
 
-WAITS_SHOWN = 5
 TARGETS_SHOWN = 100
 RUNS_AT_A_TIME = 50
 MAX_RUNS = 1000
@@ -61,6 +59,7 @@ class RunSummary(NodePanel):
         member, run = self.request.member, self.run
         attach_progress([run])
         reveal_errors(member, [run])
+        attach_waits(member, [run])
         links = link_actions(member, run)
         restart = retry = links.pop(RESTART.name)
         if node := self.find_chosen():
@@ -90,8 +89,6 @@ class RunSummary(NodePanel):
             "has_rejects": find_parts(run).restrict(member).exists(),
             "targets": targets and targets[:TARGETS_SHOWN],
             "more_targets": max(len(targets or ()) - TARGETS_SHOWN, 0),
-            "waits": describe_waits(member, run)[:WAITS_SHOWN] if run.is_active else [],
-            "absent_agents": explain_wait(nodes) if run.is_active else [],
         }
 
     def _find_sequel(self) -> Run | None:

@@ -6,6 +6,7 @@ from django.http import HttpRequest, QueryDict
 from django.urls import reverse
 
 from apps.execution.agents import is_scheduler_running
+from apps.execution.wait_reasons import attach_waits
 from apps.health.web.status import assess_rows
 from apps.nodes.nested_workflows import reveal_errors
 from apps.runs.figures import DISPLAY_STATUS
@@ -69,7 +70,9 @@ class DataTransforms(Grid):
         assessments = assess_rows(self.request, latest)
         for workflow in records:
             workflow.latest, workflow.assessment = latest[workflow.pk], assessments.get(workflow.pk)
-        reveal_errors(self.request.member, [one.run for one in latest.values() if one.run])
+        runs = [one.run for one in latest.values() if one.run]
+        reveal_errors(self.request.member, runs)
+        attach_waits(self.request.member, runs)
 
     def get_context(self) -> dict[str, Any]:
         awaits_data = Q(is_enabled=True, inputs__isnull=False, workflow__archived_at=None)
