@@ -31,8 +31,9 @@ class Line:
     trace: str = ""
 
     @property
-    def clock(self) -> str:
-        return self.at.time().isoformat("milliseconds")
+    def moment(self) -> str:
+        """Return the date too: a restarted run's log spans days, and any line may be the first in view."""
+        return self.at.replace(tzinfo=None).isoformat(" ", "milliseconds")
 
     @property
     def preview(self) -> str:

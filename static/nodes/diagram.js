@@ -12,3 +12,12 @@ function traceArrows() {
 const traceSoon = () => requestAnimationFrame(traceArrows);
 for (const type of ["pointerover", "focusin", "towpath:chosen", "htmx:afterSwap"]) document.addEventListener(type, traceSoon);
 traceSoon();
+
+// The server lays a diagram out, and cannot know how wide the window is.
+const phone = matchMedia("(max-width: 700px)");
+document.addEventListener("htmx:configRequest", ({ detail }) => {
+  if (detail.target.id === "diagram") detail.headers["Towpath-Narrow"] = phone.matches;
+});
+const redraw = () => htmx.ajax("GET", location.pathname, { source: "#diagram-canvas", target: "#diagram" })?.catch(() => {});
+phone.addEventListener("change", redraw);
+if (phone.matches) redraw();

@@ -2,6 +2,7 @@
 import { on } from "../ui/grid/state.js";
 
 const readChosen = () => new URLSearchParams(location.search).get("node");
+const isStacked = () => getComputedStyle(document.querySelector(".tp-run")).flexDirection === "column";
 
 function markChosen() {
   const chosen = readChosen();
@@ -23,8 +24,8 @@ on("click", "[data-node]", (element, event) => {
   history.replaceState(history.state, "", url);
   markChosen();
   document.dispatchEvent(new Event("towpath:chosen"));
-  // On a phone, the log is below the whole list of tables.
-  if (url.searchParams.has("node") && element.closest("#tables")) document.getElementById("log").scrollIntoView({ block: "nearest" });
+  // On a phone, the log is below the whole view.
+  if (url.searchParams.has("node")) document.getElementById("log").scrollIntoView({ block: "nearest" });
   htmx.ajax("GET", location.pathname, { source: "#summary-source", target: "#summary" })?.catch(() => {});
 });
 
@@ -40,12 +41,14 @@ for (const type of ["pointerdown", "click"]) {
     const value = new URL(link.href).searchParams.get(link.dataset.sets);
     if (value) url.searchParams.set(link.dataset.sets, value);
     else url.searchParams.delete(link.dataset.sets);
-    link.href = url.pathname + url.search;
+    // On a phone, the header would fill the screen above the view that was asked for.
+    link.href = url.pathname + url.search + (link.dataset.sets === "view" && isStacked() ? "#views" : "");
   });
 }
 
 markChosen();
 window.addEventListener("load", () => {
+  if (isStacked()) return; // The error comes first.
   const pane = document.getElementById("pane");
   const failures = pane.querySelectorAll(".tp-lane.tp-bad:not(.tp-earlier), .tp-box.tp-bad:not(.tp-frame)");
   const failure = document.querySelector("#summary [data-node]")?.dataset.node;

@@ -17,6 +17,7 @@ WIDTH, HEIGHT = 160, 44  # of a step's box
 GAP_X, GAP_Y, PADDING = 32, 12, 16
 BAND_GAP = 32
 MAX_WIDTH = 940  # Longer chains wrap like lines of text.
+PHONE_WIDTH = 400
 MAX_NAME_LENGTH = 20
 MAX_STACKED = 6  # More steps than these, with the same neighbours, are packed into one frame.
 # A step shows the first of these statuses that any of its nodes has.
@@ -101,10 +102,15 @@ def summarise_steps(nodes: QuerySet[Node]) -> dict[str, StepState]:
 
 
 def lay_out(
-    definition: Definition, states: Mapping[str, StepState] | None = None, links: Links = ((), ())
+    definition: Definition,
+    states: Mapping[str, StepState] | None = None,
+    links: Links = ((), ()),
+    *,
+    is_narrow: bool = False,
 ) -> Box:
     """Return the frame around the whole workflow, with every box positioned."""
-    return _fill(Box("", definition.name), definition, states or {}, PADDING, MAX_WIDTH, links)
+    room = PHONE_WIDTH if is_narrow else MAX_WIDTH
+    return _fill(Box("", definition.name), definition, states or {}, PADDING, room, links)
 
 
 def _fill(

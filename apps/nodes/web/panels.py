@@ -43,6 +43,11 @@ class RunTimeline(NodePanel):
         return {**super().get_context(), "timeline": draw_timeline(nodes, flows, now, self.find_chosen())}
 
 
+def _is_narrow(request: TenantRequest) -> bool:
+    """On a phone, diagram.js asks for the diagram again, laid out to fit."""
+    return request.headers.get("Towpath-Narrow") == "true"
+
+
 class RunDiagram(RunPanel):
     id = "diagram"
     title = "Diagram"
@@ -61,7 +66,8 @@ class RunDiagram(RunPanel):
         # A restart may have moved the run to a newer version. Nested workflows have steps of their own.
         versions = list(run.workflow.versions.values_list("pk", flat=True))
         nodes = Node.objects.restrict(member).filter(Q(version__in=versions) | Q(version=None), run=run)
-        return {**super().get_context(), "frame": lay_out(run.definition, summarise_steps(nodes))}
+        frame = lay_out(run.definition, summarise_steps(nodes), is_narrow=_is_narrow(self.request))
+        return {**super().get_context(), "frame": frame}
 
 
 class RunLog(NodePanel):
@@ -114,6 +120,10 @@ class WorkflowDiagram(WorkflowPanel):
 
     def get_context(self) -> dict[str, Any]:
         try:
-            return {"frame": lay_out(self.workflow.definition, links=self.links)}
+            return {
+                "frame": lay_out(
+                    self.workflow.definition, links=self.links, is_narrow=_is_narrow(self.request)
+                )
+            }
         except Refused as refusal:
             return {"refusal": str(refusal)}

@@ -175,12 +175,13 @@ class Errors(RunView):
         parts = find_parts(run).restrict(member)
         readable = parts.restrict(member, "view_objects")
         nodes = run.nodes.filter(pk__in=parts.values("node"), status__in=SUCCEEDED)[:REJECTS_SHOWN]
+        rejects = islice(read_rejects(readable.exclude(file="")[:REJECTS_SHOWN]), REJECTS_SHOWN)
         return {
             **context,
             "has_rejects": True,
             "is_partial": is_partial,
             "may_see_values": readable.exists(),
-            "rejects": list(islice(read_rejects(readable.exclude(file="")[:REJECTS_SHOWN]), REJECTS_SHOWN)),
+            "rejects": [(node, reject, list((reject.row or {}).items())) for node, reject in rejects],
             "reloadable": [(node, explain_no_reload(member, node)) for node in nodes],
             "api_url": self.request.build_absolute_uri(f"/api/v1/runs/{run.pk}/rejects/download/"),
         }

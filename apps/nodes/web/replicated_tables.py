@@ -67,26 +67,20 @@ class TableFilterSet(filters.FilterSet):
 
 
 class RowsColumn(CountColumn):
-    """A count of rows. Zero is faint, and a phone, which shows no headings, shows `unit` after the count."""
-
-    def __init__(self, *args: Any, unit: str, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.unit = unit
+    """A count of rows. Zero is faint, and a card leaves it out."""
 
     def render(self, value: int) -> str:
-        if not value:
-            return format_html('<span class="tp-zero">{}</span>', value)
-        return format_html('<span data-unit="{}">{}</span>', self.unit, format_count(value))
+        return format_count(value) if value else format_html('<span class="tp-zero">{}</span>', value)
 
 
 class ReplicatedTableTable(django_tables2.Table):  # type: ignore[misc]
     outcome = django_tables2.Column(attrs=styled("tp-status-cell"))
     table = django_tables2.Column("Table", accessor="label", attrs=styled("tp-name"))
-    inserted = RowsColumn(unit="inserted")
-    updated = RowsColumn(unit="updated")
-    deleted = RowsColumn(unit="deleted")
-    rejected = RowsColumn("Rejected", accessor="failed", unit="rejected")
-    rows = RowsColumn("Read", accessor="received", unit="read")
+    inserted = RowsColumn()
+    updated = RowsColumn()
+    deleted = RowsColumn()
+    rejected = RowsColumn("Rejected", accessor="failed")
+    rows = RowsColumn("Read", accessor="received")
     duration = DurationColumn("Took", accessor="elapsed", default="")
     log = django_tables2.Column(accessor="pk", verbose_name="Log", attrs=styled("tp-action"))
 

@@ -39,16 +39,19 @@ ICONS = {
     Kind.HANDLER: "emergency_home",
 }
 NODE_ROW = (
-    '<tr id="hierarchy-{key}" class="{look}"><td>{status}</td>'
-    '<td><div class="tp-twig" style="--tp-depth: {depth}">{fold}{symbol}'
+    '<tr id="hierarchy-{key}" class="{look}" style="--tp-depth: {depth}">'
+    '<td class="tp-status-cell">{status}</td><td class="tp-name"><div class="tp-twig">{fold}{symbol}'
     '<button type="button" data-node="{pk}" title="{hint}">{name}</button>{error}'
     '<small title="{aside}">{aside}</small></div></td>'
-    "<td>{step}</td><td>{loop}</td><td>{attempt}</td><td>{started}</td><td>{finished}</td>"
-    '<td>{duration}</td><td>{received}</td><td>{loaded}</td><td title="{path}">{path}</td></tr>'
+    '<td class="tp-minor">{step}</td><td class="tp-minor">{loop}</td><td class="tp-minor">{attempt}</td>'
+    '<td data-label="Started">{started}</td><td class="tp-minor">{finished}</td>'
+    '<td data-label="Duration">{duration}</td>'
+    '<td data-label="Extracted">{received}</td><td data-label="Loaded">{loaded}</td>'
+    '<td class="tp-minor" title="{path}">{path}</td></tr>'
 )
 HEADING_ROW = (
-    '<tr id="hierarchy-{}"><td>{}</td><td colspan="10">'
-    '<div class="tp-twig" style="--tp-depth: {}">{}</div></td></tr>'
+    '<tr id="hierarchy-{}" style="--tp-depth: {}"><td class="tp-action">{}</td>'
+    '<td class="tp-name" colspan="10"><div class="tp-twig">{}</div></td></tr>'
 )
 
 _badge, _icon = cache(status_badge), cache(icon)
@@ -101,7 +104,7 @@ def _draw_heading(row: Row) -> str:
     failures = ""
     if row.failures:
         failures = format_html('<span class="tp-status tp-bad">{} failed</span>', f"{row.failures:,}")
-    return format_html(HEADING_ROW, row.key, failures, row.depth, _draw_fold(row, row.title, row.title))
+    return format_html(HEADING_ROW, row.key, row.depth, failures, _draw_fold(row, row.title, row.title))
 
 
 def _draw_fold(row: Row, name: str, text: str = "") -> str:

@@ -3,9 +3,9 @@ from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_GET
 
 from apps.execution.actions.restart.service import RESTART
-from apps.nodes.models import Node
 from apps.nodes.nested_workflows import find_cause
 from apps.nodes.web import downloads
+from apps.runs.web.error_dialog import describe_error
 from apps.runs.web.views import get_run
 from apps.ui.requests import TenantRequest
 
@@ -16,11 +16,10 @@ def show_exception(request: TenantRequest, pk: int, node_id: int) -> HttpRespons
     nodes = run.nodes.restrict(member)
     node = get_object_or_404(nodes, pk=node_id)
     cause = nodes.filter(pk=find_cause(node).pk).first() or node
-    may_see_trace = member.may_all("view_objects", f"{run.type_id} {cause.nested_types}")  # Traces quote SQL.
-    context: dict[str, Node | str] = {
+    may_see_trace = member.may_all("view_objects", f"{run.type_id} {cause.nested_types}")
+    context = {
+        **describe_error(request, run, cause, may_see_trace=may_see_trace),
         "node": node,
-        "cause": cause,
-        "trace": cause.trace if may_see_trace else "",
         "refusal": RESTART.explain_refusal(member, run, node=node),
     }
     return render(request, "nodes/exception.html", context)

@@ -36,7 +36,7 @@ def status_badge(value: str, url: str = "", trace_url: str = "") -> str:
     if trace_url:
         return format_html(
             '<a class="tp-status tp-{}" href="{}" data-details="{}" aria-haspopup="dialog" '
-            'title="Show the stack trace">{}{}</a>',
+            'title="Show the error">{}{}</a>',
             *(tone, url, trace_url, icon(symbol), label),
         )
     if url:

@@ -115,7 +115,7 @@ class RunTable(BaseRunTable):
 
     def render_error(self, record: Run, value: str) -> str:
         return format_html(
-            '<a href="{}" data-details="{}" aria-haspopup="dialog" title="Show the stack trace">{}</a>',
+            '<a href="{}" data-details="{}" aria-haspopup="dialog" title="Show the error">{}</a>',
             run_url(record),
             tenant_url(record.tenant.slug, "run_trace", record.pk),
             format_prose(Truncator(value).chars(MAX_CELL_LENGTH)),

@@ -18,6 +18,7 @@ from apps.nodes.models import Node
 from apps.nodes.nested_workflows import reveal_errors
 from apps.runs.models import Run
 from apps.runs.notes import set_note
+from apps.runs.web.error_dialog import describe_error
 from apps.runs.web.menus import list_menu
 from apps.runs.web.parts import Runs
 from apps.ui.dialogs import Dialog
@@ -132,8 +133,8 @@ def show_menu(request: TenantRequest, pk: int) -> HttpResponse:
 def show_trace(request: TenantRequest, pk: int) -> HttpResponse:
     run = get_run(request, pk)
     reveal_errors(request.member, [run])
-    trace = run.trace if request.member.may("view_objects", run.type_id) else ""  # A trace can quote SQL.
-    return render(request, "runs/trace.html", {"run": run, "trace": trace})
+    context = describe_error(request, run, run, may_see_trace=request.member.may("view_objects", run.type_id))
+    return render(request, "runs/trace.html", context)
 
 
 @require_POST

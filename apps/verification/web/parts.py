@@ -72,7 +72,7 @@ def describe_details(member: Member, verifications: Sequence[Verification]) -> d
 
 
 def _count(name: str, label: str) -> RowsColumn:
-    return RowsColumn(label, accessor=f"verification__{name}", unit=label.lower(), default="")
+    return RowsColumn(label, accessor=f"verification__{name}", default="")
 
 
 class VerifiedTableTable(django_tables2.Table):  # type: ignore[misc]
