@@ -199,8 +199,8 @@ class _Explainer:
             )
         elif steps.agent == FOREGROUND:
             return
-        elif self.running["agent", steps.agent] >= self.agents[steps.agent][1].concurrency:
-            reason = f"The workers of the agent {steps.agent} have no free slot."
+        elif self._is_full(steps.agent) or (is_overdue and steps.agent in self.lively_agents):
+            reason = f"The workers of the agent {steps.agent} are all busy."
             advice = "It starts when a step ends. A site admin can add a worker, or raise `--concurrency`."
             yield WaitReason("no_free_slot", reason, advice) if may_name_agent else NESTED
         elif is_overdue:
@@ -252,6 +252,9 @@ class _Explainer:
         advice = "It goes on when that step ends." + " A tenant admin can force the release." * bool(holder)
         return WaitReason("lock", reason, "" if wait.is_releasing else advice, holder)
 
+    def _is_full(self, agent: str) -> bool:
+        return self.running["agent", agent] >= self.agents[agent][1].concurrency
+
     def _may_see(self, nested_types: str) -> bool:
         if self.member:
             return self.member.may_all("view", nested_types)
@@ -283,6 +286,14 @@ class _Explainer:
         found = {name: Agent(name=name) for name in names} | Agent.objects.in_bulk(names, field_name="name")
         health = check_health(found.values(), None)
         return {name: (agent, health[name]) for name, agent in found.items()}
+
+    @cached_property
+    def lively_agents(self) -> set[str]:
+        """Those that have just begun or ended a step. Under a backlog, a slot is often free for a moment."""
+        since = self.now - PATIENCE
+        runs = Run.objects.filter(Q(status__in=ACTIVE) | Q(finished_at__gt=since))
+        nodes = Node.objects.filter(Q(started_at__gt=since) | Q(finished_at__gt=since), run__in=runs)
+        return set(nodes.exclude(worker="").order_by().values_list("agent", flat=True).distinct())
 
     @cached_property
     def lock_waits(self) -> dict[int, list[tuple[str, Wait]]]:

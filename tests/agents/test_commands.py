@@ -16,7 +16,7 @@ from tests.support.waiting import wait_for
 def test_a_foreground_run_waits_for_its_remote_agent_and_says_so(depot, acme, portal_command, warehouse):
     pin(acme)
     command = portal_command.start("run", "tidy", "--tenant", "acme")
-    wait_for(lambda: "depot has never contacted the portal. The run waits for it." in command.output)
+    wait_for(lambda: "depot has never contacted the portal. Check that" in command.output)
 
     claim = depot.claim()
     depot.call(claim, "take_locks", [])

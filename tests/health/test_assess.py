@@ -131,7 +131,7 @@ def test_without_expect_a_workflow_is_stale_once_it_has_missed_its_slots(acme, p
     Schedule.objects.update(next_slot=slot + timedelta(hours=1))
     queued = start(prices)
     assert [judge_at(minutes).health for minutes in (59, 61)] == ["ok", "stale"]
-    assert judge_at(61).reason.endswith(f"Run {queued.pk} is queued, and no worker has taken it.")
+    assert judge_at(61).reason.endswith(f"Run {queued.pk} is queued. The agent default has no worker.")
 
 
 def test_a_run_by_hand_makes_up_for_the_slots_of_a_dead_scheduler(acme, prices):

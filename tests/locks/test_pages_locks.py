@@ -30,9 +30,9 @@ def waiter(depot, holder):
 def test_an_admin_follows_a_wait_to_its_lock_and_releases_it(page, live_server, depot, waiter, tenant_admin):
     sign_in(page, f"{live_server.url}/t/acme/runs/{waiter.pk}/", tenant_admin)
     wait = page.locator("#summary .tp-problem")
-    expect(wait).to_have_text(re.compile(r"Waiting for .*orders\. payroll #\d+\s+has held it since \d{4}-"))
+    expect(wait).to_contain_text(re.compile(r"waiting for .*orders\. payroll #\d+ has held it since \d{4}-"))
 
-    wait.get_by_role("link", name="orders").click()
+    wait.get_by_role("link", name="Locks").click()
     expect(page.locator("#locks .tp-status")).to_have_text(["Held", "Waiting"])
     page.get_by_role("link", name="Force release").first.click()
     page.get_by_role("button", name="Force release").click()

@@ -162,6 +162,30 @@ def test_a_run_stays_readable_when_its_definition_is_no_longer_valid(looped, ope
     assert make_client(operator).get(f"/api/v1/runs/{run.pk}/metrics/").status_code == 200
 
 
+def test_each_line_of_the_log_has_its_date_in_the_tenants_zone(acme, prices, viewer):
+    acme.time_zone = "America/Chicago"
+    acme.save()
+    add_log(run := add_run(prices), "failed", "restarted")
+    for line, at in zip(run.log.all(), ("2024-03-02T05:59:00Z", "2024-03-02T13:00:00Z"), strict=True):
+        run.log.filter(pk=line.pk).update(at=at)
+
+    for path in "", "log/", "log/download/":
+        text = client_for(viewer).get(f"/t/acme/runs/{run.pk}/{path}").getvalue().decode()
+        assert re.search(r"(?ms)(^|>)2024-03-01.23:59:00.*(^|>)2024-03-02.07:00:00", text)
+
+
+@pytest.mark.django_db(transaction=True)
+def test_only_an_internal_error_has_a_stack_trace(prices, inbox, editor, monkeypatch):
+    (inbox / "prices.csv").unlink()
+    expected = run_now(prices)
+    monkeypatch.setattr("apps.engine.worker.steps.run_step", lambda *arguments: 1 / 0)
+    internal = run_now(prices)
+
+    pages = [client_for(editor).get(f"/t/acme/runs/{run.pk}/").text for run in (expected, internal)]
+    assert (expected.error_code, expected.trace, "Stack trace" in pages[0]) == ("missing_file", "", False)
+    assert internal.error_code == "internal_error" and "apps.engine.worker.run, line" in pages[1]
+
+
 def test_the_log_is_filtered_alike_on_the_page_in_the_api_and_in_a_file(looped, operator):
     run, loop, nodes = add_loop(looped, 3)
     add_log(run, "other item", node=add_node(run, "each-more"), level=logging.WARNING)

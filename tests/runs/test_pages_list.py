@@ -215,7 +215,10 @@ def test_the_row_menu_and_the_stack_trace(page, visit, prices, tenant_admin):
     row.get_by_role("link", name="Failed").click()
     press(page, "Copy")
     expect(page.get_by_text("Copied")).to_be_visible()
-    assert page.evaluate("navigator.clipboard.readText()") == "Traceback <i>"
+    assert page.evaluate("navigator.clipboard.readText()") == (
+        f"Run: {run}, {page.evaluate('location.origin')}/t/acme/runs/{run.pk}/\nExecution Path: load\n\n"
+        "No `<b>id</b>` here\n\nTraceback <i>"
+    )
     page.keyboard.press("Escape")
 
     row.locator("time").click(button="right")

@@ -2,11 +2,14 @@ import pytest
 from django.core.exceptions import PermissionDenied
 
 from apps.core.errors import Refused
+from apps.execution.actions.delete import delete_run
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.restart.service import explain_no_restart
 from apps.execution.actions.set_range import start_range
-from apps.execution.actions.undo import preview_undo, undo_run
+from apps.execution.actions.undo import explain_no_undo, preview_undo, undo_run
 from apps.execution.worker import rpc
+from apps.permissions.actions import Action
+from tests.permissions.test_hidden import join_as
 from tests.support.api import make_client
 from tests.support.cast import Warehouse, apply, connect, reload
 from tests.support.orders import LOAD_ORDERS, list_loaded
@@ -56,11 +59,36 @@ def test_an_undo_needs_the_permission_and_an_idle_workflow(orders, operator, edi
         undo(editor, run)
 
 
-def test_another_workflows_later_load_blocks_the_undo(acme, orders, editor):
+def test_a_refusal_advises_undoing_a_later_run_only_to_whoever_can(acme, orders, tenant_admin):
     run = run_now(orders)
-    twin = run_now(apply(acme, LOAD_ORDERS.replace("name: orders", "name: twin")))
+    twin = run_now(apply(acme, UNDOABLE.replace("name: orders", "name: twin\n    type: export")))
+    lake_only = join_as(tenant_admin, {"lake": Action.values})
 
-    assert f"by run {twin.pk}" in preview_undo(member=editor, run=run).refusal
+    assert explain_no_undo(tenant_admin, run).endswith(f"by run {twin.pk}. Undo that run first.")
+    assert explain_no_undo(lake_only, run).endswith(
+        "by another run. Ask a tenant admin to undo that run first."
+    )
+
+
+@pytest.mark.parametrize("later", ["kept nothing", "another tenant's", "deleted", "past the limit"])
+def test_a_refusal_never_advises_an_undo_that_leads_nowhere(
+    acme, globex, orders, shop, warehouse, tenant_admin, later
+):
+    run = run_now(orders)
+    shop.sell(4)
+    if later == "kept nothing":
+        run_now(apply(acme, LOAD_ORDERS.replace("name: orders", "name: twin")))
+    elif later == "another tenant's":
+        connect(globex, "shop", f"sqlite:///{shop.path}")
+        connect(globex, "warehouse", f"sqlite:///{warehouse.path}")
+        assert run_now(apply(globex, UNDOABLE)).loaded
+    elif later == "deleted":
+        delete_run(member=tenant_admin, run=run_now(orders))
+    else:
+        run_now(orders), shop.sell(5), run_now(orders)
+
+    refusal = preview_undo(member=tenant_admin, run=run).refusal
+    assert refusal.endswith("fix the source and load them again.") and "first" not in refusal
 
 
 def test_a_failed_run_over_two_connections_is_checked_whole_first(acme, orders, warehouse, editor, tmp_path):
