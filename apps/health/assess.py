@@ -253,5 +253,6 @@ def _find_active(scope: Q) -> dict[int, tuple[int, str, str]]:
     runs = Run.objects.active().regular().filter(scope, is_routine=False)
     oldest = {row[0]: row[1:] for row in runs.order_by("-id").values_list("workflow", "pk", "status")}
     ids = [pk for pk, _ in oldest.values()][:MAX_NAMED_IDS]
-    waits = {pk: found[0].reason for pk, found in explain_run_waits(Audience.ANYONE, ids).items() if found}
+    found = explain_run_waits(Audience.ANYONE, ids)
+    waits = {pk: " ".join(one.reason for one in some[:2]) for pk, some in found.items()}
     return {workflow: (pk, status, waits.get(pk, "")) for workflow, (pk, status) in oldest.items()}

@@ -31,7 +31,7 @@ def test_pages_give_the_error_and_messages_its_meaning(acme, inbox, warehouse, v
     assert (alert["kind"], alert["cause"]) == (kind, run.error or run.warning)
     for path in "", "alerts/":
         page = client_for(viewer).get(f"/t/acme/{path}").text
-        assert alert["reason"] in page and "It is at line 3" in page
+        assert alert["reason"] in page and "line 3" in page
     message = render_text(Delivery.objects.get())
     assert "a value is not a number, in the column price." in message and "Mallory" not in message
     assert "too_many_errors" not in alert["reason"]

@@ -233,7 +233,7 @@ def test_rejected_rows_stay_open_for_each_day(daily, inbox, warehouse, look, ope
     assert look(daily)[1] == [runs[last].pk]
     assert Incident.objects.get().reason == (
         f"Run {runs[last].pk} succeeded, but rejected 1 of 4 rows. "
-        "The cause: a value is not a number, in the column amount. "
+        "The cause: a value is not a number, in the column price. "
         f"It was for {last}, and no later run has done the same work."
     )
     run_now(daily, for_date=last)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from uuid import uuid4
 
 import pytest
-from django.db import connection, transaction
+from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
@@ -195,8 +195,7 @@ def test_a_run_is_said_to_be_held_back_exactly_when_no_worker_could_claim_it(acm
         found = explain_run_waits(Audience.SITE, [run.pk for run in runs])
         for run in Run.objects.filter(nodes__status="queued"):
             codes = {one.code for one in found[run.pk]} - {"starting", "stalled"}
-            with transaction.atomic():
-                assert bool(claim_node("default", run=run)) != bool(codes)
-                transaction.set_rollback(True)
+            assert bool(claim_node("default", run=run)) != bool(codes)
+            run.nodes.update(lease_until=None)
             seen |= codes
     assert seen == {"suspended", "tenant_limit", "retry"}

@@ -28,7 +28,8 @@ def test_a_client_applies_runs_and_follows_a_workflow(prices, editor, warehouse,
     *_, before, last = client.get(f"{url}log/").json()["results"]
     assert client.get(f"{url}log/?after={before['id']}").json() == {"results": [last], "next": None}
     last = client.get("/api/v1/workflows/prices.v2/").json()["last_run"]
-    assert last == {key: run[key] for key in run.keys() - {"causes", "progress_percent", "targets", "trace"}}
+    details = {"causes", "progress_percent", "targets", "trace", "wait_reasons"}
+    assert last == {key: run[key] for key in run.keys() - details}
     assert warehouse.query("SELECT count(*) FROM prices") == [(3,)]
 
 
