@@ -13,6 +13,9 @@ function warn(text) {
   toast.showPopover();
 }
 
+// A finger cannot hover for the reason why a control is greyed out.
+on("click", "[aria-disabled][title]", (control) => warn(control.title));
+
 on("dblclick", "[data-grid] tbody[data-url]", (row, { target }) => {
   if (!target.closest(CONTROLS)) location.assign(row.dataset.url);
 });
