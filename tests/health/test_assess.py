@@ -99,7 +99,7 @@ def test_a_late_file_is_named_while_it_is_awaited_and_once_the_run_has_failed(
     work_off()
     assert judge(prices).health == "ok"
 
-    waiting = run_now(apply_with(acme, DAILY, source=LOAD_PRICES.replace(".csv", "2.csv, wait_for: 2d")))
+    run_now(apply_with(acme, DAILY, source=LOAD_PRICES.replace(".csv", "2.csv, wait_for: 2d")))
     assert judge(prices, hours=27).reason.endswith("It is waiting for prices2.csv.")
 
 

@@ -3,12 +3,12 @@
 import re
 
 from playwright.sync_api import expect
-from tests.support.layout import PHONE, find_layout_faults
 
 from apps.alerts.messages import render_text
 from apps.alerts.models import Channel, Delivery
 from apps.alerts.periodic import watch_for_alerts
 from tests.support.cast import apply
+from tests.support.layout import PHONE, find_layout_faults
 from tests.support.pages import sign_in
 from tests.support.running import start, wait_until_ended
 from tests.support.waiting import wait_for
