@@ -247,7 +247,8 @@ class _Explainer:
 
     def _explain_lock(self, run: _Facts, wait: Wait) -> WaitReason:
         holder = None if self.reader is Audience.ANYONE else wait.holder
-        held = f"{holder or 'Another run'} has held it since {run.format_time(wait.since)}"
+        who = holder or ("A run that you may not see" if self.member else "Another run")
+        held = f"{who} has held it since {run.format_time(wait.since)}"
         reason = f"It is waiting for {wait.table}. {held}{', and is releasing it' * wait.is_releasing}."
         advice = "It goes on when that step ends." + " A tenant admin can force the release." * bool(holder)
         return WaitReason("lock", reason, "" if wait.is_releasing else advice, holder)

@@ -160,7 +160,7 @@ def test_a_lock_tells_nothing_of_another_tenant_or_a_hidden_workflow(prices, the
     assert "main.orders. secret #" in ask(run)[0].reason
     for reader in viewer, Audience.ANYONE:
         [wait] = ask(run, reader)
-        assert "main.orders. Another run has held it since" in wait.reason and wait.ahead is None
+        assert "has held it since" in wait.reason and "secret" not in wait.reason and wait.ahead is None
 
     run.nodes.update(nested_types="warehouse ")
     lake_only = join_as(tenant_admin, {"lake": ["view"]})
