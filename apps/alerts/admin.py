@@ -1,6 +1,6 @@
 from apps.alerts.web import views
-from apps.alerts.web.parts import Alerts, AllAlerts
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.alerts.web.parts import AllAlerts
+from apps.ui.sites import console, tenant_site
 from apps.ui.views import Page
 
 tenant_site.add_page("alerts/", views.AlertsPage.as_view(), name="alerts")
@@ -10,17 +10,6 @@ tenant_site.add_page("workflows/<workflow:name>/mute/", views.MuteWorkflow.as_vi
 console.add_page("alerts/", Page.as_view(panel_class=AllAlerts), name="alerts")
 
 for site in tenant_site, console:
-    site.add_menu_entry(MenuEntry(Alerts.title, "alerts", "notifications", order=32))
-    site.add_menu_entry(
-        MenuEntry(
-            views.ChannelsPage.title,
-            "channels",
-            "forward_to_inbox",
-            order=135,
-            group="Manage",
-            shown=lambda request: not hasattr(request, "member") or request.member.is_admin,
-        )
-    )
     for route, view, name in (
         ("channels/", views.ChannelsPage, "channels"),
         ("channels/add/", views.SaveChannel, "add_channel"),

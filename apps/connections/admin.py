@@ -19,7 +19,7 @@ from apps.core.errors import Refused
 from apps.permissions.models import Role
 from apps.tenants.admin import ServiceAdmin, act_in
 from apps.ui.requests import TenantRequest
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.sites import console, tenant_site
 from apps.workflows.agents import set_sharing
 from apps.workflows.connections import (
     add_connection,
@@ -167,21 +167,3 @@ class AllowanceAdmin(ServiceAdmin):
 
     def delete_model(self, request: HttpRequest, obj: Allowance) -> None:
         services.remove_allowance(member=act_in(obj.tenant, request), allowance=obj)
-
-
-console.add_menu_entry(
-    MenuEntry("Connections", "connections_connection_changelist", "database", order=130, group="Manage")
-)
-console.add_menu_entry(
-    MenuEntry("Addresses and Folders", "connections_allowance_changelist", "lan", order=140, group="Manage")
-)
-tenant_site.add_menu_entry(
-    MenuEntry(
-        "Connections",
-        "connections_connection_changelist",
-        "database",
-        order=100,
-        group="Manage",
-        shown=lambda request: request.member.may("view_objects"),
-    )
-)

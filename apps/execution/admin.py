@@ -10,7 +10,7 @@ from apps.execution.web import views
 from apps.execution.web.parts import Agents, SiteAgentRuns, SiteAgents
 from apps.tenants.admin import ServiceAdmin
 from apps.ui.requests import SignedInRequest
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.sites import console, tenant_site
 from apps.ui.views import Page
 from apps.workflows.models import DEFAULT_AGENT, Agent
 
@@ -54,10 +54,8 @@ class AgentAdmin(ServiceAdmin):
 
 tenant_site.add_page("agents/", Page.as_view(panel_class=Agents), name="agents")
 tenant_site.add_page("agents/<slug:name>/runs/", views.AgentPage.as_view(), name="agent")
-tenant_site.add_menu_entry(MenuEntry("Agents", "agents", "dns", order=35))
 
 # This takes the URL of the admin's own list, which cannot update itself.
 console.add_page("agents/", views.SiteAgentsPage.as_view(), name="agents")
 agent_page = views.AgentPage.as_view(agents_class=SiteAgents, runs_class=SiteAgentRuns)
 console.add_page("agents/<slug:name>/runs/", agent_page, name="agent")
-console.add_menu_entry(MenuEntry("Agents", "agents", "dns", order=35))

@@ -6,7 +6,7 @@ from apps.locks.web.parts import AllLocks, Locks
 from apps.locks.web.views import ForceRelease
 from apps.runs.web.tables import run_url
 from apps.ui.model_admins import ReadOnlyAdmin, display_field, format_links
-from apps.ui.sites import MenuEntry, console, tenant_site, tenant_url
+from apps.ui.sites import console, tenant_site, tenant_url
 from apps.ui.views import Page
 
 
@@ -32,11 +32,7 @@ class LockAdmin(ReadOnlyAdmin):
         return format_links({"Run page": run_url(run), "Locks page": tenant_url(run.tenant.slug, "locks")})
 
 
-console.add_menu_entry(MenuEntry("Locks", "locks_lock_changelist", "lock", order=230, group="Records"))
-
 tenant_site.add_page("locks/", Page.as_view(panel_class=Locks), name="locks")
 tenant_site.add_page("locks/<int:pk>/release/", ForceRelease.as_view(), name="release")
-tenant_site.add_menu_entry(MenuEntry(Locks.title, "locks", "lock", order=40))
 
 console.add_page("locks/", Page.as_view(panel_class=AllLocks), name="locks")
-console.add_menu_entry(MenuEntry(AllLocks.title, "locks", "lock", order=40))

@@ -1,7 +1,7 @@
 from apps.monitoring.web import views
 from apps.monitoring.web.parts import Monitoring, Tables
 from apps.monitoring.web.table_page import TablePage, VerifyTable
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.sites import console, tenant_site
 from apps.ui.views import Page
 
 tenant_site.add_page("monitoring/", Page.as_view(panel_class=Monitoring), name="monitoring")
@@ -12,12 +12,6 @@ tenant_site.add_page(
 tenant_site.add_page("tables/", Page.as_view(panel_class=Tables), name="tables")
 tenant_site.add_page("tables/<slug:identity>/", TablePage.as_view(), name="table")
 tenant_site.add_page("tables/<slug:identity>/verify/", VerifyTable.as_view(), name="verify_table")
-tenant_site.add_menu_entry(MenuEntry(Monitoring.title, "monitoring", "monitoring", order=8))
-tenant_site.add_menu_entry(MenuEntry(Tables.title, "tables", "table", order=24))
 tenant_site.add_page("retention/", views.RetentionPage.as_view(), name="retention")
-tenant_site.add_menu_entry(
-    MenuEntry("Retention", "retention", "auto_delete", 180, "Manage", lambda request: request.member.is_admin)
-)
 
 console.add_page("monitoring/", views.SitePage.as_view(), name="monitoring")
-console.add_menu_entry(MenuEntry(Monitoring.title, "monitoring", "monitoring", order=12))

@@ -9,7 +9,7 @@ from apps.runs.admin import TrackedAdmin
 from apps.runs.status import Status
 from apps.runs.web.tables import run_url
 from apps.ui.model_admins import format_links
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.sites import console, tenant_site
 from apps.ui.views import Page
 
 
@@ -36,8 +36,6 @@ class NodeAdmin(TrackedAdmin):
         return format_links({"Run page": f"{run_url(node.run)}?node={node.pk}"})
 
 
-console.add_menu_entry(MenuEntry("Nodes", "nodes_node_changelist", "schema", order=220, group="Records"))
-
 tenant_site.add_page("runs/<int:pk>/metrics.csv", views.download_metrics, name="metrics_csv")
 tenant_site.add_page("runs/<int:pk>/file-metrics.csv", views.download_file_metrics, name="file_metrics_csv")
 tenant_site.add_page("runs/<int:pk>/errors.zip", views.download_rejects, name="errors_zip")
@@ -45,4 +43,3 @@ tenant_site.add_page("runs/<int:pk>/nodes/<int:node_id>/exception/", views.show_
 
 for site, panel in ((tenant_site, TenantTasks), (console, AllTasks)):
     site.add_page("tasks/", Page.as_view(panel_class=panel), name="tasks")
-    site.add_menu_entry(MenuEntry(panel.title, "tasks", "speed", order=25))

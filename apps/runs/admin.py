@@ -19,7 +19,7 @@ from apps.runs.web.run_page import RunPage, show_log
 from apps.runs.web.tables import run_url
 from apps.runs.web.views import make_dialog, reload, save_note, show_menu, show_trace
 from apps.ui.model_admins import ReadOnlyAdmin, display_field, format_links
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.sites import console, tenant_site
 from apps.ui.views import Page
 
 
@@ -76,8 +76,6 @@ class RunAdmin(TrackedAdmin):
         return format_links({"Run page": run_url(run), "Nodes": nodes})
 
 
-console.add_menu_entry(MenuEntry("Runs", "runs_run_changelist", "play_circle", order=210, group="Records"))
-
 tenant_site.add_page("runs/", Page.as_view(panel_class=Runs), name="runs")
 tenant_site.add_page("runs/<int:pk>/", RunPage.as_view(), name="run")
 tenant_site.add_page("runs/<int:pk>/nodes/<int:node_id>/reload/", reload, name="reload")
@@ -87,10 +85,8 @@ tenant_site.add_page("runs/<int:pk>/trace/", show_trace, name="run_trace")
 tenant_site.add_page("runs/<int:pk>/note/", save_note, name="run_note")
 tenant_site.add_page("runs/<int:pk>/log/", show_log, name="run_log")
 tenant_site.add_page("runs/<int:pk>/log/download/", partial(show_log, as_file=True), name="run_log_file")
-tenant_site.add_menu_entry(MenuEntry(Runs.title, "runs", "history", order=20))
 
 console.add_page("runs/", Page.as_view(panel_class=AllJobHistories), name="runs")
-console.add_menu_entry(MenuEntry(AllJobHistories.title, "runs", "history", order=10))
 
 tenant_site.add_page("workflows/<workflow:name>/backfill/", backfills.Start.as_view(), name="start_backfill")
 tenant_site.add_page("runs/backfills/<int:pk>/", backfills.BackfillPage.as_view(), name="backfill")

@@ -27,7 +27,7 @@ from apps.tenants.admin import ServiceAdmin
 from apps.ui.model_admins import format_links
 from apps.ui.requests import SignedInRequest, TenantRequest
 from apps.ui.resends import TOKEN_RESENT, only_once
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.sites import console, tenant_site
 from apps.ui.views import Page
 
 
@@ -144,14 +144,3 @@ tenant_site.add_page("invitations/<int:pk>/withdraw/", members.withdraw, name="w
 for site, grid in ((tenant_site, AuditTrail), (console, SiteAuditTrail)):
     site.add_page("audit/", Page.as_view(panel_class=grid), name="audit")
     site.add_page("audit/export/", StartExport.as_view(source_class=AuditSource), name="audit_export")
-
-console.add_menu_entry(MenuEntry("Audit trail", "audit", "history", order=190, group="Manage"))
-tenant_site.add_menu_entry(
-    MenuEntry("Audit trail", "audit", "history", 190, "Manage", lambda request: request.member.is_admin)
-)
-tenant_site.add_menu_entry(
-    MenuEntry("Tokens", "permissions_token_changelist", "key", order=120, group="Manage")
-)
-console.add_menu_entry(
-    MenuEntry("Site tokens", "permissions_token_changelist", "key", order=122, group="Manage")
-)

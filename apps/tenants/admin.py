@@ -23,7 +23,7 @@ from apps.tenants.models import Tenant, list_time_zones
 from apps.tenants.web.views import Delete, Resume, Suspend
 from apps.ui.model_admins import BaseAdmin, display_field, format_links
 from apps.ui.requests import SignedInRequest
-from apps.ui.sites import MenuEntry, console, tenant_url
+from apps.ui.sites import console, tenant_url
 
 
 def act_in(tenant: Tenant, request: HttpRequest) -> Member:
@@ -182,5 +182,3 @@ class TenantAdmin(ServiceAdmin):
 console.add_page("tenants/<int:pk>/suspend/", Suspend.as_view(), name="suspend_tenant")
 console.add_page("tenants/<int:pk>/resume/", Resume.as_view(), name="resume_tenant")
 console.add_page("tenants/<int:pk>/delete/", Delete.as_view(), name="delete_tenant")
-
-console.add_menu_entry(MenuEntry("Tenants", "tenants_tenant_changelist", "domain", order=100, group="Manage"))

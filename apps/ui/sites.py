@@ -1,6 +1,6 @@
-"""The two admin sites. Apps add pages, menu entries and model admins to them from their admin.py."""
+"""The two admin sites. Apps add pages and model admins to them from their admin.py."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, wraps
 from typing import Any
@@ -25,11 +25,21 @@ class MenuEntry:
     title: str
     url_name: str
     icon: str  # The name of a Material Symbol.
-    order: int
-    group: str = ""
-    # This only hides the entry: the page checks the permission itself.
-    shown: Callable[[Any], bool] = lambda request: True
+    keywords: str = ""  # other words by which the search finds it
+    is_permitted: bool = True  # This only hides the entry: the page checks the permission itself.
+    is_listed: bool = True  # If not, only the search offers it.
     args: tuple[str, ...] = ()
+
+    @property
+    def url(self) -> str:
+        return reverse(self.url_name, args=self.args)
+
+
+@dataclass(frozen=True)
+class MenuGroup:
+    title: str
+    entries: Sequence[MenuEntry]
+    is_folded: bool = False
 
 
 class NameConverter(StringConverter):
@@ -51,14 +61,10 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
         super().__init__(name)
         self.disable_action("delete_selected")  # It would bypass the services.
         self._pages: list[URLPattern] = []
-        self._menu: list[MenuEntry] = []
-        self.menu_sources: list[Callable[[Any], Iterable[MenuEntry]]] = []  # entries that vary by request
+        self.make_menu: Callable[[Any], Sequence[MenuGroup]] = lambda request: ()
 
     def add_page(self, route: str, view: View, *, name: str) -> None:
         self._pages.append(path(route, self.admin_view(view), name=name))
-
-    def add_menu_entry(self, entry: MenuEntry) -> None:
-        self._menu.append(entry)
 
     def admin_view(self, view: View, cacheable: bool = False) -> View:
         @wraps(view)
@@ -88,12 +94,20 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
         return []
 
     def each_context(self, request: HttpRequest) -> dict[str, Any]:
-        found = [*self._menu, *(entry for source in self.menu_sources for entry in source(request))]
-        entries = sorted((entry for entry in found if entry.shown(request)), key=lambda entry: entry.order)
-        links = {entry: reverse(f"{self.name}:{entry.url_name}", args=entry.args) for entry in entries}
-        current = max((url for url in links.values() if request.path.startswith(url)), key=len, default="")
-        menu = [{"entry": entry, "url": url, "current": url == current} for entry, url in links.items()]
-        return {**super().each_context(request), "menu": menu, "is_fullwidth": "1"}
+        return {**super().each_context(request), "menu": self._describe_menu(request), "is_fullwidth": "1"}
+
+    def _describe_menu(self, request: HttpRequest) -> list[dict[str, Any]]:
+        groups = [
+            (group, {one.url: one for one in group.entries if one.is_permitted and one.is_listed})
+            for group in self.make_menu(request)
+        ]
+        around = (url for _, links in groups for url in links if request.path.startswith(url))
+        current = max(around, key=len, default="")
+        return [
+            {"group": group, "links": links.items(), "current": current if current in links else ""}
+            for group, links in groups
+            if links
+        ]
 
 
 class Console(Site):

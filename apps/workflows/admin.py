@@ -7,7 +7,7 @@ from apps.core.formats import format_time
 from apps.interop.web.labkey import ImportLabKey
 from apps.runs.web.run_page import show_latest
 from apps.ui.model_admins import ReadOnlyAdmin, display_field, format_links
-from apps.ui.sites import MenuEntry, console, tenant_site, tenant_url
+from apps.ui.sites import console, tenant_site, tenant_url
 from apps.ui.views import Page
 from apps.workflows.models import Workflow
 from apps.workflows.web import alter_table, editor, resets, views, workflow_page
@@ -35,10 +35,6 @@ class WorkflowAdmin(ReadOnlyAdmin):
         runs = f"{reverse('admin:runs_run_changelist')}?workflow__id__exact={workflow.pk}"
         return format_links({"Workflow page": page, "Runs": runs})
 
-
-console.add_menu_entry(
-    MenuEntry("Workflows", "workflows_workflow_changelist", "account_tree", order=200, group="Records")
-)
 
 tenant_site.add_page("workflows/", Page.as_view(panel_class=DataTransforms), name="workflows")
 tenant_site.add_page("workflows/<workflow:name>/menu/", views.show_menu, name="workflow_menu")
@@ -71,13 +67,10 @@ tenant_site.add_page(
 tenant_site.add_page("workflows/<workflow:name>/archive/", views.Archive.as_view(), name="archive_workflow")
 tenant_site.add_page("workflows/<workflow:name>/restore/", views.Restore.as_view(), name="restore_workflow")
 tenant_site.add_page("archive/", Page.as_view(panel_class=ArchivedWorkflows), name="archived_workflows")
-tenant_site.add_menu_entry(MenuEntry(DataTransforms.title, "workflows", "account_tree", order=10))
 
 tenant_site.add_page("schedules/", Page.as_view(panel_class=Schedules), name="schedules")
 tenant_site.add_page("workflows/<workflow:name>/schedule/", views.switch, name="switch_schedule")
-tenant_site.add_menu_entry(MenuEntry("Schedules", "schedules", "calendar_clock", order=30))
 console.add_page("schedules/", Page.as_view(panel_class=AllSchedules), name="schedules")
-console.add_menu_entry(MenuEntry(AllSchedules.title, "schedules", "calendar_clock", order=30))
 for route, name, view in (
     ("schedules/on/", "switch_on", SwitchOn),
     ("schedules/off/", "switch_off", SwitchOff),
@@ -98,33 +91,4 @@ for stage in (
 tenant_site.add_page("uploads/", uploads.Uploads.as_view(), name="uploads")
 tenant_site.add_page("uploads/<int:pk>/delete/", uploads.DeleteUpload.as_view(), name="delete_upload")
 
-tenant_site.add_menu_entry(
-    MenuEntry(
-        "New workflow",
-        "wizard_source",
-        "add_circle",
-        order=11,
-        shown=lambda request: request.member.may("edit"),
-    )
-)
-tenant_site.add_menu_entry(
-    MenuEntry(
-        "Uploads",
-        "uploads",
-        "upload_file",
-        order=101,
-        group="Manage",
-        shown=lambda request: request.member.may("view_objects"),
-    )
-)
 tenant_site.add_page("import-labkey/", ImportLabKey.as_view(), name="import_labkey")
-tenant_site.add_menu_entry(
-    MenuEntry(
-        ImportLabKey.title,
-        "import_labkey",
-        "input",
-        170,
-        "Manage",
-        lambda request: request.member.may("edit"),
-    )
-)

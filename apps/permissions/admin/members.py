@@ -13,7 +13,7 @@ from apps.signin.requirements import get_provider_name
 from apps.tenants.admin import ServiceAdmin, act_in, warn_of_lost_admins
 from apps.ui.model_admins import display_field, format_links
 from apps.ui.requests import TenantRequest
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.sites import console, tenant_site
 
 
 @admin.register(Member, site=console)
@@ -100,18 +100,3 @@ class TenantMemberAdmin(ServiceAdmin):
 
     def username(self, member: Member) -> str:
         return str(member)
-
-
-console.add_menu_entry(
-    MenuEntry("Members", "permissions_member_changelist", "group", order=120, group="Manage")
-)
-tenant_site.add_menu_entry(
-    MenuEntry(
-        "Members",
-        "permissions_member_changelist",
-        "group",
-        order=110,
-        group="Manage",
-        shown=lambda request: request.member.is_admin,
-    )
-)

@@ -10,7 +10,7 @@ from apps.permissions.web.forms import RoleForm
 from apps.tenants.admin import ServiceAdmin
 from apps.ui.model_admins import display_field
 from apps.ui.requests import SignedInRequest, TenantRequest
-from apps.ui.sites import MenuEntry, console, tenant_site
+from apps.ui.sites import console, tenant_site
 
 
 @admin.register(Role, site=tenant_site)
@@ -80,18 +80,3 @@ class WorkflowTypeAdmin(ServiceAdmin):
             change_workflow_type(workflow_type=obj, description=obj.description, by=request.user)
         else:
             add_workflow_type(name=obj.name, description=obj.description, by=request.user)
-
-
-console.add_menu_entry(
-    MenuEntry("Workflow Types", "permissions_workflowtype_changelist", "category", order=125, group="Manage")
-)
-tenant_site.add_menu_entry(
-    MenuEntry(
-        "Roles",
-        "permissions_role_changelist",
-        "badge",
-        order=115,
-        group="Manage",
-        shown=lambda request: request.member.is_admin,
-    )
-)

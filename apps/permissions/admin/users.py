@@ -13,7 +13,7 @@ from apps.permissions.users import add_user, change_user, finish_password_change
 from apps.tenants.admin import ServiceAdmin, warn_of_lost_admins
 from apps.tenants.models import Tenant
 from apps.ui.requests import SignedInRequest
-from apps.ui.sites import MenuEntry, console
+from apps.ui.sites import console
 
 ACCOUNT_FIELDS = ("username", "email", "is_active", "is_superuser")
 DUPLICATES = {
@@ -91,6 +91,3 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
     @admin.display(description="Last sign-in", ordering="last_login")
     def last_sign_in(self, user: User) -> str:
         return format_time(user.last_login) if user.last_login else "Never"
-
-
-console.add_menu_entry(MenuEntry("Users", "auth_user_changelist", "person", order=110, group="Manage"))
