@@ -7,6 +7,7 @@ from django.http import HttpRequest
 
 from apps.connections import services
 from apps.connections.models import Allowance, Connection
+from apps.connections.web.filters import ConnectionSearch
 from apps.connections.web.forms import (
     ConnectionForm,
     list_agent_choices,
@@ -15,6 +16,7 @@ from apps.connections.web.forms import (
     read_address,
 )
 from apps.connections.web.try_typed import TryingAdmin
+from apps.core.db.search import label_values
 from apps.core.errors import Refused
 from apps.permissions.models import Role
 from apps.tenants.admin import ServiceAdmin, act_in
@@ -37,6 +39,7 @@ class ConnectionAdmin(TryingAdmin):
     change_form_template = "connections/change_form.html"
     list_display: tuple[str, ...] = ("name", "tenant", "address", "description")
     list_select_related = ("tenant",)
+    search_class = ConnectionSearch
     search_fields: tuple[str, ...] = ("name", "host", "description", "tenant__name")
     empty_hint = "A connection is a database or a folder that workflows read and write."
     delete_warning = (
@@ -154,6 +157,7 @@ class AllowanceAdmin(ServiceAdmin):
     list_display = ("value", "kind", "tenant")
     list_select_related = ("tenant",)
     search_fields = ("value", "tenant__name")
+    search_labels = label_values("kind", Allowance.Kind.choices)
     ordering = ("tenant__name", "kind", "value")
     empty_hint = "Connections that a tenant adds reach only public addresses, unless you allow more here."
     delete_verb = "Remove"

@@ -2,6 +2,7 @@ from django.contrib import admin
 
 from apps.core.formats import format_time
 from apps.locks.models import Lock
+from apps.locks.web.filters import LABELS, SITE_SEARCH_FIELDS
 from apps.locks.web.parts import AllLocks, Locks
 from apps.locks.web.views import ForceRelease
 from apps.runs.web.tables import run_url
@@ -16,8 +17,9 @@ class LockAdmin(ReadOnlyAdmin):
     list_display = ("table", "state", "tenant", "run", "node", "requested", "acquired", "links")
     list_select_related = ("node__run__tenant",)
     list_filter = ("state", "node__tenant")
-    search_fields = ("label", "node__run__workflow_name")
-    search_help_text = "Table or workflow"
+    search_fields = SITE_SEARCH_FIELDS
+    search_labels = LABELS
+    search_help_text = "Table, workflow, step or tenant"
     fields = ("links", "state", "tenant", "run", "node", "requested", "acquired")
     empty_hint = "A step locks the tables that it writes, for as long as it runs."
 

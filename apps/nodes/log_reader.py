@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from textwrap import indent
 
-from django.db.models import QuerySet
+from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Left
 
+from apps.core.db.search import MAX_WORDS, NOTHING, find_labelled, match_text, split_words
 from apps.core.formats import show_controls
 from apps.nodes.models import CONTAINERS, Level, LogLine, Node
 from apps.permissions.actions import Action
@@ -57,7 +58,23 @@ def find_lines(
         lines = lines.filter(node=node)
     if level:
         lines = lines.filter(level__gte=LEVELS[level])
-    return lines.filter(message__icontains=text) if text else lines
+    return lines.filter(_match_line(member, run, text)) if text else lines
+
+
+def _match_line(member: Member, run: Run, text: str) -> Q:
+    """Match the text in a message or its trace. Some of its words may name the step or the level instead."""
+    traced = Node.objects.restrict(member, Action.VIEW_OBJECTS).filter(match_text(["trace"], text), run=run)
+    in_trace = Q(level__gte=Level.ERROR, node__in=traced, message=F("node__error"))
+    found = match_text(["message"], text) | in_trace
+    if len(words := split_words(text)) > MAX_WORDS:
+        return found
+    in_any_column, outside_message = Q(), NOTHING
+    for word in words:
+        steps = Node.objects.filter(match_text(["path"], word), run=run)
+        beside = Q(node__in=steps) | Q(level__in=find_labelled(LEVEL_NAMES.items(), word))
+        in_any_column &= beside | match_text(["message"], word)
+        outside_message |= beside
+    return found | (in_any_column & outside_message)
 
 
 def read_lines(member: Member, lines: QuerySet[LogLine], count: int, zone: tzinfo) -> list[Line]:

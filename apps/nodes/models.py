@@ -16,7 +16,10 @@ from apps.tenants.models import Tenant
 from apps.workflows.models import Version, Workflow
 
 THROUGH_RUN = Ownership(tenant="run__tenant", type="run__type", starter="run__starter", node="node__")
-NODE_SEARCH_FIELDS = ("path", "label", "watermark_after", "warning", "error")
+NODE_SEARCH_FIELDS = (
+    *("path", "label", "watermark_after", "warning"),
+    *("error", "error_code", "skip_reason", "waits_for"),
+)
 FILE_SEARCH_FIELDS = ("operation", "connection", "path", "destination")
 
 
@@ -119,7 +122,7 @@ class Node(Tracked):
             models.Index(fields=["run", "kind"], name="node_by_kind"),
             models.Index(fields=["parent", "run", "iteration"], name="node_by_iteration"),
             models.Index(fields=["parent", "run", "attempt"], name="node_by_attempt"),
-            TrigramIndex(fields=(*NODE_SEARCH_FIELDS, "error_code"), name="node_search"),
+            TrigramIndex(fields=NODE_SEARCH_FIELDS, name="node_search"),
             models.Index(fields=["parent", "id"], name="node_redo", condition=models.Q(awaits_redo=True)),
             models.Index(
                 fields=["agent", "tenant", "ready_at", "id"],

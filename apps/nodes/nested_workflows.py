@@ -5,8 +5,10 @@ Its errors are therefore never copied to its ancestors, where lists, searches an
 
 from collections.abc import Iterable
 
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet, Value
+from django.db.models.functions import Concat
 
+from apps.core.db.search import match_text
 from apps.nodes.models import Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
@@ -36,6 +38,15 @@ def find_cause(node: Node) -> Node:
         return node
     below = find_causes(node.run.nodes.filter(path__startswith=f"{node.error_step or node.path}/"))
     return below.first() or node
+
+
+def match_revealed(member: Member | None, text: str) -> Q:
+    """Match the runs whose redacted error holds the text, as `reveal_errors` would show it to the member."""
+    nodes = Node.objects.restrict(member) if member else Node.objects.all()
+    below = nodes.filter(run=OuterRef("pk"), path__startswith=Concat(OuterRef("error_step"), Value("/")))
+    causes = find_causes(below).filter(match_text(("path", "error_step", "error_code", "error"), text))
+    # Unlike a test for equality, this one has an index.
+    return match_text(["error_code"], NESTED_FAILED) & Q(Exists(causes))
 
 
 def reveal_errors(member: Member | None, runs: Iterable[Run]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 from django.apps import AppConfig
 from django.db.backends.signals import connection_created
 
+from apps.core.db.search import add_sqlite_functions
 from apps.core.temp_folders import claim_scratch_folder
 
 
@@ -17,6 +18,7 @@ class OpsConfig(AppConfig):
         import_module("celery.signals").worker_process_init.connect(claim_scratch_folder)
         connection_created.connect(adapt_to_pooler)
         connection_created.connect(speed_up_timestamps)
+        connection_created.connect(add_sqlite_functions)
 
 
 def speed_up_timestamps(connection: Any, **details: Any) -> None:

@@ -14,6 +14,7 @@ from apps.runs.status import Status
 from apps.runs.templatetags.runs import status_badge, took
 from apps.runs.web.backfills import views as backfills
 from apps.runs.web.bulk_actions import make_bulk_dialog
+from apps.runs.web.filters import SiteRunSearch
 from apps.runs.web.parts import AllJobHistories, Runs
 from apps.runs.web.run_page import RunPage, show_log
 from apps.runs.web.tables import run_url
@@ -58,6 +59,7 @@ class RunAdmin(TrackedAdmin):
     list_filter = ("status", "trigger", "tenant")
     link_filters = ("workflow",)
     sortable_by = ("id", "workflow_name", "started", "elapsed", "records")
+    search_class = SiteRunSearch
     search_fields = SEARCH_FIELDS
     search_help_text = "Id, workflow, error, note or user"
     fieldsets = (

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from apps.runs.progress import Progress
 
 COUNT_FIELDS = tuple(field.name for field in fields(Counts))
-SEARCH_FIELDS = ("workflow_name", "started_by", "error", "note", "external_id", "parameters")
+PROBLEM_FIELDS = ("error", "error_step", "error_code", "warning")
+SEARCH_FIELDS = ("workflow_name", "started_by", "note", "external_id", "parameters", *PROBLEM_FIELDS)
 # Each has an index, for the list's sorts and filters.
 LISTED_FIELDS = (
     *("workflow_name", "started_at", "finished_at", "duration", "execution_type", "for_date", "restarts"),

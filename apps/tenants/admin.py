@@ -6,7 +6,7 @@ from typing import Any, NoReturn, cast
 
 from django import forms
 from django.contrib import admin, messages
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, reverse
@@ -120,7 +120,12 @@ class TenantAdmin(ServiceAdmin):
     form = TenantForm
     fields = ("name", "slug", "time_zone", "max_running_nodes")
     list_display = ("name", "site", "status", "time_zone", "member_count", "has_admin", "controls")
-    search_fields = ("name", "slug")
+    search_fields = ("name", "slug", "time_zone")
+    search_labels = (
+        (Q(suspended_at=None), "Active"),
+        (Q(suspended_at__isnull=False, deleting_since=None), "Suspended"),
+        (Q(deleting_since__isnull=False), "Being deleted"),
+    )
     ordering = ("name",)
     empty_hint = "A tenant is a customer or a team, with its own members, connections and workflows."
 

@@ -1,9 +1,8 @@
 """Filters for lists. Each says how it is rendered (`kind`) and on which `column`, if any."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
-from functools import reduce
-from operator import or_
 from typing import TYPE_CHECKING, Any
 
 import django_filters
@@ -14,6 +13,7 @@ from django.db.models import Exists, Q, QuerySet
 from django.http import QueryDict
 from django.utils import timezone
 
+from apps.core.db.search import MAX_SEARCH_LENGTH, MAX_WORDS, Label, match_labels, match_text, split_words
 from apps.core.db.time_of_day import match_time_of_day
 from apps.ui.pagination import sort_fully
 from apps.ui.ranges import RangeField
@@ -21,8 +21,7 @@ from apps.ui.ranges import RangeField
 if TYPE_CHECKING:
     from apps.permissions.models import Member
 
-MAX_TEXT_LENGTH = 200
-MAX_WORDS = 12
+MAX_TEXT_LENGTH = MAX_SEARCH_LENGTH
 MAX_VALUES = 500
 MAX_CHOICES = 2_000
 MAX_NUMBER = 2**63 - 1
@@ -57,32 +56,51 @@ class TextFilter(Filter):
         return match_text([self.field_name], value)
 
 
-def match_text(fields: Sequence[str], text: str) -> Q:
-    return reduce(or_, (Q((f"{field}__icontains", text)) for field in fields), Q())
-
-
 def _limit_words(text: str) -> None:
     if len(text.split()) > MAX_WORDS:
         raise forms.ValidationError(f"Search for {MAX_WORDS} words at most.")
 
 
+def read_id(word: str) -> int | None:
+    number = word.removeprefix("#")
+    return int(number) if number.isdecimal() and int(number) <= MAX_NUMBER else None
+
+
 class SearchFilter(TextFilter):
-    """Finds the rows in which each word is in one of `fields`, or is the number in `id_field`."""
+    """Finds the rows in which each word is in one of `fields` or `labels`, or is the number in `id_field`.
+
+    A subclass adds whatever else its rows show, and restricts anything that it reads beyond `rows`.
+    """
 
     kind = "search"
+    rows: Rows
+    member: "Member | None"  # None for the whole site
 
-    def __init__(self, *, fields: Sequence[str], id_field: str = "", placeholder: str = "Search") -> None:
+    def __init__(
+        self,
+        *,
+        fields: Sequence[str],
+        labels: Sequence[Label] = (),
+        id_field: str = "",
+        placeholder: str = "Search",
+    ) -> None:
         widget = forms.SearchInput({"placeholder": placeholder, "autocomplete": "off"})
         super().__init__(label="Search", widget=widget, validators=[_limit_words])
-        self.fields, self.id_field = fields, id_field
+        self.fields, self.labels, self.id_field = fields, labels, id_field
 
-    def match(self, value: str) -> Q:
-        return Q(*map(self.match_word, value.split()))
+    def filter(self, qs: Rows, value: str) -> Rows:
+        return self.search(qs, value, self.parent.viewer) if value else qs
+
+    def search(self, rows: Rows, text: str, member: "Member | None") -> Rows:
+        """Narrow rows that the member may see. What a subclass caches lasts for this one search."""
+        bound = copy(self)
+        bound.rows, bound.member = rows, member
+        return rows.filter(*map(bound.match_word, split_words(text)))
 
     def match_word(self, word: str) -> Q:
-        found = match_text(self.fields, word)
-        if self.id_field and (number := word.removeprefix("#")).isdecimal() and int(number) <= MAX_NUMBER:
-            found |= Q((self.id_field, int(number)))
+        found = match_text(self.fields, word) | match_labels(self.labels, word)
+        if self.id_field and (number := read_id(word)) is not None:
+            found |= Q((self.id_field, number))
         return found
 
 
@@ -246,9 +264,13 @@ class DateRangeFilter(RangeFilter):
         if self.model._meta.get_field(self.field_name).get_internal_type() == "DateField":
             return super().match(value)
         first, last = value
-        days = (first, last and last + timedelta(days=1))
-        start, end = (day and datetime.combine(day, time(), self.parent.zone).astimezone(UTC) for day in days)
-        return match_range(self.field_name, start, end, "lt")
+        return match_days(self.field_name, first, last, self.parent.zone)
+
+
+def match_days(field: str, first: date | None, last: date | None, zone: tzinfo) -> Q:
+    days = (first, last and last + timedelta(days=1))
+    start, end = (day and datetime.combine(day, time(), zone).astimezone(UTC) for day in days)
+    return match_range(field, start, end, "lt")
 
 
 class TimeOfDayFilter(RangeFilter):
@@ -320,6 +342,12 @@ class FilterSet(django_filters.FilterSet):  # type: ignore[misc]
         super().__init__(QueryDict() if data is None else data, queryset, **options)
         self.member = member or getattr(self.request, "member", None)
         self.zone = zone or (self.member.tenant.zone if self.member else timezone.get_current_timezone())
+
+    @property
+    def viewer(self) -> "Member | None":
+        """The member who is asking, also where the API passes only its request. None is the whole site."""
+        token_holder = getattr(self.request, "auth", None)
+        return self.member or (token_holder if hasattr(token_holder, "role") else None)
 
     def filter_queryset(self, queryset: Rows) -> Rows:
         # Ignoring a bad value would show more than was asked for, as if it all matched.

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from django.utils.safestring import SafeData
 from unfold.admin import ModelAdmin
 from unfold.views import ChangeList
 
+from apps.core.db.search import Label
 from apps.ui.filters import SearchFilter
 from apps.ui.pagination import get_page
 
@@ -39,6 +40,9 @@ class BaseAdmin(ModelAdmin):  # type: ignore[misc]
     route: str  # its URL path within the site
     empty_hint = ""
     list_per_page = 50
+    search_class = SearchFilter
+    search_labels: Sequence[Label] = ()
+    search_id_field = ""
 
     def get_urls(self) -> list[URLPattern]:
         # Changes are in the audit trail, so the admin's own history stays empty.
@@ -55,6 +59,18 @@ class BaseAdmin(ModelAdmin):  # type: ignore[misc]
     def _get_obj_does_not_exist_redirect(self, *args: Any) -> NoReturn:
         # The admin would redirect to the home page. Unlike `get_object`, this follows the permission check.
         raise Http404
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        """Search as a grid does."""
+        search = self.search_class(
+            fields=self.search_fields, labels=self.search_labels, id_field=self.search_id_field
+        )
+        try:
+            text = search.field.clean(search_term)
+        except ValidationError as error:
+            messages.error(request, error.messages[0])
+            return queryset.none(), False
+        return search.search(queryset, text, getattr(request, "member", None)), False
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         title = str(self.opts.verbose_name_plural)
@@ -81,6 +97,7 @@ class ReadOnlyAdmin(BaseAdmin):
     """A searchable list of a table of any size, and a page for each row. Both show only the named fields."""
 
     actions = None
+    search_id_field = "pk"
     change_list_template = "ui/long_change_list.html"
     show_facets = admin.ShowFacets.NEVER  # Facets count every matching row.
     sortable_by: tuple[str, ...] = ()  # only columns with an index
@@ -109,12 +126,3 @@ class ReadOnlyAdmin(BaseAdmin):
         exact = re.fullmatch(r"(\w+?)(__id|__name)?__exact", lookup)
         # PostgreSQL raises an error for a NUL character.
         return exact is not None and exact[1] in (*self.list_filter, *self.link_filters) and "\0" not in value
-
-    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
-        """Search as a grid does: by each word, or by the row's id."""
-        search = SearchFilter(fields=self.search_fields, id_field="pk")
-        try:
-            return search.filter(queryset, search.field.clean(search_term)), False
-        except ValidationError as error:
-            messages.error(request, error.messages[0])
-            return queryset.none(), False

@@ -55,6 +55,12 @@ def find_tables(member: Member, run: Run) -> QuerySet[Node]:
     return found.select_related("verification").defer("trace", "context").order_by("urgency", "table", "pk")
 
 
+def find_outcome(verification: Verification) -> Outcome:
+    if verification.differences:
+        return Outcome.DIFFERENT
+    return Outcome.EQUAL if verification.is_equal else Outcome.EXPLAINED
+
+
 def explain_unverified(node: Node) -> str:
     return node.error or node.skip_reason or node.warning or "It was stopped."
 

@@ -8,6 +8,8 @@ from rest_framework.response import Response
 from apps.connections.api.serializers import ConnectionSerializer
 from apps.connections.models import Allowance, Connection
 from apps.connections.services import add_allowance, remove_allowance
+from apps.connections.web.filters import ConnectionSearch
+from apps.core.db.search import label_values
 from apps.permissions.api.base import SiteViewSet, require_tenants, with_tenant
 from apps.permissions.members import act_as
 from apps.tenants.api.views import AddAllowanceSerializer, AllowanceSerializer
@@ -16,7 +18,7 @@ from apps.ui.api.base import read
 
 
 class SiteConnectionFilterSet(filters.FilterSet):
-    q = filters.SearchFilter(fields=["name", "host", "description", "tenant__name"])
+    q = ConnectionSearch(fields=["name", "host", "description", "tenant__name"])
     tenant = filters.ValueListFilter("tenant__slug", label="Tenant")
 
 
@@ -30,7 +32,9 @@ class SiteConnectionViewSet(mixins.ListModelMixin, SiteViewSet):
 
 
 class SiteAllowanceFilterSet(filters.FilterSet):
-    q = filters.SearchFilter(fields=["value", "tenant__name"])
+    q = filters.SearchFilter(
+        fields=["value", "tenant__name"], labels=label_values("kind", Allowance.Kind.choices)
+    )
     tenant = filters.ValueListFilter("tenant__slug", label="Tenant")
 
 

@@ -16,7 +16,7 @@ END $$
 
 
 class TrigramIndex(models.Index):
-    """Serves `icontains` on each of its fields on PostgreSQL. SQLite has nothing of the kind."""
+    """Serves `match_text` on each of its fields on PostgreSQL. SQLite has nothing of the kind."""
 
     def create_sql(self, model: Any, schema_editor: Any, using: str = "", **options: Any) -> Any:
         if schema_editor.connection.vendor != "postgresql":

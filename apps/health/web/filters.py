@@ -16,14 +16,14 @@ class HealthFilter(filters.ValueListFilter):
     def filter(self, qs: filters.Rows, value: Any) -> filters.Rows:
         if not value:
             return qs
-        return qs.filter(pk__in=[one.workflow_id for one in _assess_rows(qs) if one.health in value])
+        return qs.filter(pk__in=[one.workflow_id for one in classify_rows(qs) if one.health in value])
 
     def list_choices(self, rows: filters.Rows, chosen: Sequence[str] = ()) -> list[tuple[str, str]]:
-        found = {one.health for one in _assess_rows(rows)}
+        found = {one.health for one in classify_rows(rows)}
         return [(value, label) for value, label in self.labels.items() if value in found or value in chosen]
 
 
-def _assess_rows(rows: filters.Rows) -> list[Assessment]:
+def classify_rows(rows: filters.Rows) -> list[Assessment]:
     return classify(Workflow.objects.filter(pk__in=rows.values("pk")), database_now())
 
 

@@ -10,6 +10,7 @@ from math import inf
 from django.utils.safestring import SafeString
 from django.utils.timezone import localtime
 
+from apps.core.db.search import fold_case, split_words
 from apps.core.formats import format_data_age, format_prose, show_controls
 from apps.health.assess import UNHEALTHY, Assessment, Health
 from apps.health.web.status import LOOKS
@@ -52,11 +53,11 @@ def list_rows(assessments: Iterable[Assessment]) -> list[Row]:
 
 def search_rows(rows: list[Row], search: str) -> list[Row]:
     """Keep the cells in which each word is part of the tenant's name or slug, or of the workflow's name."""
-    if not (words := set(search.casefold().split())):
+    if not (words := split_words(fold_case(search))):
         return rows
     found = []
     for row in rows:
-        tenant = f"{row.name} {row.slug}".casefold()
+        tenant = fold_case(f"{row.name} {row.slug}")
         cells, rest = row.cells, [word for word in words if word not in tenant]
         for word in rest:
             cells = [cell for cell in cells if word in cell.workflow_name.casefold()]

@@ -9,13 +9,13 @@ from apps.execution.actions.force_release import force_release
 from apps.locks.api.serializers import LockSerializer
 from apps.locks.models import Lock
 from apps.locks.waits import find_holders
-from apps.locks.web.filters import LockFilterSet
+from apps.locks.web.filters import AllLocksFilterSet
 from apps.permissions.api.base import SiteViewSet, with_tenant
 from apps.permissions.members import act_as
 from apps.ui import filters
 
 
-class SiteLockFilterSet(LockFilterSet):
+class SiteLockFilterSet(AllLocksFilterSet):
     tenant = filters.ValueListFilter("node__run__tenant__slug", label="Tenant")
 
 

@@ -7,7 +7,7 @@ from django.db.models.functions import Coalesce
 from apps.execution.actions.force_release import explain_no_release
 from apps.locks.models import Lock
 from apps.locks.waits import find_holders
-from apps.locks.web.filters import LockFilterSet
+from apps.locks.web.filters import AllLocksFilterSet, LockFilterSet
 from apps.locks.web.tables import LockTable, SiteLockTable
 from apps.runs.web.tables import run_url
 from apps.tenants.admin import act_in
@@ -60,6 +60,7 @@ class AllLocks(LockGrid):
     """Every tenant's locks, for the site console."""
 
     table_class = SiteLockTable
+    filterset_class = AllLocksFilterSet
 
     def get_locks(self) -> QuerySet[Lock]:
         return Lock.objects.all()

@@ -13,6 +13,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from apps.core.db.search import MAX_SEARCH_LENGTH
 from apps.core.errors import Invalid
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.nodes.api.serializers import (
@@ -33,7 +34,7 @@ from apps.nodes.metrics.flat import FlatMetrics
 from apps.nodes.metrics.iterations import tally_loops
 from apps.nodes.metrics.replicated_tables import Outcome, find_tables, list_schema_changes, summarise_tables
 from apps.nodes.metrics.running_tasks import describe_task, find_running
-from apps.nodes.metrics.search import MAX_SEARCH_LENGTH, match_nodes
+from apps.nodes.metrics.search import match_nodes
 from apps.nodes.models import Node
 from apps.nodes.rejects import find_parts, read_rejects, summarise_rejects
 from apps.nodes.web import downloads

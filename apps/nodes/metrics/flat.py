@@ -9,13 +9,15 @@ from typing import Any
 
 from django.db.models import Count, Max, Min, Q, QuerySet, Sum
 
+from apps.core.db.search import fold_case
+from apps.core.formats import format_watermark
 from apps.engine.definition.workflow import MetricsSpec
 from apps.nodes.metrics.search import match_nodes, read_number, split_words
 from apps.nodes.models import CONTAINERS, Kind, Node
 from apps.permissions.models import Member
 from apps.runs.figures import Records
 from apps.runs.models import Run
-from apps.runs.status import ACTIVE, ENDED_BADLY, SUCCEEDED, Status
+from apps.runs.status import ACTIVE, ENDED_BADLY, LABELS, SUCCEEDED, Status
 from apps.workflows.models import Version
 from apps.workflows.validity import get_valid_definition
 
@@ -56,9 +58,18 @@ class Metric:
         return Records(sql_rows=self.loaded) if self.is_sql else Records(self.extracted, self.loaded)
 
     def matches(self, word: str) -> bool:
-        texts = (self.workflow, self.step, self.display_status, self.watermark, self.warning, self.error)
+        labels = (LABELS[self.display_status], format_watermark(self.watermark))
+        texts = (
+            self.workflow,
+            self.step,
+            self.display_status,
+            self.watermark,
+            self.warning,
+            self.error,
+            *labels,
+        )
         is_count = read_number(word) in (self.extracted, self.loaded)
-        return is_count or any(word.casefold() in text.casefold() for text in texts)
+        return is_count or any(fold_case(word) in fold_case(text) for text in texts)
 
 
 def has_flat_metrics(run: Run, member: Member) -> bool:

@@ -6,16 +6,16 @@ from operator import or_
 
 from django.db.models import Q
 
+from apps.core.db import search as text_search
+from apps.core.db.search import MAX_SEARCH_LENGTH, MAX_WORDS, match_text
 from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS
 from apps.runs.status import Status
 
-MAX_SEARCH_LENGTH = 200
-MAX_WORDS = 10
 MAX_SMALL_NUMBER = 2**31 - 1
 
 
 def split_words(search: str) -> list[str]:
-    return search[:MAX_SEARCH_LENGTH].replace("\0", " ").split()[:MAX_WORDS]
+    return text_search.split_words(search[:MAX_SEARCH_LENGTH])[:MAX_WORDS]
 
 
 def read_number(word: str) -> int | None:
@@ -37,7 +37,7 @@ def match_through_parent(search: str) -> Q:
     """Match the nodes that are found only because their parent is, so that the parent is listed instead."""
     inherited = Q(parent__isnull=False)
     for word in split_words(search):
-        reason = Q(parent__path__icontains=word)
+        reason = match_text(["parent__path"], word)
         if Status.SUCCESS in _find_statuses(word):
             reason |= Q(parent__status=Status.SUCCESS)
         inherited &= reason
@@ -45,11 +45,18 @@ def match_through_parent(search: str) -> Q:
 
 
 def _find_statuses(word: str) -> list[Status]:
-    return [status for status in Status if len(word) > 2 and status.label.lower().startswith(word.lower())]
+    """Return the statuses with a word that is this one or, from three letters on, begins with it."""
+    word = word.lower()
+    return [
+        status
+        for status in Status
+        for part in status.label.lower().split()
+        if part == word or (len(word) > 2 and part.startswith(word))
+    ]
 
 
 def _match_node(word: str) -> Q:
-    found = _match(word, (*NODE_SEARCH_FIELDS, "error_code"), ("received", "loaded"))
+    found = _match(word, NODE_SEARCH_FIELDS, ("received", "loaded"))
     if statuses := _find_statuses(word):
         found |= Q(status__in=statuses)
     if (number := read_number(word)) and number <= MAX_SMALL_NUMBER:
@@ -58,7 +65,7 @@ def _match_node(word: str) -> Q:
 
 
 def _match(word: str, texts: Iterable[str], numbers: Iterable[str]) -> Q:
-    tests: list[tuple[str, object]] = [(f"{field}__icontains", word) for field in texts]
+    found = match_text(texts, word)
     if (number := read_number(word)) is not None:
-        tests += [(field, number) for field in numbers]
-    return reduce(or_, map(Q, tests))
+        found |= reduce(or_, (Q((field, number)) for field in numbers))
+    return found

@@ -11,11 +11,12 @@ from django.utils.http import urlencode
 
 from apps.cdc.models import Subscription, SubscriptionQuerySet
 from apps.cdc.web.parts import list_lags
+from apps.core.db.search import MAX_SEARCH_LENGTH
 from apps.execution.actions.reload_rejects import explain_no_reload
 from apps.nodes.metrics import errors, hierarchy
 from apps.nodes.metrics.flat import FlatMetrics, has_flat_metrics
 from apps.nodes.metrics.running_tasks import describe_task, find_running
-from apps.nodes.metrics.search import MAX_SEARCH_LENGTH, read_number
+from apps.nodes.metrics.search import read_number
 from apps.nodes.models import Node
 from apps.nodes.rejects import find_parts, read_rejects
 from apps.nodes.web.downloads import find_files

@@ -9,11 +9,12 @@ from django.db.models import QuerySet
 from django.urls import reverse
 from django.utils.html import format_html
 
+from apps.core.db.search import label_values
 from apps.core.formats import format_count
 from apps.execution.models import TableLoad
 from apps.nodes.metrics import replicated_tables
 from apps.nodes.metrics.replicated_tables import HAS_SCHEMA_CHANGES, TABLE_ADDED, Outcome
-from apps.nodes.models import Node
+from apps.nodes.models import NODE_SEARCH_FIELDS, Node
 from apps.permissions.models import Member
 from apps.runs.models import Run, Scope
 from apps.runs.status import Status
@@ -56,7 +57,11 @@ class SchemaChangeFilter(filters.SwitchFilter):
 
 
 class TableFilterSet(filters.FilterSet):
-    q = filters.SearchFilter(fields=("label", "error", "warning"), placeholder="Table or error")
+    q = filters.SearchFilter(
+        fields=(*NODE_SEARCH_FIELDS, "outputs__schema_changes"),
+        labels=label_values("outcome", Outcome.choices),
+        placeholder="Table or error",
+    )
     outcome = filters.ValueListFilter(label="Outcome", column="outcome", choices=Outcome.choices)
     schema_changed = SchemaChangeFilter(label="Schema changed")
     inserted = filters.RangeFilter(label="Inserted", column="inserted")

@@ -23,7 +23,7 @@ class MemberAdmin(ServiceAdmin):
     fields = ("user", "tenant", "role_name")
     list_display = ("user", "tenant", "role")
     list_select_related = ("user", "tenant", "role")
-    search_fields = ("user__username", "tenant__name", "tenant__slug")
+    search_fields = ("user__username", "tenant__name", "tenant__slug", "role__name")
     ordering = ("tenant__name", "user__username")
     empty_hint = "A member is a user with a role in one tenant."
     delete_verb = "Remove"
@@ -49,7 +49,7 @@ class TenantMemberAdmin(ServiceAdmin):
     list_select_related = ("user", "role")
     fields = ("username", "role")
     readonly_fields = ("username",)
-    search_fields = ("user__username", "user__email")
+    search_fields = ("user__username", "user__email", "role__name")
     change_list_template = "permissions/members.html"
     empty_hint = "Invite someone, and they show here once they have accepted."
     delete_verb = "Remove"

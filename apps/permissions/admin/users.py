@@ -3,6 +3,7 @@ from typing import Any
 from django.contrib import admin, messages
 from django.contrib.auth.admin import UserAdmin as BaseUserAdmin
 from django.contrib.auth.models import User
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
 from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
@@ -35,6 +36,11 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
     list_display = ("username", "email", "access", "last_sign_in")
     list_filter = ()
     search_fields = ("username", "email")
+    search_labels = (
+        (Q(is_active=False), "Switched off"),
+        (Q(is_active=True, is_superuser=True), "Site admin"),
+        (Q(is_active=True, is_superuser=False), "Own tenants"),
+    )
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         for field, problem in DUPLICATES.items():

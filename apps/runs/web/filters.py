@@ -1,7 +1,7 @@
 """The filters and sort keys of a list of runs, shared by pages, the API and exports."""
 
 from datetime import timedelta
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import Any
 
@@ -10,7 +10,10 @@ from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.lookups import GreaterThanOrEqual, LessThanOrEqual
 from django.utils import timezone
 
+from apps.core.db.search import find_labelled, label_values, match_text
 from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS, FileOperation, Node
+from apps.nodes.nested_workflows import match_revealed
+from apps.permissions.models import Member
 from apps.permissions.restrict import allow_nested
 from apps.runs.figures import (
     DISPLAY_STATUS,
@@ -20,15 +23,22 @@ from apps.runs.figures import (
     TIMED_FROM,
     match_display_status,
 )
-from apps.runs.models import SEARCH_FIELDS, ExecutionType, Run, Scope, Trigger
-from apps.runs.status import ACTIVE, DISPLAY_CHOICES, Status
+from apps.runs.models import PROBLEM_FIELDS, SEARCH_FIELDS, ExecutionType, Run, Scope, Trigger
+from apps.runs.status import ACTIVE, DISPLAY_CHOICES
 from apps.tenants.models import Tenant
 from apps.ui import filters
-from apps.ui.filters import match_text
 from apps.ui.pagination import Total, count_rows
-from apps.workflows.models import Agent, Version, Workflow
+from apps.workflows.models import DEFAULT_AGENT, Agent, Version, Workflow
 
 LISTED_SCOPES = (Scope.WORKFLOW, Scope.VERIFY, Scope.REPAIR)
+STATUS_LABELS = [(match_display_status([value]), str(label)) for value, label in DISPLAY_CHOICES]
+LABELS = [
+    *STATUS_LABELS,
+    *label_values("scope", Scope.choices),
+    *label_values("execution_type", ExecutionType.choices),
+    # The list beside a run's page shows the trigger if nobody started the run.
+    *((Q(test, started_by=""), label) for test, label in label_values("trigger", Trigger.choices)),
+]
 
 Runs = QuerySet[Run]
 
@@ -51,24 +61,38 @@ SORT_KEYS = {
 }
 
 
-class RunSearch(filters.SearchFilter):
-    """Also finds the words that the table shows in place of stored values."""
+def match_problem(member: Member | None, word: str) -> Q:
+    """Match the runs whose error or warning, as the member sees it under a row, holds the word."""
+    return match_text(PROBLEM_FIELDS, word) | match_revealed(member, word)
 
-    def __init__(self, placeholder: str) -> None:
-        super().__init__(fields=SEARCH_FIELDS, id_field="pk", placeholder=placeholder)
+
+class RunSearch(filters.SearchFilter):
+    """Also finds the words that lists show in place of stored values."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{**options, "fields": SEARCH_FIELDS, "labels": LABELS, "id_field": "pk"})
 
     def match_word(self, word: str) -> Q:
-        found = super().match_word(word)
-        for field, choices in (("status", Status), ("scope", Scope), ("execution_type", ExecutionType)):
-            if values := [value for value, label in choices.choices if word.lower() in label.lower()]:
-                found |= Q((f"{field}__in", values))
-        dates = self.parent.filters["started"]
+        found = super().match_word(word) | match_revealed(self.member, word) | self._match_day(word)
+        found |= Q(agent__in=find_labelled(self._agents, word))  # The list beside a run's page names it.
+        name, equals, value = word.partition("=")
+        if name and equals:  # a parameter, as its column shows it
+            for quote in ("", '"'):
+                found |= match_text(["parameters"], f'{name}": {quote}{value}')
+        return found
+
+    @cached_property
+    def _agents(self) -> list[tuple[str, str]]:
+        agents = Agent.objects.open_to(self.member.tenant_id) if self.member else Agent.objects.all()
+        return list(agents.exclude(name=DEFAULT_AGENT).values_list("name", "name"))
+
+    def _match_day(self, word: str) -> Q:
         try:
-            day = dates.make_end().clean(word)
+            day = filters.DateRangeFilter().make_end().clean(word)
         except forms.ValidationError:
-            return found
-        started_that_day: Q = dates.match((day, day))
-        return found | started_that_day | Q(for_date=day)
+            return Q()
+        zone = self.member.tenant.zone if self.member else timezone.get_current_timezone()
+        return filters.match_days("started_at", day, day, zone) | Q(for_date=day)
 
 
 class SiteRunSearch(RunSearch):
@@ -129,7 +153,7 @@ def _find_tenants(runs: Runs) -> QuerySet[Any]:
 
 
 class RunFilterSet(filters.FilterSet):
-    q = RunSearch("Search jobs")
+    q = RunSearch(placeholder="Search jobs")
     id = filters.NumberFilter("pk", column="id", label="Job ID")
     workflow = filters.ValueListFilter(
         "workflow_name", column="workflow", label="Workflow Name", find=_find_workflows
@@ -153,7 +177,7 @@ class RunFilterSet(filters.FilterSet):
     external_id = filters.TextFilter(column="external_id", label="External ID")
     finished = filters.DateRangeFilter("finished_at", column="finished", label="End Date")
     parameters = filters.TextFilter(column="parameters", label="Parameters")
-    error = filters.TextFilter(column="error", label="Error")
+    error = filters.TextFilter(column="error", label="Error", method="filter_error")
     note = filters.TextFilter(column="note", label="Note")
     started_by = filters.ValueListFilter(column="started_by", label="Started By")
     records = RecordsFilter(column="records", label="Records")
@@ -201,6 +225,9 @@ class RunFilterSet(filters.FilterSet):
     def filter_nothing(self, runs: Runs, name: str, value: bool) -> Runs:
         return runs
 
+    def filter_error(self, runs: Runs, name: str, text: str) -> Runs:
+        return runs.filter(match_text(["error"], text) | match_revealed(self.viewer, text))
+
     def filter_mine(self, runs: Runs, name: str, value: bool) -> Runs:
         return runs.filter(starter__in=[self.user_id]) if value else runs
 
@@ -225,6 +252,6 @@ class RunFilterSet(filters.FilterSet):
 
 
 class SiteRunFilterSet(RunFilterSet):
-    q = SiteRunSearch("Search jobs and tenants")
+    q = SiteRunSearch(placeholder="Search jobs and tenants")
     tenant = filters.ValueListFilter("tenant__slug", column="tenant", label="Tenant", find=_find_tenants)
     sort = filters.SortFilter({**SORT_KEYS, "tenant": "tenant__name"}, default="-id")

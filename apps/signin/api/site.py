@@ -40,7 +40,7 @@ class SiteTokenViewSet(mixins.ListModelMixin, SiteViewSet):
 
 
 class SiteMemberFilterSet(filters.FilterSet):
-    q = filters.SearchFilter(fields=["user__username", "tenant__name", "tenant__slug"])
+    q = filters.SearchFilter(fields=["user__username", "tenant__name", "tenant__slug", "role__name"])
     tenant = filters.ValueListFilter("tenant__slug", label="Tenant")
     username = filters.ValueListFilter("user__username", label="Username")
 

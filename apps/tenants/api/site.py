@@ -36,7 +36,7 @@ class StateFilter(filters.ValueListFilter):
 
 
 class TenantFilterSet(filters.FilterSet):
-    q = filters.SearchFilter(fields=["name", "slug"])
+    q = filters.SearchFilter(fields=["name", "slug", "time_zone"])
     state = StateFilter(label="State", choices=[(state, state) for state in STATES])
 
 

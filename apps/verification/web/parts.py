@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 from django.urls import reverse
 from django.utils.html import format_html
 
+from apps.core.db.search import label_values
 from apps.core.formats import format_count
 from apps.nodes.models import Node
 from apps.nodes.web.replicated_tables import RowsColumn
@@ -48,9 +49,7 @@ def render_outcome(outcome: Outcome, label: str = "") -> str:
 
 
 def render_verification(verification: Verification) -> str:
-    if verification.differences:
-        return render_outcome(Outcome.DIFFERENT)
-    return render_outcome(Outcome.EQUAL if verification.is_equal else Outcome.EXPLAINED)
+    return render_outcome(reports.find_outcome(verification))
 
 
 def describe_details(member: Member, verifications: Sequence[Verification]) -> dict[int, dict[str, Any]]:
@@ -95,7 +94,11 @@ class VerifiedTableTable(django_tables2.Table):  # type: ignore[misc]
 
 
 class VerifiedTableFilterSet(filters.FilterSet):
-    q = filters.SearchFilter(fields=("table", "error"), placeholder="Search tables")
+    q = filters.SearchFilter(
+        fields=("table", "error", "error_code", "skip_reason", "warning", "verification__notes"),
+        labels=label_values("outcome", Outcome.choices),
+        placeholder="Search tables",
+    )
     outcome = filters.ValueListFilter(label="Outcome", column="outcome", choices=Outcome.choices)
     sort = filters.SortFilter(
         {"outcome": "urgency", "table": "table", **{name: f"verification__{name}" for name in COUNTS}},

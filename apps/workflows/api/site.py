@@ -30,7 +30,9 @@ class SiteWorkflowSerializer(serializers.ModelSerializer[Workflow]):
 
 
 class SiteWorkflowFilterSet(filters.FilterSet):
-    q = filters.SearchFilter(fields=["name", "description"], id_field="pk")
+    q = filters.SearchFilter(
+        fields=["name", "description", "tenant__name", "tenant__slug", "type__name"], id_field="pk"
+    )
     tenant = filters.ValueListFilter("tenant__slug", label="Tenant")
     name = filters.ValueListFilter(label="Name")
     type = filters.ValueListFilter(label="Type")

@@ -1,0 +1,121 @@
+"""Find text in columns whatever its letter case, alike on SQLite and under any locale of PostgreSQL."""
+
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache, reduce
+from operator import or_
+from typing import Any
+
+from django.db.models import Field, JSONField, Lookup, Q
+
+MAX_SEARCH_LENGTH = 200
+MAX_WORDS = 12
+NOTHING = Q(pk__in=[])
+
+Label = tuple[Q, str]  # a condition, and the text that rows show where it holds
+
+# Pages add these around what is stored, as in `step:`, and show a message's backticks as a change of font.
+OPENERS, CLOSERS = "(\"'`“‘", ")\"'`”’.,:;?!"
+
+
+def split_words(text: str) -> list[str]:
+    """Return the words to search for, without the punctuation around each."""
+    words = text.replace("\0", " ").split()
+    return list(dict.fromkeys(word.lstrip(OPENERS).rstrip(CLOSERS) or word for word in words))
+
+
+def fold_case(text: str) -> str:
+    """Return the form in which texts are compared outside the database."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def match_text(fields: Iterable[str], text: str) -> Q:
+    """Match the rows in which any of the fields holds the text."""
+    # macOS stores an accent apart from its letter, and the capital of ß is SS.
+    forms = {text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)}
+    if len(text.upper()) > len(text):
+        forms.add(text.upper())
+    return reduce(or_, (Q((f"{field}__holds", form)) for field in fields for form in sorted(forms)), Q())
+
+
+def find_labelled(choices: Iterable[tuple[Any, Any]], word: str) -> list[Any]:
+    """Return the values whose label holds the word."""
+    return [value for value, label in choices if fold_case(word) in fold_case(str(label))]
+
+
+def label_values(field: str, choices: Iterable[tuple[Any, Any]]) -> list[Label]:
+    return [(Q((field, value)), str(label)) for value, label in choices]
+
+
+def match_labels(labels: Iterable[Label], word: str) -> Q:
+    return reduce(or_, find_labelled(labels, word), NOTHING)
+
+
+@Field.register_lookup
+class Holds(Lookup):  # type: ignore[type-arg]
+    """Like `icontains`, which ignores only the case of ASCII letters on SQLite and in PostgreSQL's C locale.
+
+    Other text becomes a pattern that lists each letter's cases. `TrigramIndex` serves both.
+    """
+
+    lookup_name = "holds"
+    prepare_rhs = False
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> Any:
+        column, params = self.process_lhs(compiler, connection)
+        if self._is_plain():
+            return f"UPPER(({column})::text) LIKE UPPER(%s)", [*params, self._make_like(connection)]
+        pattern = "".join(_make_class(one) or re.escape(one) for one in self.rhs)
+        return f"UPPER(({column})::text) ~ %s", [*params, pattern]
+
+    def as_sqlite(self, compiler: Any, connection: Any) -> Any:
+        column, params = self.process_lhs(compiler, connection)
+        if isinstance(self.lhs.output_field, JSONField):
+            column = f"CASE WHEN instr({column}, '\\u') THEN unescape_json({column}) ELSE {column} END"
+            params = [*params] * 3
+        if self._is_plain():
+            return f"{column} LIKE %s ESCAPE '\\'", [*params, self._make_like(connection)]
+        pattern = "".join(_make_class(one) or (f"[{one}]" if one in "*?[" else one) for one in self.rhs)
+        return f"{column} GLOB %s", [*params, f"*{pattern}*"]
+
+    def _is_plain(self) -> bool:
+        return all(one.isascii() or one.lower() == one.upper() for one in self.rhs)
+
+    def _make_like(self, connection: Any) -> str:
+        return f"%{connection.ops.prep_for_like_query(self.rhs)}%"
+
+
+def add_sqlite_functions(connection: Any, **details: Any) -> None:
+    if connection.vendor == "sqlite":
+        connection.connection.create_function("unescape_json", 1, _unescape_json, deterministic=True)
+
+
+def _unescape_json(text: str) -> str:
+    """Write JSON as PostgreSQL does. Django stores it with every other character than ASCII escaped."""
+    try:
+        text = json.dumps(json.loads(text), ensure_ascii=False)
+    except ValueError:  # a string that was taken out of a document
+        return text
+    return text.encode(errors="replace").decode()  # It may hold half of a surrogate pair.
+
+
+def _make_class(character: str) -> str:
+    """Return a letter's cases in brackets, or "" if it has none."""
+    return "" if character.lower() == character.upper() else f"[{_list_cases()[_fold_letter(character)]}]"
+
+
+def _fold_letter(letter: str) -> str:
+    return (letter.upper() if len(letter.upper()) == 1 else letter).lower()[0]
+
+
+@cache
+def _list_cases() -> dict[str, str]:
+    """Group the letters that differ only in case. Some have three forms, such as sigma."""
+    groups = defaultdict[str, str](str)
+    for one in map(chr, range(0x20000)):  # No later plane has cases.
+        if one.lower() != one.upper():
+            groups[_fold_letter(one)] += one
+    return dict(groups)
