@@ -24,6 +24,7 @@ pytest_plugins = [
     "tests.support.bastion",
     "tests.support.full_site",
     "tests.support.network",
+    "tests.support.search",
 ]
 
 # Tests write a file and load it at once. Those about files that still grow take this away.

@@ -73,6 +73,7 @@ TENANT = [
         for stage in ("choose", "tables", "preview", "load", "review")
     ),
     *((method, "import-labkey/", editors()) for method in ("GET", "POST")),
+    ("GET", "search/", everyone(), {"q": "pri"}),
     ("GET", "retention/", admins()),
     ("POST", "retention/", admins(302), {"keep_runs_days": "500"}),
     ("GET", "uploads/", operators()),
@@ -308,6 +309,7 @@ API = [
     ("GET", "tables/", everyone()),
     ("GET", "tables/{table}/", everyone()),
     ("GET", "tables/{table}/loads/", everyone()),
+    ("GET", "search/", everyone(), {"q": "pri"}),
     ("GET", "tenant/", everyone()),
     ("PATCH", "tenant/", admins(), {"required_sign_in": ""}),
     ("GET", "allowances/", everyone(403)),
@@ -368,6 +370,7 @@ def forms(route, key, *, change=200, delete=(200, 302)):
 # The status is the site admin's. Every other user gets 403.
 CONSOLE = [
     ("GET", "", 200),
+    ("GET", "search/", 200, {"q": "pri"}),
     ("GET", "causes/gone/", 200),
     ("GET", "causes/gone/restart/", 200),
     ("POST", "causes/gone/restart/", 200, {"confirmation": "{run}:0:0"}),
@@ -451,6 +454,7 @@ SITE_API = [
     ("GET", "users/{user}/", 200),
     ("PATCH", "users/{user}/", 200, {"active": False}),
     ("POST", "users/{user}/password/", 204, {"password": None}),
+    ("GET", "search/", 200, {"q": "pri"}),
     ("GET", "causes/", 200),
     ("POST", "causes/restart/", 200, {"confirmation": "{run}:0:0"}),
     ("POST", "tokens/", 201, {"name": "new"}),

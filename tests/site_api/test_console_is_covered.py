@@ -11,6 +11,7 @@ from apps.ui.sites import console
 # By the name of the page's URL. A path outside site/ is called with the header Towpath-Tenant.
 CALLS = {
     "index": "GET site/status/, GET site/causes/",
+    "search": "GET site/search/",
     "cause": "GET site/causes/",
     "restart_cause": "POST site/causes/restart/",
     "runs": "GET site/runs/",

@@ -18,6 +18,7 @@ from apps.ops.api.provision import ProvisionView
 from apps.permissions.api.site import SiteWorkflowTypeViewSet, UserViewSet
 from apps.permissions.web.exports import AuditSource
 from apps.permissions.web.filters import SiteAuditFilterSet
+from apps.portal.api.search import SiteSearchView
 from apps.runs.api.site import SiteRunViewSet
 from apps.runs.web.exports import RunSource
 from apps.runs.web.filters import SiteRunFilterSet
@@ -66,6 +67,7 @@ urlpatterns = [
     path("exports/<uuid:pk>/file/", SiteExportFile.as_view(), name="api-site-export-file"),
     path("monitoring/", SiteMonitoringView.as_view(), name="api-site-monitoring"),
     path("health/", SiteHealthView.as_view(), name="api-site-health"),
+    path("search/", SiteSearchView.as_view(), name="api-site-search"),
     path("causes/", CausesView.as_view()),
     path("causes/restart/", RestartCauseView.as_view()),
     path("provision/", ProvisionView.as_view(), name="api-site-provision"),

@@ -17,6 +17,7 @@ from apps.permissions.api.roles import RoleViewSet, WorkflowTypeViewSet
 from apps.permissions.web.exports import AuditSource
 from apps.permissions.web.filters import AuditFilterSet
 from apps.portal.api.layouts import PageViewSet, WebPartViewSet
+from apps.portal.api.search import SearchView
 from apps.runs.api.actions import RunActionViewSet
 from apps.runs.api.backfills import BackfillViewSet, WorkflowDaysViewSet
 from apps.runs.api.views import RunViewSet, StartViewSet
@@ -87,6 +88,7 @@ urlpatterns = [
     path("lineage", EventIntake.as_view(), name="api-lineage"),
     path("lineage/batch", BatchIntake.as_view(), name="api-lineage-batch"),
     path("definitions/from-labkey/", ConvertLabKey.as_view(), name="api-labkey"),
+    path("search/", SearchView.as_view(), name="api-search"),
     path("tenant/", TenantView.as_view(), name="api-tenant"),
     path("retention/", RetentionView.as_view(), name="api-retention"),
     *router.urls,
