@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from functools import reduce
 from operator import or_
+from typing import Any
 
 from django.db.models import Q
 
 from apps.core.db import search as text_search
 from apps.core.db.search import MAX_SEARCH_LENGTH, MAX_WORDS, match_text
 from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS
-from apps.runs.status import Status
+from apps.runs.status import Status, UndoStatus
 
 MAX_SMALL_NUMBER = 2**31 - 1
 
@@ -44,21 +45,21 @@ def match_through_parent(search: str) -> Q:
     return inherited
 
 
-def _find_statuses(word: str) -> list[Status]:
+def _find_statuses(word: str, choices: Iterable[tuple[str, Any]] = Status.choices) -> list[str]:
     """Return the statuses with a word that is this one or, from three letters on, begins with it."""
     word = word.lower()
     return [
         status
-        for status in Status
-        for part in status.label.lower().split()
+        for status, label in choices
+        for part in label.lower().split()
         if part == word or (len(word) > 2 and part.startswith(word))
     ]
 
 
 def _match_node(word: str) -> Q:
     found = _match(word, NODE_SEARCH_FIELDS, ("received", "loaded"))
-    if statuses := _find_statuses(word):
-        found |= Q(status__in=statuses)
+    found |= Q(status__in=_find_statuses(word), undo_status=None)
+    found |= Q(undo_status__in=_find_statuses(word, UndoStatus.choices))
     if (number := read_number(word)) and number <= MAX_SMALL_NUMBER:
         found |= Q(iteration=number) | Q(attempt=number)
     return found
