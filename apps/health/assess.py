@@ -162,6 +162,8 @@ def assess_for(member: Member, now: datetime, only: Q | None = None) -> list[Ass
     found = assess(Workflow.objects.restrict(member).filter(only or Q()), now)
     if member.role.is_admin:
         return found
+    if member.sees_only_own_runs:
+        found = [one._replace(reason=reasons.WITHOUT_RUN.get(one.health, one.reason)) for one in found]
     runs = Run.objects.restrict(member).filter(pk__in={one.run_id for one in found if one.run_id})
     visible = {None, *runs.values_list("pk", flat=True)}
     hidden: dict[str, Any] = {"reason": reasons.HIDDEN, "run_id": None, "error_code": ""}

@@ -33,6 +33,8 @@ NO_SCHEDULER = "Its slot was not started: the scheduler is down or behind."
 INVALID = "Its definition is no longer valid, so no run can start."
 CHANGING = "Its health changed a moment ago."
 HIDDEN = "The cause is in a run that your role may not see."
+# For a role that sees only its own runs, in place of what the last run found.
+WITHOUT_RUN = {"ok": "It is neither failing nor stale.", "never_run": NO_SUCCESS}
 LAST_RUN: dict[str, str] = {
     "": NEVER_RUN,
     LastOutcome.NEW_DATA: "The last run brought new data.",

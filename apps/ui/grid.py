@@ -83,6 +83,14 @@ class Grid(Panel):
         return table
 
     @property
+    def hides_others_runs(self) -> bool:
+        """Say whether the role leaves rows out, so that an empty list does not mean that nothing ran."""
+        member = getattr(self.request, "member", None)
+        if not (member and member.sees_only_own_runs):
+            return False
+        return bool(getattr(getattr(self.get_queryset().model, "ownership", None), "starter", None))
+
+    @property
     def size(self) -> int:
         default = self.page_size if self.whole_page else self.shared_page_size
         return next((size for size in PAGE_SIZES if str(size) == self.get_parameter("size")), default)

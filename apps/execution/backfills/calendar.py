@@ -43,7 +43,7 @@ def read_calendar(
     first = first or max(last, EARLIEST_DAY + timedelta(USUAL_DAYS)) - timedelta(USUAL_DAYS - 1)
     check_range(first, last)
     history = read_history(workflow, find_traits(workflow), first, last, member=member)
-    sees_all = member.role.is_admin or not member.role.own_runs_only
+    sees_all = not member.sees_only_own_runs
     start = _find_start(workflow)
     due = {day for day in _list_due_days(workflow, first, last, now) if day >= start}
 

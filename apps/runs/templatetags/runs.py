@@ -4,6 +4,7 @@ from django import template
 from django.utils.html import format_html
 
 from apps.core.formats import format_duration, format_elapsed
+from apps.permissions.models import Member
 from apps.runs.figures import Figures
 from apps.runs.status import LABELS, Status, UndoStatus
 from apps.runs.web.cards import Bar
@@ -87,3 +88,9 @@ def run_bar(bar: Bar) -> str:
     return format_html(
         '<i class="tp-{}" style="height: {}%" title="{}"></i>', LOOKS[bar.status][0], bar.percent, tooltip
     )
+
+
+@register.filter
+def no_run_label(member: Member) -> str:
+    """Stand in for a last status. For a role limited to its own runs, it says nothing of anyone else's."""
+    return "No run of yours" if member.sees_only_own_runs else "Never run"

@@ -11,7 +11,7 @@ from apps.health.assess import Assessment
 from apps.health.web.status import render_age, render_health
 from apps.permissions.models import Member
 from apps.runs.models import Run
-from apps.runs.templatetags.runs import status_badge
+from apps.runs.templatetags.runs import no_run_label, status_badge
 from apps.ui.columns import NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
 from apps.workflows.models import RUNS_ELSEWHERE, Schedule, Watermark, Workflow
@@ -29,7 +29,7 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
         "Last Status",
         accessor="latest__run",
         order_by="last_status",
-        default="Never run",
+        empty_values=(),
         attrs=styled("tp-tight"),
     )
     success = TimeColumn(
@@ -61,7 +61,9 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
         badge = render_health(value.health, value.find_url(self.request.tenant.slug), title=value.reason)
         return format_html("{}<small>{}</small>", badge, render_age(value.data_as_of))
 
-    def render_status(self, value: Run) -> str:
+    def render_status(self, value: Run | None) -> str:
+        if value is None:
+            return no_run_label(self.request.member)
         return status_badge(value.display_status, reverse("tenant:run", args=[value.pk]))
 
     def render_actions(self, record: Workflow) -> str:

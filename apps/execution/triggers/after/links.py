@@ -136,7 +136,7 @@ class Links:
         )
 
     def _find_state(self, awaited: Input) -> InputStatus:
-        if self.member.role.own_runs_only and not self.member.role.is_admin:
+        if self.member.sees_only_own_runs:
             return InputStatus(InputState.HIDDEN)
         arrival = awaited.arrivals.filter(state=Arrival.State.READY).last()
         if hold := find_hold(awaited, self.graph.tables):
