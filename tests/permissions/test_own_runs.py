@@ -27,7 +27,7 @@ UNTRUE = (
 )
 
 
-def test_pages_do_not_say_that_nothing_has_run(acme, tenant_admin, prices):
+def test_pages_do_not_say_that_nothing_has_run(transactional_db, acme, tenant_admin, prices):
     save_role(member=tenant_admin, name="own", grants={"lake": ["view", "run"]}, own_runs_only=True)
     member = join(acme, "ana", "own")
     assert "Never run" in client_for(tenant_admin).get("/t/acme/runs/").text

@@ -9,18 +9,18 @@ from django.template.loader import render_to_string
 from apps.permissions.audit_details import list_lines
 from apps.permissions.models import AuditEvent
 from apps.permissions.web.filters import AuditFilterSet, SiteAuditFilterSet
-from apps.ui.columns import TextColumn, TimeColumn, styled
+from apps.ui.columns import ExactTimeColumn, NameColumn, TextColumn, styled
 from apps.ui.grid import Grid
 from apps.ui.requests import TenantRequest
 
 
 class AuditTable(tables.Table):  # type: ignore[misc]
-    at = TimeColumn("When")
+    at = ExactTimeColumn("When", attrs=styled("tp-time tp-bare"))
     actor = TextColumn("Who")
-    channel = tables.Column("Through", attrs=styled("tp-tight"))
-    action = tables.Column("Action", attrs=styled("tp-tight"))
-    subject = tables.Column("Subject", attrs=styled("tp-wrap"))
-    details = tables.Column("Details", orderable=False, attrs=styled("tp-wrap"))
+    channel = tables.Column("Through", attrs=styled("tp-tight tp-minor"))
+    action = tables.Column("Action", attrs=styled("tp-status-cell"))
+    subject = NameColumn("Subject")
+    details = tables.Column("Details", orderable=False, default="", attrs=styled("tp-wrap tp-wide tp-bare"))
 
     def render_details(self, value: dict[str, Any]) -> str:
         return render_to_string("permissions/audit_details.html", {"lines": list_lines(value)})

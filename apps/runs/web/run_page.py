@@ -226,8 +226,6 @@ def show_latest(request: TenantRequest, name: str, scheduled: bool = False) -> H
     runs = Run.objects.restrict(request.member).history().filter(workflow=workflow, scope=Scope.WORKFLOW)
     if run := (runs.filter(trigger=Trigger.SCHEDULE) if scheduled else runs).first():
         return redirect(f"{reverse('tenant:run', args=[run.pk])}?{request.GET.urlencode()}".removesuffix("?"))
-    messages.info(
-        request,
-        f"{name} has no {'scheduled ' * scheduled}run{' of yours' * request.member.sees_only_own_runs} to show yet.",
-    )
+    whose = " of yours" * request.member.sees_only_own_runs
+    messages.info(request, f"{name} has no {'scheduled ' * scheduled}run{whose} to show yet.")
     return redirect("tenant:workflow", name)
