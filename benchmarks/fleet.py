@@ -18,7 +18,7 @@ ERRORS = (
 )
 
 
-def generate(runs: int, *, tenants: int) -> None:
+def generate(runs: int, *, tenants: int, workflows: int = 20) -> None:
     """Add the history, and give each workflow a daily schedule, an `expect` and a health drawn by lot."""
     from django.utils import timezone
 
@@ -26,7 +26,7 @@ def generate(runs: int, *, tenants: int) -> None:
     from apps.workflows.models import Freshness, LastOutcome, Schedule, Workflow
     from benchmarks import history
 
-    history.generate(runs, tenants)
+    history.generate(runs, tenants, workflows)
     now, lots = timezone.now(), random.Random(1)
     last_runs, rows, schedules = find_last_runs(), [], []
     for workflow in Workflow.objects.select_related("tenant"):

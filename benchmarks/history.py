@@ -32,10 +32,10 @@ steps:
 """
 
 
-def generate(runs: int, tenants: int = TENANTS) -> None:
+def generate(runs: int, tenants: int = TENANTS, workflows: int = WORKFLOWS) -> None:
     """Fill an empty site. Each run has two nodes, and every tenth a file operation."""
     with transaction.atomic(), _without_indexes(Run, Node, FileOperation):
-        _add_runs(runs, tenants, *_add_tenants(tenants))
+        _add_runs(runs, tenants, workflows, *_add_tenants(tenants, workflows))
         _add_nodes()
     if connection.vendor == "postgresql":  # Autovacuum does this on a real site.
         _execute("VACUUM ANALYZE")
@@ -71,7 +71,7 @@ def add_rollups() -> None:
         _execute("ANALYZE monitoring_share, monitoring_rollup, monitoring_feed")
 
 
-def _add_tenants(count: int) -> tuple[int, int]:
+def _add_tenants(count: int, each: int) -> tuple[int, int]:
     """Returns the ids of the first workflow and of the analyst."""
     tenants = [create_tenant(slug=f"tenant-{number:02}", time_zone=ZONE) for number in range(count)]
     create_user(username=SITE_ADMIN, password=generate_password(), site_admin=True)
@@ -81,7 +81,7 @@ def _add_tenants(count: int) -> tuple[int, int]:
     workflows = Workflow.objects.bulk_create(
         Workflow(tenant=tenant, name=f"{SUBJECTS[n % 5]}-{n:02}", type_id="lake" if n % 4 else "warehouse")
         for tenant in tenants
-        for n in range(WORKFLOWS)
+        for n in range(each)
     )
     for version in Version.objects.bulk_create(
         Version(workflow=one, number=1 + one.pk % 3, source=SOURCE.format(one.name)) for one in workflows
@@ -103,7 +103,7 @@ def _choose(dice: str, *shares: tuple[int, str], otherwise: str) -> str:
     return f"CASE {cases} ELSE {otherwise} END"
 
 
-def _add_runs(count: int, tenants: int, first_workflow: int, analyst: int) -> None:
+def _add_runs(count: int, tenants: int, each: int, first_workflow: int, analyst: int) -> None:
     is_postgresql = connection.vendor == "postgresql"
     at = "to_timestamp({})" if is_postgresql else "datetime({}, 'unixepoch')"
     start = f"({int(timezone.now().timestamp())} - 600 - ({count} - n) * {YEAR_SECONDS} / {count})"
@@ -114,7 +114,7 @@ def _add_runs(count: int, tenants: int, first_workflow: int, analyst: int) -> No
             (SELECT CAST(1 AS bigint) UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
         SELECT n, {start} AS began, 1 + {_dice(60, 2)} * {_dice(60, 3)} AS seconds, {_dice(1000, 4)} AS luck,
             {_dice(100, 5)} AS origin,
-            {first_workflow} + {WORKFLOWS} * {tenant} + {_dice(WORKFLOWS, 6)} AS workflow
+            {first_workflow} + {each} * {tenant} + {_dice(each, 6)} AS workflow
         FROM numbers LIMIT {count}"""
     statuses = ((30, "'failed'"), (32, "'error'"), (40, "'cancelled'"), (45, "'skipped'"), (80, "'warning'"))
     errors = (
@@ -146,7 +146,7 @@ def _add_runs(count: int, tenants: int, first_workflow: int, analyst: int) -> No
         trigger=_choose(
             "origin", (5, "'browser'"), (15, "'api'"), (20, "'listener'"), otherwise="'schedule'"
         ),
-        starter=f"CASE WHEN origin < 2 AND w.id < {first_workflow + WORKFLOWS} THEN {analyst} END",
+        starter=f"CASE WHEN origin < 2 AND w.id < {first_workflow + each} THEN {analyst} END",
         started_by=_choose(
             "origin", (2, f"'{ANALYST}'"), (15, "'user-' || w.tenant_id"), otherwise="'Towpath'"
         ),

@@ -164,6 +164,7 @@ MIDDLEWARE = [
     "apps.portal.web.middleware.security_headers.SecurityHeaders",
     "apps.portal.web.middleware.outages.OutageMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
+    "apps.portal.web.middleware.polls.PollMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",

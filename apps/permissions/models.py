@@ -120,12 +120,12 @@ class Member(models.Model):
         return self.role.own_runs_only and not self.role.is_admin
 
     @cached_property
-    def _grants(self) -> frozenset[tuple[str, str]]:
+    def grants(self) -> frozenset[tuple[str, str]]:
         return frozenset(self.role.grants.values_list("action", "type_id"))
 
     def find_types(self, action: str) -> set[str]:
         """Return the workflow types on which the role grants an action. No grant counts without View."""
-        return {name for act, name in self._grants if act == action and (Action.VIEW, name) in self._grants}
+        return {name for act, name in self.grants if act == action and (Action.VIEW, name) in self.grants}
 
     def may_attempt(self, action: str) -> bool:
         return Action(action) in READING or not self.read_only

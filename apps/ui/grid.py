@@ -1,7 +1,8 @@
 """The grid that renders every list. A list declares a table, a filter set and a restricted queryset."""
 
+import pickle
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import django_tables2
@@ -30,6 +31,7 @@ class Grid(Panel):
     fixed_columns: Sequence[str] = ()  # buttons and links, which are neither hidden nor exported
     toolbar_filters: Sequence[str] = ("q",)  # they have a place of their own, so no menu or chip
     is_dense = False
+    reuses_rows = False  # Set it if cells depend on their record alone: polls then render only changed rows.
     page_size = 50
     shared_page_size = 10
     empty_title = "Nothing here yet"
@@ -167,9 +169,13 @@ class Grid(Panel):
         )
 
     def _make_row(self, record: Any, headings: Sequence[Heading]) -> dict[str, Any]:
+        render = partial(self._render_row, record, headings)
+        url, cells = self.reuse(partial(pickle.dumps, record), render) if self.reuses_rows else render()
+        return {"record": record, "url": url, "cells": list(zip(headings, cells, strict=True))}
+
+    def _render_row(self, record: Any, headings: Sequence[Heading]) -> tuple[str, list[Any]]:
         row = django_tables2.rows.BoundRow(record, self.table)
-        cells = [(heading, row.get_cell(heading.name)) for heading in headings]
-        return {"record": record, "url": self.get_row_url(record), "cells": cells}
+        return self.get_row_url(record), [row.get_cell(heading.name) for heading in headings]
 
     def _describe_filters(self, headings: Sequence[Heading]) -> dict[str, Any]:
         def url_without(*names: str) -> str:

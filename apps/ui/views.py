@@ -1,9 +1,11 @@
 """Pages made of panels, and the few pages that belong to neither site."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 from urllib.parse import urlsplit
 
+from django.contrib import messages
 from django.db import DatabaseError, connection
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, JsonResponse, QueryDict
 from django.shortcuts import render
@@ -12,6 +14,7 @@ from django.utils.http import url_has_allowed_host_and_scheme
 from django.views import View
 from django.views.decorators.cache import never_cache
 
+from apps.ui.live.polls import Updater, is_poll, read_poll
 from apps.ui.panels import Panel
 from apps.ui.requests import is_from_htmx
 
@@ -37,11 +40,14 @@ def read_next_url(request: HttpRequest) -> str:
 
 
 class Page(View):
-    """Serves the whole page to a browser, and the one panel that it asks for to htmx."""
+    """Serves the whole page to a browser, the one panel that it asks for to htmx, and changes to a poll."""
 
     template_name = "ui/page.html"
     title = ""
     panel_class: type[Panel] | None = None
+    # What an open page says, and the page that it goes to, once its subject is not found.
+    gone_message = "What you had open has been deleted or renamed, or you may no longer see it."
+    gone_url_name = "index"
 
     def get_panels(self) -> Sequence[Panel]:
         return [self.panel_class(self.request, whole_page=True)] if self.panel_class else []
@@ -50,6 +56,8 @@ class Page(View):
         return {"title": self.title or (self.panel_class.title if self.panel_class else "")}
 
     def get(self, request: HttpRequest, **kwargs: Any) -> HttpResponse:
+        if is_poll(request):
+            return self._answer_poll()
         panels = {panel.id: panel for panel in self.get_panels()}
         if not is_from_htmx(request):
             rendered = {name: panel.render() for name, panel in panels.items()}
@@ -58,10 +66,20 @@ class Page(View):
         panel = panels.get(request.headers.get("HX-Target", ""))
         if panel is None:
             raise Http404
-        response = HttpResponse(panel.render())
-        if request.headers.get("HX-Trigger") != panel.id:  # The user did something; it was not the timer.
-            response["HX-Replace-Url"] = self._build_browser_url(panel)
-        return response
+        return HttpResponse(panel.render(), headers={"HX-Replace-Url": self._build_browser_url(panel)})
+
+    def _answer_poll(self) -> HttpResponse:
+        try:
+            news = Updater(self.request, self._find_panel).update(read_poll(self.request).copies)
+        except Http404:
+            messages.warning(self.request, self.gone_message)
+            return JsonResponse({"go": reverse(f"{self.request.current_app}:{self.gone_url_name}")})
+        return JsonResponse({"panels": news}) if news else HttpResponse(status=204)
+
+    def _find_panel(self, request: HttpRequest, name: str) -> Panel | None:
+        page = copy(self)  # so that its cached properties are read again
+        page.request = request
+        return next((panel for panel in page.get_panels() if panel.id == name), None)
 
     def _build_browser_url(self, panel: Panel) -> str:
         """Return the browser's URL with this panel's new state and the other panels' old state."""

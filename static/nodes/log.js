@@ -1,16 +1,17 @@
 // The log only ever gains lines, at either end, so what is being read or selected stays as it is.
 import { fetchPart } from "../ui/grid/state.js";
+import { catchUp } from "../ui/live.js";
 
-const TAIL_MS = 1000;
+const RETRY_MS = 1000;
 const TYPING_PAUSE_MS = 250;
 const MAX_FOLLOWED_LINES = 3000;
 
 const find = (name) => document.getElementById(`log-${name}`);
 const box = find("lines");
 const list = box.querySelector("[data-lines]");
+const tail = find("tail");
 const isAtEnd = () => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
 const goToEnd = () => (box.scrollTop = box.scrollHeight);
-let cursor = list.dataset.cursor;
 let node = list.dataset.path ? new URLSearchParams(location.search).get("node") : null;
 let generation = 0; // Responses to requests made under earlier filters are dropped.
 let timer;
@@ -29,7 +30,7 @@ async function ask(more, show, retry) {
   } catch (error) {
     if (asked !== generation) return;
     find("status").textContent = error.reason || (retry ? "Not updating. Trying again…" : "The lines could not be loaded.");
-    if (retry && !error.reason) timer = setTimeout(retry, TAIL_MS);
+    if (retry && !error.reason) timer = setTimeout(retry, RETRY_MS);
     return;
   }
   if (asked !== generation) return;
@@ -38,29 +39,35 @@ async function ask(more, show, retry) {
   find("empty").hidden = list.childElementCount > 0;
 }
 
-function goOn({ dataset }, isBehind = false) {
-  cursor = dataset.cursor;
-  if (isBehind || "live" in dataset) timer = setTimeout(tail, isBehind ? 0 : TAIL_MS);
+// The page's poll fills a hidden panel with the lines after the cursor.
+function goOn({ dataset }) {
+  Object.assign(tail.dataset, { query: makeQuery({ after: dataset.cursor }), every: "live" in dataset ? 1 : 5, version: "" });
+  tail.replaceChildren();
 }
 
-function tail() {
-  if (document.hidden) return void (timer = setTimeout(tail, TAIL_MS));
-  const append = (fresh) => {
-    const isFollowing = isAtEnd();
-    list.append(...fresh.children);
-    while (isFollowing && list.childElementCount > MAX_FOLLOWED_LINES) {
-      list.firstElementChild.remove();
-      find("earlier").hidden = false;
-    }
-    if (isFollowing) goToEnd();
-    goOn(fresh, "more" in fresh.dataset);
-  };
-  ask({ after: cursor }, append, tail);
-}
-
-function reload() {
+function pause() {
   generation++;
   clearTimeout(timer);
+  delete tail.dataset.every;
+}
+
+tail.addEventListener("htmx:afterSwap", () => {
+  const fresh = tail.firstElementChild;
+  if (fresh.dataset.cursor === new URLSearchParams(tail.dataset.query).get("after")) return;
+  const isFollowing = isAtEnd();
+  list.append(...fresh.children);
+  while (isFollowing && list.childElementCount > MAX_FOLLOWED_LINES) {
+    list.firstElementChild.remove();
+    find("earlier").hidden = false;
+  }
+  find("empty").hidden = list.childElementCount > 0;
+  if (isFollowing) goToEnd();
+  goOn(fresh);
+  if ("more" in fresh.dataset) catchUp([tail]);
+});
+
+function reload() {
+  pause();
   const url = new URL(location);
   for (const name of ["level", "q"]) {
     if (find(name).value) url.searchParams.set(`log-${name}`, find(name).value);
@@ -75,6 +82,7 @@ function reload() {
     find("node").firstElementChild.textContent = fresh.dataset.path;
     goToEnd();
     goOn(fresh);
+    catchUp([]);
   };
   ask({}, replace, reload);
 }
@@ -91,8 +99,7 @@ find("earlier").addEventListener("click", () => {
 });
 
 find("q").addEventListener("input", () => {
-  generation++;
-  clearTimeout(timer);
+  pause();
   timer = setTimeout(reload, TYPING_PAUSE_MS);
 });
 find("level").addEventListener("change", reload);

@@ -29,8 +29,12 @@ on("click", "[data-node]", (element, event) => {
   htmx.ajax("GET", location.pathname, { source: "#summary-source", target: "#summary" })?.catch(() => {});
 });
 
+const followsChosen = (panel) => readChosen() && ["summary", "timeline"].includes(panel.id);
 document.addEventListener("htmx:configRequest", ({ detail }) => {
-  if (readChosen() && ["summary", "timeline"].includes(detail.target.id)) detail.parameters.node = readChosen();
+  if (followsChosen(detail.target)) detail.parameters.node = readChosen();
+});
+document.addEventListener("towpath:poll", ({ target, detail }) => {
+  if (followsChosen(target)) detail.query.set("node", readChosen());
 });
 document.addEventListener("htmx:afterSwap", markChosen);
 

@@ -8,8 +8,8 @@
   // The browser's clock may be wrong, so ages are counted on the server's.
   const receivedAt = Date.now() - performance.now() + (performance.getEntriesByType("navigation")[0]?.responseStart ?? 0);
   let skew = Date.parse(document.currentScript.dataset.now) - receivedAt;
-  document.addEventListener("htmx:afterRequest", ({ detail }) => {
-    const seen = Date.parse(detail.xhr.getResponseHeader("Date")) - Date.now();
+  document.addEventListener("towpath:polled", ({ detail }) => {
+    const seen = Date.parse(detail.date) - Date.now();
     // The header has whole seconds and may be late, so it corrects only a clock that has jumped.
     if (Math.abs(seen - skew) > 30 * SECOND) skew = seen;
   });

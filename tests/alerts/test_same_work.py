@@ -16,7 +16,7 @@ from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.set_range import start_range
 from apps.execution.triggers.schedule import fire_schedules
 from apps.runs.latest import find_latest_runs
-from apps.runs.web.cards import workflow_cards
+from apps.runs.web.cards import find_cards
 from apps.workflows.models import Schedule
 from tests.alerts.conftest import tick
 from tests.support.api import make_client
@@ -50,7 +50,7 @@ def look(viewer):
     def look(workflow):
         tick()
         status = api.get(f"/api/v1/workflows/{workflow}/").json()["last_run"]["status"]
-        assert [card.last.status for card in workflow_cards(viewer) if card.name == workflow.name] == [status]
+        assert [card.last.status for card in find_cards(viewer) if card.name == workflow.name] == [status]
         return status, [one["run"] for one in api.get("/api/v1/alerts/?state=open").json()["results"]]
 
     return look
@@ -371,7 +371,7 @@ def test_an_active_run_shows_over_an_old_failure_but_a_card_shows_no_range(daily
     add_run(daily)
 
     def look():
-        return find_latest_runs(viewer, [daily])[daily.pk].run.status, workflow_cards(viewer)[0].last.status
+        return find_latest_runs(viewer, [daily])[daily.pk].run.status, find_cards(viewer)[0].last.status
 
     assert look() == ("failed", "failed")
     add_run(daily, "running", window={"start": "1", "end": "2"})

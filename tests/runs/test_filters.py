@@ -11,7 +11,7 @@ from apps.nodes.models import FileOperation
 from apps.permissions.models import AuditEvent
 from apps.runs.models import Run
 from apps.runs.progress import attach_progress
-from apps.runs.web.cards import workflow_cards
+from apps.runs.web.cards import find_cards
 from apps.runs.web.filters import SORT_KEYS, RunFilterSet, SiteRunFilterSet
 from apps.ui import pagination
 from apps.workflows.models import Agent
@@ -215,8 +215,8 @@ def test_progress_compares_with_the_last_ten_whole_runs(acme, orders, viewer, dj
     assert (late.progress.percent >= 300, late.progress.bar_percent) == (True, 100)
     assert (first.progress.percent, first.progress.bar_percent, queued.progress) == (None, 100, None)
     assert viewer.may("view")
-    with django_assert_num_queries(3):
-        cards = workflow_cards(viewer)
+    with django_assert_num_queries(5):
+        cards = find_cards(viewer)
     assert [(card.name, len(card.bars), card.last.id) for card in cards] == [
         ("orders", 12, queued.pk),
         ("stock", 1, first.pk),
@@ -244,7 +244,7 @@ def test_a_note_is_written_by_those_who_may_run(orders, operator, viewer):
 def test_cards_of_failing_workflows_come_first(acme, orders, viewer):
     add_run(orders), add_run(add_workflow(acme, "stock"), "failed"), add_workflow(acme, "agents")
 
-    assert [card.name for card in workflow_cards(viewer)] == ["stock", "agents", "orders"]
+    assert [card.name for card in find_cards(viewer)] == ["stock", "agents", "orders"]
 
 
 def test_a_long_list_is_sorted_by_tenant(orders, globex, tmp_path, monkeypatch):

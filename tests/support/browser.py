@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 from django.db import connections
 
+from tests.support.open_page import forget_renderings
 from tests.support.programs import find_program
 
 NO_BACKGROUND_TRAFFIC = [
@@ -51,6 +52,7 @@ def page(browser, page_problems):
         if urlsplit(request.url).hostname not in ("localhost", "127.0.0.1", None):
             page_problems.append(f"A request left the site: {request.url}")
 
+    forget_renderings()
     # Without a graphics card, a running step's spinner would keep a core busy.
     with browser.new_context(viewport={"width": 1440, "height": 900}, reduced_motion="reduce") as context:
         context.on("console", note_error)

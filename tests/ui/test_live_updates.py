@@ -76,8 +76,9 @@ def test_each_grid_keeps_its_state_in_the_address(page, visit, acme, prices):
 
 
 def test_a_slow_update_does_not_undo_what_the_user_asked_for(page, visit, prices):
-    add_run(prices, "running")
+    running = add_run(prices, "running")
     add_run(prices, "failed")
+    page.clock.install()
     visit("runs/")
     held = []
     page.route("**/runs/", lambda route: held.append(route))
@@ -85,9 +86,10 @@ def test_a_slow_update_does_not_undo_what_the_user_asked_for(page, visit, prices
 
     page.get_by_placeholder("Search jobs").fill("failed")
     expect(page.locator("#jobs td .tp-status")).to_have_text(["Failed"])
-    page.evaluate("document.addEventListener('htmx:afterRequest', () => window.answered = true)")
-    held[0].continue_()
-    page.wait_for_function("window.answered")
+    change(running, status="success")
+    # The next poll is sent once the answer to this one has been dealt with.
+    with page.expect_request(lambda request: "q=failed" in request.headers.get("towpath-live", "")):
+        held[0].continue_()
 
     assert update.response().ok
     assert page.locator("#jobs td .tp-status").all_inner_texts() == ["Failed"]

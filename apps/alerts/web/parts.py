@@ -10,6 +10,7 @@ from apps.alerts.models import Delivery, Incident, Kind, Mute
 from apps.alerts.web import tables
 from apps.alerts.web.filters import DeliveryFilterSet, IncidentFilterSet, SiteIncidentFilterSet
 from apps.permissions.actions import Action
+from apps.portal.web import watches as watch
 from apps.ui import webparts
 from apps.ui.grid import Grid
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
@@ -26,6 +27,7 @@ def get_actor(request: Any) -> services.Actor:
 class AlertGrid(Grid):
     template_name = "alerts/grid.html"
     button: tuple[str, str] | None = None  # its label, and the name of its page
+    watches = (watch.audit, watch.incidents, watch.deliveries)
 
     def get_context(self) -> dict[str, Any]:
         button = self.button and (self.button[0], tables.page_url(self.request, self.button[1]))
@@ -46,6 +48,7 @@ class OpenAlerts(Panel):
     id = "open-alerts"
     title = "Open alerts"
     template_name = "alerts/open.html"
+    watches = AlertGrid.watches
 
     def get_context(self) -> dict[str, Any]:
         incidents = Incident.objects.restrict(self.request.member).with_state()

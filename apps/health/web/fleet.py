@@ -14,6 +14,7 @@ from apps.health.assess import Health, classify, explain
 from apps.health.causes import Cause, group_failures
 from apps.health.web.fleet_rows import Layout, choose_columns, list_rows, search_rows, sort_rows
 from apps.health.web.status import LOOKS
+from apps.portal.web import watches as watch
 from apps.ui.panels import Panel
 from apps.ui.views import Page
 from apps.workflows.agents import find_agents
@@ -58,6 +59,7 @@ class Fleet(Panel):
     id = "fleet"
     title = "Fleet"
     template_name = "health/fleet.html"
+    watches = (*watch.HEALTH, watch.processes)
 
     def get_context(self) -> dict[str, Any]:
         now = database_now()

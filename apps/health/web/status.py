@@ -13,6 +13,7 @@ from django.utils.html import format_html
 from apps.core.db.locks import database_now
 from apps.core.formats import format_data_age
 from apps.health.assess import Assessment, Health, assess_for
+from apps.portal.web import watches as watch
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.templatetags.ui import icon, render_badge
@@ -52,6 +53,7 @@ class HealthLine(Panel):
     id = "freshness"
     title = "Freshness"
     template_name = "health/line.html"
+    watches = watch.HEALTH
 
     def get_context(self) -> dict[str, Any]:
         found = _found_by_line[self.request] = assess_for(self.request.member, database_now())
@@ -83,6 +85,7 @@ class WorkflowHealth(Panel):
     id = "health"
     title = "Health"
     template_name = "health/workflow.html"
+    watches = watch.HEALTH
 
     def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
         super().__init__(request)

@@ -9,6 +9,7 @@ from apps.locks.models import Lock
 from apps.locks.waits import find_holders
 from apps.locks.web.filters import AllLocksFilterSet, LockFilterSet
 from apps.locks.web.tables import LockTable, SiteLockTable
+from apps.portal.web import watches as watch
 from apps.runs.web.tables import run_url
 from apps.tenants.admin import act_in
 from apps.ui import webparts
@@ -27,6 +28,7 @@ class LockGrid(Grid):
     empty_title = "No table is locked"
     empty_hint = "A step locks the tables that it writes. It shows here while it runs, or waits its turn."
     no_match_title = "No locks found"
+    watches = (watch.audit, watch.locks)
 
     def get_locks(self) -> QuerySet[Lock]:
         raise NotImplementedError

@@ -17,6 +17,7 @@ from apps.monitoring.rollups import update_rollups
 from apps.monitoring.web.filters import TableFilterSet
 from apps.monitoring.web.forms import PERIODS, DashboardForm
 from apps.monitoring.web.tables import TableTable
+from apps.portal.web import watches as watch
 from apps.ui import webparts
 from apps.ui.grid import Grid
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
@@ -43,6 +44,7 @@ class Monitoring(Panel):
     id = "monitoring"
     title = "Monitoring"
     template_name = "monitoring/dashboard.html"
+    watches = (*watch.RUNS, watch.outbox)
 
     def __init__(self, request: HttpRequest, *, whole_page: bool = False, source: str = "") -> None:
         super().__init__(request, whole_page=whole_page)
@@ -170,6 +172,7 @@ class Tables(Grid):
     empty_title = "No table has been written or read yet"
     empty_hint = "Run a workflow, and its tables appear here."
     no_match_title = "No tables found"
+    watches = (*watch.RUNS, watch.steps)
 
     def get_queryset(self) -> QuerySet[TableUse]:
         return lineage.find_tables(self.request.member)

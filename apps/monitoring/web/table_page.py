@@ -17,6 +17,7 @@ from apps.monitoring import lineage
 from apps.monitoring.web.parts import Tables
 from apps.monitoring.web.tables import LoadTable, SchemaChangeTable, VerificationTable, load_url
 from apps.nodes.models import Node
+from apps.portal.web import watches as watch
 from apps.ui.dialogs import Dialog
 from apps.ui.grid import Grid
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
@@ -30,6 +31,7 @@ from apps.workflows.models import TableUse
 
 class TablePanel(Panel):
     request: TenantRequest
+    watches = (*watch.RUNS, watch.step_counts, watch.locks)
 
     def __init__(self, request: HttpRequest, use: TableUse) -> None:
         super().__init__(request)

@@ -14,6 +14,7 @@ from apps.nodes.web.step_history import STEPS_SHOWN, find_step_history
 from apps.nodes.web.timeline import draw_timeline
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
+from apps.portal.web import watches as watch
 from apps.runs.models import Run
 from apps.runs.web.parts import RunPanel
 from apps.ui.filters import MAX_TEXT_LENGTH
@@ -39,6 +40,8 @@ class RunTimeline(NodePanel):
         definition = get_valid_definition(self.run)
         nodes = Node.objects.restrict(self.request.member).filter(run=self.run)
         flows = definition.outline.flows if definition else {}
+        if self.run.is_active:
+            self.max_age_seconds = 2  # Its bars grow with the clock.
         now = self.run.finished_at or timezone.now()
         return {**super().get_context(), "timeline": draw_timeline(nodes, flows, now, self.find_chosen())}
 
@@ -93,6 +96,7 @@ class RunLog(NodePanel):
 
 class WorkflowPanel(Panel):
     request: TenantRequest
+    watches = (*watch.RUNS, watch.steps)
 
     def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
         super().__init__(request)

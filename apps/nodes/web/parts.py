@@ -22,6 +22,7 @@ from apps.nodes.rejects import find_parts, read_rejects
 from apps.nodes.web.downloads import find_files
 from apps.nodes.web.tables import HEADINGS, draw_rows, find_day, format_clock
 from apps.permissions.models import Member
+from apps.portal.web import watches as watch
 from apps.runs.models import Run
 from apps.runs.status import SUCCEEDED
 from apps.runs.web.parts import RunPanel
@@ -213,6 +214,7 @@ class AllTasks(Panel):
     title = "Running tasks"
     template_name = "nodes/tasks.html"
     shows_tenant = True
+    watches = (*watch.RUNS, watch.step_counts)
 
     def get_nodes(self) -> QuerySet[Node]:
         return Node.objects.all()
@@ -224,6 +226,8 @@ class AllTasks(Panel):
         # A stream's polls are too short to read, so its lag stands for them.
         context = _list_tasks(self, self.get_nodes().filter(run__is_routine=False))
         context |= list_lags(self.get_subscriptions())
+        if context["tasks"] or context["subscriptions"]:
+            self.max_age_seconds = IDLE_REFRESH_SECONDS  # Rates and lags follow the clock.
         seconds = BUSY_REFRESH_SECONDS if context["tasks"] else IDLE_REFRESH_SECONDS
         return {**context, "refresh_seconds": seconds}
 

@@ -9,6 +9,7 @@ from django.template.loader import render_to_string
 from apps.permissions.audit_details import list_lines
 from apps.permissions.models import AuditEvent
 from apps.permissions.web.filters import AuditFilterSet, SiteAuditFilterSet
+from apps.portal.web import watches as watch
 from apps.ui.columns import ExactTimeColumn, NameColumn, TextColumn, styled
 from apps.ui.grid import Grid
 from apps.ui.requests import TenantRequest
@@ -39,6 +40,7 @@ class AuditGrid(Grid):
     template_name = "permissions/audit.html"
     default_sort = "-at"
     no_match_title = "No entries found"
+    watches = (watch.audit,)
 
 
 class AuditTrail(AuditGrid):

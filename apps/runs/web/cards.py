@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
+from django.core.paginator import Page, Paginator
 from django.db.models import Subquery
 
 from apps.permissions.models import Member
 from apps.runs.figures import FIGURE_FIELDS
-from apps.runs.latest import find_last_run, find_recent_ids
+from apps.runs.latest import find_health_runs, find_last_run, find_recent_ids
 from apps.runs.models import REGULAR, Run
 from apps.runs.status import TROUBLED
 from apps.ui.pagination import among
 from apps.workflows.models import Workflow
 
+CARDS_ON_A_PAGE = 12
 RUNS_ON_A_CARD = 12
 
 
@@ -32,11 +35,28 @@ class Card:
     last: Run | None  # the run shown as its Last Status
 
 
-def workflow_cards(member: Member) -> list[Card]:
-    """Return a card for each visible workflow, in three queries. Only a few fit, so failures come first."""
+def find_cards(member: Member, search: str = "", number: str = "") -> "Page[Card]":
+    """Return a page of the cards of the visible workflows whose names hold `search`. Failures come first."""
     workflows = Workflow.objects.restrict(member, "view").filter(archived_at=None)
+    own = find_health_runs(member).regular()
+    workflows = workflows.filter(name__icontains=search.strip()).annotate(
+        newest=Subquery(own.values("status")[:1])
+    )
+    unresolved = Run.objects.restrict(member).unresolved().regular().order_by()
+    failing = set(unresolved.values_list("workflow", flat=True).distinct())
+    found = workflows.values_list("pk", "newest")
+    ranked = [
+        pk for pk, status in sorted(found, key=lambda row: row[0] not in failing and row[1] not in TROUBLED)
+    ]
+    page: Page[Any] = Paginator(range(len(ranked)), CARDS_ON_A_PAGE).get_page(number)
+    page.object_list = _make_cards(member, [ranked[at] for at in page])
+    return page
+
+
+def _make_cards(member: Member, ids: list[int]) -> list[Card]:
     last_run = Subquery(find_last_run(member, only=REGULAR).values("pk")[:1])
-    rows = list(workflows.values_list("pk", "name", last_run))
+    workflows = Workflow.objects.filter(pk__in=ids)
+    rows = sorted(workflows.values_list("pk", "name", last_run), key=lambda row: ids.index(row[0]))
     by_workflow: dict[int, list[Run]] = {pk: [] for pk, _, _ in rows}
     visible = Run.objects.restrict(member, "view").history().regular()
     recent = sorted(find_recent_ids(visible, by_workflow, RUNS_ON_A_CARD))
@@ -44,12 +64,12 @@ def workflow_cards(member: Member) -> list[Card]:
     runs = shown.only("workflow_id", *FIGURE_FIELDS).in_bulk()
     for run in filter(None, map(runs.get, recent)):
         by_workflow[run.workflow_id].append(run)
-    cards = [Card(name, _draw_bars(by_workflow[pk]), runs.get(last)) for pk, name, last in rows]
-    return sorted(cards, key=lambda card: not (card.last and card.last.status in TROUBLED))
+    return [Card(name, _draw_bars(by_workflow[pk]), runs.get(last)) for pk, name, last in rows]
 
 
 def _draw_bars(runs: list[Run]) -> list[Bar]:
-    times = [run.elapsed for run in runs]
+    # An active run's bar would grow with the clock, and the cards would be sent again each second.
+    times = [None if run.is_active else run.elapsed for run in runs]
     longest = max(filter(None, times), default=None)
     return [
         Bar(

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django.db.models import QuerySet
@@ -11,17 +11,26 @@ from apps.execution.actions.registry import list_run_actions
 from apps.execution.wait_reasons import Audience, attach_waits
 from apps.exports.services import MAX_ROWS
 from apps.nodes.nested_workflows import reveal_errors
+from apps.portal.web import watches as watch
 from apps.runs.models import Run, RunQuerySet
 from apps.runs.progress import attach_progress
-from apps.runs.web.cards import workflow_cards
+from apps.runs.web.cards import find_cards
 from apps.runs.web.filters import RunFilterSet, SiteRunFilterSet
 from apps.runs.web.tables import BaseRunTable, JobTable, RunTable, SiteRunTable, run_url
 from apps.ui import webparts
 from apps.ui.bulk_actions import SelectionAction
+from apps.ui.filters import MAX_TEXT_LENGTH
 from apps.ui.grid import Grid
+from apps.ui.live.watches import Watch
 from apps.ui.pagination import count_rows, get_page
-from apps.ui.panels import BUSY_REFRESH_SECONDS, Panel
+from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
+
+
+def _watch_counts(grid: Grid) -> Iterable[Watch]:
+    """Counts move all the time, and matter only if they are shown, or may be sorted or filtered by."""
+    is_shown = any(column.name == "records" for column in grid.table.columns)
+    return watch.counts(grid) if is_shown or grid.get_state() else ()
 
 
 class RunGrid(Grid):
@@ -37,9 +46,15 @@ class RunGrid(Grid):
     fixed_columns = ("menu", "links")
     toolbar_filters: Sequence[str] = ("q", "all_scopes", "routine")
     is_dense = True
+    reuses_rows = True
     is_exportable = True  # only if `get_export_query` can express every filter of `get_runs`
     empty_title = "No jobs have run yet"
     no_match_title = "No jobs found"
+    watches = (*watch.RUNS, _watch_counts)
+
+    @property
+    def is_personal(self) -> bool:
+        return bool(self.get_parameter("mine"))
 
     def get_runs(self) -> RunQuerySet:
         raise NotImplementedError
@@ -99,16 +114,28 @@ class TenantRuns(RunGrid):
 
 class Runs(TenantRuns):
     def get_context(self) -> dict[str, Any]:
+        search = self.get_parameter("card").replace("\0", "")[:MAX_TEXT_LENGTH]
+        cards = self.reuse(
+            lambda: tuple(self.stamp.get(one) for one in self.list_watches(watch.RUNS)),
+            lambda: find_cards(self.request.member, search, self.get_parameter("cards")),
+        )
         chosen = [name for name, _ in self.controls["workflow"].chosen]
-        cards = [
+        links = [
             (
                 card,
                 self.url_with(workflow=None if chosen == [card.name] else card.name, page=None),
                 card.name in chosen,
             )
-            for card in workflow_cards(self.request.member)
+            for card in cards
         ]
-        return {**super().get_context(), "cards": cards}
+        return {
+            **super().get_context(),
+            "cards": cards,
+            "card_links": links,
+            "card_search": search,
+            "previous_cards_url": cards.has_previous() and self.url_with(cards=cards.number - 1),
+            "next_cards_url": cards.has_next() and self.url_with(cards=cards.number + 1),
+        }
 
 
 class RunsPart(Runs):
@@ -134,19 +161,19 @@ class AllJobHistories(RunGrid):
 
 
 class RunPanel(Panel):
-    """A panel on a run's page. It updates until the run has ended.
-
-    The run is read before anything that the panel shows, so the update that finds it ended is complete.
-    """
+    """A panel on a run's page. It updates after the run has ended too, since someone may retry or undo it."""
 
     request: TenantRequest
+    watches = (watch.audit, watch.run, watch.sibling_runs)
 
     def __init__(self, request: TenantRequest, run: Run) -> None:
         super().__init__(request)
         self.run = run
+        if run.is_active:  # Its page follows the clock, and tells what it waits for.
+            self.max_age_seconds = min(self.max_age_seconds, IDLE_REFRESH_SECONDS)
 
     def get_context(self) -> dict[str, Any]:
-        refresh_seconds = BUSY_REFRESH_SECONDS if self.run.is_active else None
+        refresh_seconds = BUSY_REFRESH_SECONDS if self.run.is_active else IDLE_REFRESH_SECONDS
         return {**super().get_context(), "run": self.run, "refresh_seconds": refresh_seconds}
 
 

@@ -22,9 +22,11 @@ from apps.nodes.models import TABLES, Node
 from apps.nodes.nested_workflows import reveal_errors
 from apps.nodes.rejects import find_parts
 from apps.nodes.web.log_query import LogQuery
+from apps.nodes.web.log_tail import RunLogTail
 from apps.nodes.web.panels import NodePanel, RunDiagram, RunLog, RunTimeline
 from apps.nodes.web.parts import RUN_VIEWS
 from apps.nodes.web.replicated_tables import RunTables
+from apps.portal.web import watches as watch
 from apps.runs.figures import DISPLAY_STATUS
 from apps.runs.models import COMPARING_SCOPES, Run, RunQuerySet, Scope, Trigger
 from apps.runs.progress import attach_progress
@@ -105,6 +107,7 @@ class RunHistory(RunPanel, TenantRuns):
     template_name = "runs/history.html"
     toolbar_filters = ("q", "workflow")
     optional_columns = ()
+    watches = (watch.audit, watch.sibling_runs)
 
     def get_runs(self) -> RunQuerySet:
         return super().get_runs().filter(workflow=self.run.workflow_id)
@@ -146,6 +149,8 @@ class RunHistory(RunPanel, TenantRuns):
 class RunPage(Page):
     request: TenantRequest
     template_name = "runs/run.html"
+    gone_message = "The run that you had open has been deleted."
+    gone_url_name = "runs"
 
     @cached_property
     def run(self) -> Run:
@@ -175,7 +180,7 @@ class RunPage(Page):
 
     def get_panels(self) -> Sequence[Panel]:
         if is_from_htmx(self.request):
-            classes = [RunSummary, RunHistory, *VIEWS.values()]
+            classes = [RunSummary, RunHistory, RunLogTail, *VIEWS.values()]
         else:
             classes = [RunSummary, VIEWS[self.view], RunLog, *[RunHistory] * self.shows_history]
         return [panel(self.request, self.run) for panel in classes]

@@ -5,6 +5,8 @@ from django.utils.html import format_html
 from django.utils.safestring import mark_safe
 
 from apps.core import formats
+from apps.ui.live.pieces import make_digest
+from apps.ui.live.rights import list_rights
 
 register = template.Library()
 
@@ -22,6 +24,14 @@ register.filter("prose", formats.format_prose)
 @register.simple_tag
 def icon(name: str) -> str:
     return format_html('<span class="tp-icon" data-icon="{}" aria-hidden="true"></span>', name)
+
+
+@register.simple_tag(takes_context=True)
+def rights_meta(context: template.RequestContext) -> str:
+    """Tell static/ui/live.js whom the page was made for."""
+    rights = " ".join(list_rights(context["request"]))
+    markup = '<meta id="tp-rights" name="towpath-rights" content="{}" data-digest="{}">'
+    return format_html(markup, rights, make_digest(rights))
 
 
 @register.filter

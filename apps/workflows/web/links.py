@@ -9,6 +9,7 @@ from apps.execution.agents import is_scheduler_running
 from apps.execution.triggers.after.links import InputState, InputStatus, Link, Links
 from apps.nodes.web.diagram import Box
 from apps.nodes.web.panels import WorkflowPanel
+from apps.portal.web import watches as watch
 from apps.ui.panels import IDLE_REFRESH_SECONDS
 from apps.ui.templatetags.ui import render_badge
 
@@ -25,6 +26,7 @@ class WorkflowLinks(WorkflowPanel):
     id = "after"
     title = "Dependencies"
     template_name = "workflows/links.html"
+    watches = (*watch.HEALTH, watch.steps, watch.outbox, watch.processes)
 
     @cached_property
     def links(self) -> Links:

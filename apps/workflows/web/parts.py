@@ -9,6 +9,7 @@ from apps.execution.agents import is_scheduler_running
 from apps.execution.wait_reasons import attach_waits
 from apps.health.web.status import assess_rows
 from apps.nodes.nested_workflows import reveal_errors
+from apps.portal.web import watches as watch
 from apps.runs.figures import DISPLAY_STATUS
 from apps.runs.latest import find_health_runs, find_last_run, find_latest_runs
 from apps.runs.models import RunQuerySet
@@ -49,6 +50,7 @@ class DataTransforms(Grid):
     empty_title = "No workflows yet"
     no_match_title = "No workflows found"
     shows_archived = False
+    watches = (*watch.HEALTH, watch.processes)
 
     def get_queryset(self) -> QuerySet[Workflow]:
         member = self.request.member
@@ -128,6 +130,7 @@ class AllSchedules(Grid):
     default_sort = "next"
     empty_title = Schedules.empty_title
     no_match_title = Schedules.no_match_title
+    watches = watch.RUNS
 
     def get_queryset(self) -> QuerySet[Workflow]:
         return Workflow.objects.filter(schedule__isnull=False, archived_at=None).select_related(
@@ -169,6 +172,7 @@ class WorkflowWatermarks(Grid):
     default_sort = "stream"
     empty_title = "No watermarks"
     empty_hint = "The next run reads every row."
+    watches = (*watch.RUNS, watch.steps)
 
     def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
         super().__init__(request)

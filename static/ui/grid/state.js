@@ -78,11 +78,12 @@ function describeRows(grid) {
 }
 
 // The path names the tenant.
-const nameSetUp = (grid) => `towpath:list:${grid.dataset.grid}:${location.pathname}:${grid.id}`;
+const [user] = document.getElementById("tp-rights").content.match(/\d+/);
+const nameSetUp = (grid) => `towpath:list:${user}:${location.pathname}:${grid.id}`;
 
 document.addEventListener("htmx:afterRequest", ({ detail }) => {
   const grid = detail.target;
-  if (!grid?.matches("[data-grid]") || detail.requestConfig.elt === grid) return;
+  if (!grid?.matches("[data-grid]")) return;
   if (wanted.get(grid.id) === detail.pathInfo.requestPath) wanted.delete(grid.id);
   grid.removeAttribute("aria-busy");
   grid.classList.remove("tp-restoring");

@@ -72,7 +72,7 @@ def test_an_active_run_updates_its_tables(unconnected, viewer):
     headers = {"HX-Request": "true", "HX-Target": "tables"}
     panel = client_for(viewer).get(f"/t/acme/runs/{run.pk}/", headers=headers).text
 
-    for text in ("1 running", "1 waiting", "5 waiting to start", 'hx-trigger="every 1s'):
+    for text in ("1 running", "1 waiting", "5 waiting to start", 'data-every="1"'):
         assert text in panel
 
 

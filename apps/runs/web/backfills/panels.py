@@ -23,6 +23,7 @@ from apps.execution.backfills.progress import (
     read_progress,
 )
 from apps.permissions.actions import Action
+from apps.portal.web import watches as watch
 from apps.runs.backfills import Backfill
 from apps.runs.status import ACTIVE
 from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
@@ -92,6 +93,7 @@ class WorkflowCalendar(Panel):
     id = "calendar"
     title = "Calendar"
     template_name = "runs/backfills/calendar.html"
+    watches = (*watch.RUNS, watch.backfills)
 
     def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
         super().__init__(request)
@@ -130,6 +132,7 @@ class BackfillProgress(Panel):
     id = "progress"
     title = "Progress"
     template_name = "runs/backfills/progress.html"
+    watches = WorkflowCalendar.watches
 
     def __init__(self, request: TenantRequest, backfill: Backfill) -> None:
         super().__init__(request, whole_page=True)

@@ -1,0 +1,152 @@
+"""What panels watch. Each function takes the panel, and each query reads few rows, from an index.
+
+Whatever a person changes leaves an audit entry, and nearly all else changes with a run. In the site console,
+a watch covers every tenant.
+"""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+from apps.execution.agents import LOST_AFTER
+from apps.runs.models import COUNT_FIELDS, Run
+from apps.runs.status import ACTIVE
+from apps.ui.live.watches import Watch
+
+# A transaction that commits late is seen unless this many later rows have committed before it.
+NEWEST = 200
+NEWEST_RUNS = 50  # Runs are created one at a time, and an older one that changes is active or audited.
+IS_ACTIVE = f"status IN {tuple(map(str, ACTIVE))}"
+RUN_STATE = ("id", "status", "started_at", "finished_at", "restarts", "is_routine", "error_code", "warning")
+NODE_STATE = ("id", "status", "activity", "iterations", "iterations_started", "waits_for", "worker")
+# They do not show, or change only with other columns.
+UNWATCHED = ("trace", "system_steps", "parameters", "attended_until", "log_lines")
+
+
+def _scope(panel: Any, column: str = "tenant_id") -> tuple[str, tuple[int, ...]]:
+    tenant = getattr(panel.request, "tenant", None)
+    return (f"{column} = %s", (tenant.pk,)) if tenant else ("true", ())
+
+
+def _newest(columns: tuple[str, ...], table: str, count: int, owner: str, ids: tuple[int, ...]) -> Watch:
+    if not ids:
+        return Watch(columns, f"{table} ORDER BY id DESC LIMIT {count}")
+    # With `=`, PostgreSQL may read every later row of the site by the primary key.
+    rows = f"{table} WHERE {owner} BETWEEN %s AND %s ORDER BY {owner}, id DESC LIMIT {count}"
+    return Watch(columns, rows, ids * 2)
+
+
+def _among_newest(table: str) -> str:
+    return f"{table}.id > (SELECT max(id) FROM {table}) - {NEWEST}"
+
+
+def audit(panel: Any) -> Iterator[Watch]:
+    yield _newest(("id",), "permissions_auditevent", NEWEST, "tenant_id", _scope(panel)[1])
+
+
+def runs(panel: Any) -> Iterator[Watch]:
+    """Runs that start, change their status or end, but not their counts meanwhile."""
+    scope, ids = _scope(panel)
+    yield from _watch_runs("tenant_id", scope, ids)
+
+
+def sibling_runs(panel: Any) -> Iterator[Watch]:
+    """The same, for the workflow of the panel's run."""
+    yield from _watch_runs("workflow_id", "workflow_id = %s", (panel.run.workflow_id,))
+
+
+def _watch_runs(owner: str, scope: str, ids: tuple[int, ...]) -> Iterator[Watch]:
+    # Another tool may report a run's counts after its end.
+    final = ("id", "status", "finished_at", f"CASE WHEN NOT {IS_ACTIVE} THEN loaded END")
+    yield _newest(final, "runs_run", NEWEST_RUNS, owner, ids)
+    yield Watch(RUN_STATE, f"runs_run WHERE {IS_ACTIVE} AND {scope}", ids)
+    # A run whose outcome was unknown changes when its target answers at last.
+    yield Watch(("node_id",), "execution_unsettledclaim")
+
+
+def counts(panel: Any) -> Iterator[Watch]:
+    scope, ids = _scope(panel)
+    yield Watch(("id", *COUNT_FIELDS), f"runs_run WHERE {IS_ACTIVE} AND status <> 'queued' AND {scope}", ids)
+
+
+def steps(panel: Any) -> Iterator[Watch]:
+    yield _watch_nodes(NODE_STATE, panel)
+
+
+def step_counts(panel: Any) -> Iterator[Watch]:
+    yield _watch_nodes((*NODE_STATE, *COUNT_FIELDS), panel)
+
+
+def _watch_nodes(columns: tuple[str, ...], panel: Any) -> Watch:
+    """A node starts and ends between two polls only if another, which was active, has changed too."""
+    scope, ids = _scope(panel)
+    active = f"SELECT id FROM runs_run WHERE {IS_ACTIVE} AND {scope}"
+    return Watch(columns, f"nodes_node WHERE run_id IN ({active}) AND {IS_ACTIVE}", ids)
+
+
+@cache
+def _list_run_columns() -> tuple[str, ...]:
+    return tuple(str(field.column) for field in Run._meta.concrete_fields if field.name not in UNWATCHED)
+
+
+def run(panel: Any) -> Iterator[Watch]:
+    """The panel's run and its nodes."""
+    yield Watch(_list_run_columns(), "runs_run WHERE id = %s", (panel.run.pk,))
+    nodes = f"nodes_node WHERE run_id = %s AND {IS_ACTIVE}"
+    yield Watch((*NODE_STATE, *COUNT_FIELDS), nodes, (panel.run.pk,))
+
+
+def log(panel: Any) -> Iterator[Watch]:
+    last_line = "(SELECT id FROM nodes_logline WHERE run_id BETWEEN run.id AND run.id {} LIMIT 1)"
+    columns = ("status", last_line.format("ORDER BY run_id DESC, id DESC"))
+    yield Watch(columns, "runs_run AS run WHERE id = %s", (panel.run.pk,))
+
+
+def locks(panel: Any) -> Iterator[Watch]:
+    scope, ids = _scope(panel, "(SELECT tenant_id FROM nodes_node WHERE id = node_id)")
+    yield Watch(("id", "state"), f"locks_lock WHERE {scope}", ids)
+
+
+def outbox(panel: Any) -> Iterator[Watch]:
+    """The scheduler acts on a run's end a moment later, for dashboards and for `after`."""
+    scope, ids = _scope(panel, "(SELECT tenant_id FROM runs_run WHERE id = run_id)")
+    table = "execution_runchange"
+    yield Watch(("id",), f"{table} WHERE {_among_newest(table)} AND {scope}", ids)
+
+
+def staleness(panel: Any) -> Iterator[Watch]:
+    """Workflows turn stale by the clock. Finding the site's last is far cheaper than the tenant's."""
+    last = "workflows_freshness WHERE stale_at <= %s ORDER BY stale_at DESC LIMIT 1"
+    yield Watch(("stale_at",), last, (timedelta(),))
+
+
+def processes(panel: Any) -> Iterator[Watch]:
+    """The workers and schedulers that are alive."""
+    yield Watch(("id",), "execution_pulse WHERE seen_at > %s ORDER BY id", (LOST_AFTER,))
+
+
+def incidents(panel: Any) -> Iterator[Watch]:
+    # The sum keeps the database from reading all the incidents that the tenant has ever had.
+    scope, ids = _scope(panel, "tenant_id + 0")
+    columns, table = ("id", "run_id", "length(reason)", "is_overtaken"), "alerts_incident"
+    yield Watch(columns, f"{table} WHERE closed_at IS NULL AND {scope}", ids)
+    yield Watch(("id",), f"{table} WHERE {_among_newest(table)} AND {scope}", ids)
+
+
+def deliveries(panel: Any) -> Iterator[Watch]:
+    scope, ids = _scope(panel, "(SELECT tenant_id FROM alerts_channel WHERE id = channel_id)")
+    table = "alerts_delivery"
+    for which in "due_at IS NOT NULL", _among_newest(table):
+        yield Watch(("id", "state", "attempts"), f"{table} WHERE {which} AND {scope}", ids)
+
+
+def backfills(panel: Any) -> Iterator[Watch]:
+    scope, ids = _scope(panel, "tenant_id + 0")
+    pending = "(SELECT count(*) FROM runs_backfillday WHERE backfill_id = active.id AND state = 'pending')"
+    rows = f"runs_backfill AS active WHERE finished_at IS NULL AND {scope}"
+    yield Watch(("id", "stopped_at", pending), rows, ids)
+
+
+RUNS = (audit, runs)
+HEALTH = (*RUNS, staleness)

@@ -1,0 +1,1 @@
+"""How open pages update. The browser's half is static/ui/live.js."""

@@ -1,0 +1,100 @@
+"""The panels that this process has rendered for polls, and the limit on its time for rendering more."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from apps.ui.live.pieces import Pieces
+from apps.ui.live.watches import Stamp, Watch
+
+MAX_RENDERINGS = 500
+MAX_CHARACTERS = 8_000_000
+# Of a process's time. The rest is for pages that people ask for, and for their actions.
+RENDERING_SHARE = 0.25
+BURST_SECONDS = 3.0  # A tenant may use this much of its share at once.
+
+
+@dataclass
+class Rendering:
+    pieces: Pieces
+    made_at: float  # just before its rows were read
+    checked_at: float  # when it was last known to be current
+    max_age_seconds: float
+    watches: tuple[Watch, ...]
+    stamp: Stamp  # read before its rows, so that a change in between shows at the next poll
+    kept: dict[Hashable, Any]  # see `Panel.reuse`
+    kept_since: float
+
+
+class Renderings:
+    """Past its limits, it drops those that were least recently used."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[Hashable, Rendering] = OrderedDict()
+        self._characters = 0
+
+    def find(self, key: Hashable) -> Rendering | None:
+        with self._lock:
+            if found := self._entries.get(key):
+                self._entries.move_to_end(key)
+            return found
+
+    def store(self, key: Hashable, rendering: Rendering) -> None:
+        with self._lock:
+            self._drop(key)
+            self._entries[key] = rendering
+            self._characters += len(rendering.pieces.html)
+            while len(self._entries) > MAX_RENDERINGS or self._characters > MAX_CHARACTERS:
+                self._drop(next(iter(self._entries)))
+
+    def drop(self, key: Hashable) -> None:
+        with self._lock:
+            self._drop(key)
+
+    def _drop(self, key: Hashable) -> None:
+        if dropped := self._entries.pop(key, None):
+            self._characters -= len(dropped.pieces.html)
+
+
+class Pace:
+    """Lets each tenant render for one poll at a time, and for an equal part of RENDERING_SHARE.
+
+    Time is counted on the clock, so a slow database or a busy machine makes the turns rarer.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._rendering: set[int | None] = set()
+        self._next_turns: dict[int | None, float] = {}
+
+    @contextmanager
+    def take_turn(self, tenant_id: int | None) -> Iterator[bool]:
+        """Yield whether the caller may render. It never waits, since that would hold a thread."""
+        began = time.monotonic()
+        with self._lock:
+            due = self._next_turns.get(tenant_id, began - BURST_SECONDS)
+            if is_granted := due <= began and tenant_id not in self._rendering:
+                self._rendering.add(tenant_id)
+        try:
+            yield is_granted
+        finally:
+            if is_granted:
+                self._charge(tenant_id, began)
+
+    def _charge(self, tenant_id: int | None, began: float) -> None:
+        now = time.monotonic()
+        with self._lock:
+            rested = began - BURST_SECONDS
+            turns = {tenant: due for tenant, due in self._next_turns.items() if due > rested}
+            share = RENDERING_SHARE / len({*turns, *self._rendering})
+            turns[tenant_id] = turns.get(tenant_id, rested) + (now - began) / share
+            self._next_turns = turns
+            self._rendering.remove(tenant_id)
+
+
+renderings, pace = Renderings(), Pace()

@@ -1,0 +1,298 @@
+"""What a poll notices, what it costs, and whom it tells."""
+
+import re
+import time
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+from django.contrib.auth.models import User
+from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+from apps.execution.actions.delete import delete_run
+from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.undo import undo_run
+from apps.ops.tenants.suspension import suspend_tenant
+from apps.permissions.members import command_line_member, remove_member, set_member
+from apps.permissions.models import Role
+from apps.runs.models import Run
+from apps.runs.notes import set_note
+from apps.tenants.models import Tenant
+from apps.ui.live import polls, renderings
+from apps.ui.panels import BACKSTOP_SECONDS, Panel
+from apps.workflows.models import Freshness
+from tests.support.cast import LOAD_PRICES, apply, connect, join
+from tests.support.open_page import OpenPage, forget_renderings
+from tests.support.pages import add_log, add_node, add_run, add_workflow, client_for
+from tests.support.races import held, on_postgresql
+from tests.support.running import run_now, start, work_off
+
+
+@pytest.fixture(autouse=True)
+def unpaced(monkeypatch):
+    forget_renderings()
+    monkeypatch.setattr(polls, "SHARED_SECONDS", 0)
+    monkeypatch.setattr(renderings, "RENDERING_SHARE", 1e9)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The ids of the panels that have been rendered."""
+    names, draw = [], Panel.draw
+    monkeypatch.setattr(Panel, "draw", lambda panel: names.append(panel.id) or draw(panel))
+    return names
+
+
+def open_page(who, route, site="/t/acme/"):
+    client = client_for(who)
+    page = OpenPage(client.get, site + route)
+    page.client = client
+    page.catch_up()
+    return page
+
+
+def change(run, **values):
+    Run.objects.filter(pk=run.pk).update(**values)
+
+
+def test_a_quiet_poll_of_any_page_renders_nothing(prices, tenant_admin, site_admin, drawn):
+    run = run_now(prices)
+    table = re.search(r'href="/t/acme/(tables/\w+/)"', client_for(tenant_admin).get("/t/acme/tables/").text)[
+        1
+    ]
+    routes = ["", "runs/", f"runs/{run.pk}/?runs=1", "workflows/", "workflows/prices/", "monitoring/", table]
+    pages = [open_page(tenant_admin, route) for route in (*routes, "alerts/", "locks/", "tasks/", "audit/")]
+    pages += [open_page(site_admin, route, "/admin/") for route in ("", "runs/", "alerts/", "locks/")]
+
+    for page in pages:
+        page.catch_up()
+        drawn.clear()
+        with CaptureQueriesContext(connection) as queries:
+            assert page.poll() == {}, page.path
+        assert (bool(page.panels), drawn, len(queries) <= 6) == (True, [], True), page.path
+        assert len(page.response.serialize()) < 800
+
+
+def test_a_list_follows_all_that_happens_to_a_run(acme, inbox, prices, tenant_admin, viewer):
+    prices = apply(acme, LOAD_PRICES + "    undo: 1\n")
+    rows = (inbox / "prices.csv").rename(inbox / "later.csv")
+    page = open_page(viewer, "runs/?columns=id,workflow,status,note,records")
+
+    run = start(prices)
+    assert "Queued" in page.catch_up()
+    work_off()
+    assert "Failed" in page.catch_up()
+    # Later runs that the list hides leave this one far from the newest.
+    for _ in range(51):
+        add_run(prices, scope="test")
+    page.catch_up()
+
+    set_note(tenant_admin, run, "Asked finance")
+    assert "Asked finance" in page.catch_up()
+    rows.rename(inbox / "prices.csv")
+    restart_run(member=tenant_admin, run=run)
+    work_off()
+    assert "Success" in page.catch_up()
+    own_page = open_page(viewer, f"runs/{run.pk}/")
+    undo_run(member=tenant_admin, run=Run.objects.get(pk=run.pk))
+    work_off()
+    assert "undone" in own_page.catch_up().lower()
+    page.catch_up()
+    delete_run(member=tenant_admin, run=Run.objects.get(pk=run.pk))
+    assert "No jobs" in page.catch_up()
+    assert own_page.poll() == {"go": "/t/acme/runs/"}
+    assert "has been deleted" in own_page.client.get("/t/acme/runs/").text
+
+
+def test_a_failed_runs_page_follows_a_retry_with_its_log(inbox, prices, operator, viewer):
+    rows = (inbox / "prices.csv").rename(inbox / "later.csv")
+    run = run_now(prices)
+    page = open_page(viewer, f"runs/{run.pk}/")
+    rows.rename(inbox / "prices.csv")
+
+    restart_run(member=operator, run=run)
+    assert "operator restarted" in page.catch_up()
+    assert page.panels["summary"].every == 1
+    work_off()
+    sent = page.catch_up()
+    assert ("Success" in sent, "operator restarted" in sent) == (True, False)
+
+
+def test_moving_counts_are_rendered_once_for_a_role_and_send_only_rows(acme, prices, drawn):
+    for _ in range(30):
+        add_run(prices)
+    run = add_run(prices, "running")
+    pages = [open_page(join(acme, name, "operator"), "runs/?columns=id,records") for name in ("ann", "bob")]
+    for page in pages:
+        page.catch_up()
+    drawn.clear()
+
+    change(run, loaded=4321, received=4321)
+
+    for sent in [page.catch_up() for page in pages]:
+        assert "4,321" in sent
+        assert "card" not in sent
+        assert len(sent) < len(pages[0].html) / 10
+    assert drawn == ["jobs"]
+
+
+def test_a_shared_rendering_holds_nothing_of_another_user(acme, prices, operator):
+    other = join(acme, "other", "operator")
+    Role.objects.filter(tenant=acme, name="viewer").update(own_runs_only=True)
+    limited = [join(acme, name, "viewer") for name in ("ann", "bob")]
+    routes = {operator: "runs/?mine=1", other: "runs/?mine=1", **dict.fromkeys(limited, "runs/")}
+    pages = {member: open_page(member, route) for member, route in routes.items()}
+
+    runs = {member: add_run(prices, starter=member.user).pk for member in pages}
+
+    for member, page in pages.items():
+        assert re.findall(r'id="jobs-row-(\d+)"', page.catch_up()) == [str(runs[member])]
+
+    # A form that came in a poll can be sent by the second user, though it was rendered for the first.
+    homes = [open_page(member, "") for member in (operator, other)]
+    add_workflow(acme, "orders")
+    for home in homes:
+        token = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', home.catch_up())[1]
+        home.client.handler.enforce_csrf_checks = True
+        sent = home.client.post("/t/acme/workflows/orders/run/", {"csrfmiddlewaretoken": token})
+        assert sent.status_code == 302
+
+
+def test_a_poll_tells_nothing_of_other_tenants_or_hidden_types(acme, globex, prices, viewer, tmp_path, drawn):
+    connect(globex, "warehouse", f"sqlite:///{tmp_path}/theirs.db")
+    theirs, hidden = add_workflow(globex, "orders"), add_workflow(acme, "pay", "warehouse")
+    viewer.role.grants.filter(type="warehouse").delete()
+    pages = [open_page(viewer, route) for route in ("", "runs/")]
+    for page in pages:
+        page.catch_up()
+    drawn.clear()
+
+    add_run(theirs, "running")
+    assert ([page.poll() for page in pages], drawn) == ([{}, {}], [])
+    add_run(hidden, "failed")
+    assert [page.poll() for page in pages] == [{}, {}]
+
+
+def test_a_workflow_turns_stale_by_the_clock_and_the_backstop_finds_the_rest(
+    acme, prices, viewer, monkeypatch
+):
+    run = run_now(apply(acme, LOAD_PRICES + "    expect: {max_age: 1h}\n"))
+    page = open_page(viewer, "")
+    Freshness.objects.update(stale_at=timezone.now() - timedelta(seconds=1))
+    assert "1 stale" in page.catch_up()
+
+    change(run, error="Changed by hand")
+    assert page.catch_up() == ""
+    later = SimpleNamespace(time=lambda: time.time() + BACKSTOP_SECONDS)
+    newer = open_page(viewer, "?unused")
+    assert "Changed by hand" in newer.html
+    assert newer.catch_up() == ""  # An older rendering does not replace a newer page.
+    change(run, error="Changed again")
+    monkeypatch.setattr(polls, "time", later)
+    assert "Changed again" in page.catch_up()
+
+
+@on_postgresql
+@pytest.mark.django_db(transaction=True)
+def test_a_late_commit_is_not_missed(prices, operator):
+    first, second = add_run(prices), add_run(prices)
+    page = open_page(operator, "runs/?columns=id,note")
+
+    with held(transaction.atomic, lambda: set_note(operator, first, "Late")):
+        set_note(operator, second, "Prompt")
+        sent = page.catch_up()
+        assert ("Prompt" in sent, "Late" in sent) == (True, False)
+
+    assert "Late" in page.catch_up()
+
+
+LOSSES = {
+    "removed": lambda member, admin, page: remove_member(member=admin, user=member.user),
+    "demoted": lambda member, admin, page: set_member(member=admin, user=member.user, role="viewer"),
+    "signed out": lambda member, admin, page: page.client.logout(),
+    "switched off": lambda member, admin, page: User.objects.filter(pk=member.user_id).update(
+        is_active=False
+    ),
+    "suspended": lambda member, admin, page: suspend_tenant(tenant=member.tenant, by=None),
+    "deleted": lambda member, admin, page: Tenant.objects.update(deleting_since=timezone.now()),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_an_open_page_learns_of_lost_rights(acme, prices, editor, loss):
+    pages = [open_page(editor, route) for route in ("runs/", "workflows/prices/edit/")]
+    assert [bool(page.panels) for page in pages] == [True, False]
+
+    for page in pages if loss == "signed out" else pages[:1]:
+        LOSSES[loss](editor, command_line_member(acme), page)
+    add_run(prices)
+
+    for page in pages:
+        answer = page.poll()
+        assert (set(answer), "edit/lake" in answer["rights"]) == ({"rights", "digest"}, False)
+        assert bool(answer["rights"]) == (loss == "demoted")
+        assert not page.response.cookies
+
+
+def test_naming_a_panel_opens_no_page_that_is_closed(prices, tenant_admin, viewer, outsider, site_admin):
+    watched = [open_page(tenant_admin, "audit/"), open_page(site_admin, "runs/", "/admin/")]
+    for member, home in (viewer, "/t/acme/"), (outsider, "/t/globex/"):
+        own = open_page(member, "", home)
+        for page in watched:
+            page.get, page.rights = own.get, own.rights
+            answer = page.poll()
+            if answer["rights"]:  # The console's digest differs from a tenant's.
+                page.rights = answer["digest"]
+                answer = page.poll()
+            assert answer["rights"] == ""
+
+
+@pytest.mark.parametrize(
+    "header", ["", "{", "[]", "7", '["x", 1]', '["x", ["a"]]', '["x", ["a", "", "soon"]]', "[" * 5000]
+)
+def test_a_header_that_cannot_be_read_is_refused(viewer, header):
+    assert client_for(viewer).get("/t/acme/runs/", headers={"Towpath-Live": header}).status_code == 400
+
+
+def test_without_a_turn_a_poll_renders_nothing_and_says_so_in_time(prices, viewer, drawn, monkeypatch):
+    run = add_run(prices, "running")
+    add_log(run, "First", node=add_node(run, "load", "running"))
+    page = open_page(viewer, "runs/")
+    change(run, status="success")
+    drawn.clear()
+
+    with renderings.pace.take_turn(viewer.tenant_id):
+        monkeypatch.setattr(polls, "BEHIND_SECONDS", 3600)
+        assert page.poll() == {}
+        monkeypatch.setattr(polls, "BEHIND_SECONDS", 0)
+        assert (page.poll(), drawn) == ({"panels": {"jobs": {"behind": True}}}, [])
+    assert "Success" in page.catch_up()
+
+
+def test_rendering_keeps_to_its_share_which_tenants_split(monkeypatch):
+    clock, used, pace = [0.0], {1: 0.0, 2: 0.0}, renderings.Pace()
+    monkeypatch.setattr(renderings, "RENDERING_SHARE", 0.25)
+    monkeypatch.setattr(renderings, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    for tick in range(40_000):
+        tenant, cost = (2, 0.02) if tick % 10 == 0 else (1, 0.5)  # The first asks far more, for far more.
+        with pace.take_turn(tenant) as may_render:
+            clock[0] += 0.005 + cost * may_render
+            used[tenant] += cost * may_render
+
+    assert [seconds / clock[0] for seconds in used.values()] == pytest.approx([0.125, 0.125], abs=0.02)
+
+
+def test_cards_are_paged_and_found(acme, prices, viewer):
+    workflows = [add_workflow(acme, f"orders-{number:02}") for number in range(13)]
+    add_run(workflows[12], "failed")
+    add_run(workflows[11], "failed", is_unresolved=True), add_run(workflows[11])
+
+    def list_cards(query):
+        return re.findall(r'id="jobs-card-([\w-]+)"', client_for(viewer).get(f"/t/acme/runs/?{query}").text)
+
+    assert list_cards("") == [f"orders-{number:02}" for number in (11, 12, *range(10))]
+    assert list_cards("cards=2") == list_cards("cards=99") == ["orders-10", "prices"]
+    assert list_cards("card=+PRI%00&cards=x") == ["prices"]
+    assert list_cards("card=%25") == []
