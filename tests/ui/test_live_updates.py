@@ -6,8 +6,10 @@ import pytest
 from django.contrib.sessions.models import Session
 from playwright.sync_api import expect
 
+from apps.permissions.members import command_line_member, set_member
 from apps.runs.models import Run
 from tests.support.pages import add_log, add_node, add_run, add_workflow, sign_in
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -75,63 +77,113 @@ def test_each_grid_keeps_its_state_in_the_address(page, visit, acme, prices):
     expect(page.locator("#jobs .tp-chip")).to_have_count(0)
 
 
+def poll_now(page):
+    page.evaluate("dispatchEvent(new Event('online'))")
+
+
 def test_a_slow_update_does_not_undo_what_the_user_asked_for(page, visit, prices):
-    running = add_run(prices, "running")
-    add_run(prices, "failed")
-    page.clock.install()
+    running, _ = add_run(prices, "running"), add_run(prices, "failed")
     visit("runs/")
     held = []
-    page.route("**/runs/", lambda route: held.append(route))
-    update = page.wait_for_event("request", lambda request: request.url.endswith("/runs/"))
+
+    def hold_patches(route):
+        has_hashes = len(route.request.headers["towpath-live"]) > 200
+        return held.append(route) if has_hashes else route.continue_()
+
+    page.route("**/runs/", hold_patches)
+    change(running, status="success")
+    poll_now(page)
+    wait_for(lambda: page.title() and held)
 
     page.get_by_placeholder("Search jobs").fill("failed")
     expect(page.locator("#jobs td .tp-status")).to_have_text(["Failed"])
-    change(running, status="success")
-    # The next poll is sent once the answer to this one has been dealt with.
-    with page.expect_request(lambda request: "q=failed" in request.headers.get("towpath-live", "")):
-        held[0].continue_()
+    page.evaluate("""() => {
+        const read = Response.prototype.json;
+        Response.prototype.json = function () {
+            return read.call(this).then((answer) => (setTimeout(() => (window.answer = answer)), answer));
+        };
+    }""")
+    held[0].continue_()
 
-    assert update.response().ok
+    assert "Success" in str(page.wait_for_function("window.answer").json_value())
     assert page.locator("#jobs td .tp-status").all_inner_texts() == ["Failed"]
 
 
-def test_updates_pause_in_a_hidden_tab_and_end_with_the_run(page, visit, prices):
+def test_a_field_that_was_in_use_catches_up_when_it_is_left(page, visit, prices, operator):
     run = add_run(prices, "running")
+    visit("runs/?columns=id,status,note")
+    page.locator(f"#note-{run.pk}").focus()
+
+    change(run, status="success", note="From a colleague")
+    expect(page.locator("#jobs td .tp-status")).to_have_text(["Success"])
+    expect(page.locator(f"#note-{run.pk}")).to_have_value("")
+    page.locator(f"#note-{run.pk}").blur()
+    poll_now(page)
+
+    expect(page.locator(f"#note-{run.pk}")).to_have_value("From a colleague")
+
+
+def test_a_hidden_tab_rests_and_catches_up_when_shown(page, visit, prices):
+    run = add_run(prices, "failed")
     page.clock.install()
     visit(f"runs/{run.pk}/")
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 1)
     page.evaluate("""() => {
         window.asked = 0;
-        document.addEventListener("htmx:confirm", () => asked++);
+        document.addEventListener("towpath:poll", () => asked++);
         Object.defineProperty(document, "hidden", {value: true, configurable: true});
     }""")
+    change(run, status="running", finished_at=None)
+    add_log(run, "Going on again")
 
-    page.clock.run_for(10_000)
+    page.clock.run_for(60_000)
     assert page.evaluate("asked") == 0
 
-    change(run, status="success")
-    page.evaluate("delete document.hidden")
-    expect(page.locator("section[hx-trigger]")).to_have_count(0)
-    asked = page.evaluate("asked")
-    page.clock.run_for(10_000)
-    assert page.evaluate("asked") == asked > 0
+    page.evaluate("delete document.hidden; document.dispatchEvent(new Event('visibilitychange'))")
+    page.clock.run_for(1)
+    assert page.evaluate("asked") > 0
+    page.clock.resume()
+    expect(page.locator("#summary .tp-status")).to_have_text("Running")
+    expect(page.locator("#log-lines")).to_contain_text("Going on again")
 
 
-def test_a_page_says_when_it_is_not_updating_and_leaves_when_the_session_ends(
-    page, page_problems, visit, prices
-):
+def test_a_page_backs_off_says_so_and_leaves_when_the_session_ends(page, page_problems, visit, prices):
     add_run(prices, "running")
+    page.clock.install()
     visit("runs/?status=running")
+    page.evaluate("""() => {
+        window.asked = 0;
+        window.works = fetch;
+        window.fetch = async () => (asked++, new Response("", {status: 503}));
+    }""")
 
-    page.context.set_offline(True)
+    page.clock.run_for(60_000)
     expect(page.get_by_text("Not updating")).to_be_visible()
-    page.context.set_offline(False)
+    assert page.evaluate("asked") < 10
+    page.evaluate("void (window.fetch = works)")
+    poll_now(page)
     expect(page.get_by_text("Not updating")).to_be_hidden()
 
     Session.objects.all().delete()
     page.wait_for_url("**/sign-in/**")
     assert parse_qs(urlsplit(page.url).query) == {"next": ["/t/acme/runs/?status=running"]}
-    assert any("401" in problem for problem in page_problems)
-    page_problems.clear()
+
+
+def test_unsaved_work_is_hidden_but_kept_while_the_user_lacks_the_right(page, live_server, prices, editor):
+    admin = command_line_member(editor.tenant)
+    sign_in(page, f"{live_server.url}/t/acme/workflows/prices/edit/", editor)
+    text = page.locator("#editor textarea")
+    text.fill("name: unsaved")
+
+    set_member(member=admin, user=editor.user, role="viewer")
+    poll_now(page)
+    expect(page.get_by_text("Your unsaved work is kept")).to_be_visible()
+    expect(text).to_be_hidden()
+
+    set_member(member=admin, user=editor.user, role="admin")
+    poll_now(page)
+    expect(text).to_be_visible()
+    expect(text).to_have_value("name: unsaved")
 
 
 def test_long_text_does_not_widen_a_page(page, visit, acme, warehouse):
