@@ -100,6 +100,7 @@ class Viewer:
                 due[name] = began + (
                     0 if "changed" in news else 1 if "behind" in news else panels[name].every
                 )
+                not_before = 0 if "changed" in news else not_before
                 self.updates += name == "summary" and "patches" in news
 
 

@@ -100,6 +100,7 @@ function update(panel, news) {
   state.behindSince = news.behind && (state.behindSince || performance.now());
   state.hasChanged = Boolean(news.changed || news.patches || news.behind);
   if (news.gone) panel.remove();
+  if (news.changed) notBefore = 0; // The server has done the work, and only needs the hashes.
   if (news.changed || (news.patches && !applyPatches(panel, news))) state.askedAt = -Infinity;
   reportFailing(panel.id, news.behind && performance.now() - state.behindSince > LATE_MS);
 }

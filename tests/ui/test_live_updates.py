@@ -32,7 +32,7 @@ def test_rows_update_and_keep_focus_selection_and_scroll(page, visit, prices):
     visit("runs/")
     row = page.locator(f"#jobs-row-{runs[5].pk}")
     row.locator(".tp-status").focus()
-    selected = row.locator("time").evaluate("e => (getSelection().selectAllChildren(e), e.textContent)")
+    selected = row.locator("time").first.evaluate("e => (getSelection().selectAllChildren(e), e.textContent)")
     top = row.bounding_box()["y"]
     assert page.evaluate("scrollY") > 0
 
@@ -173,7 +173,8 @@ def test_unsaved_work_is_hidden_but_kept_while_the_user_lacks_the_right(page, li
     admin = command_line_member(editor.tenant)
     sign_in(page, f"{live_server.url}/t/acme/workflows/prices/edit/", editor)
     text = page.locator("#editor textarea")
-    text.fill("name: unsaved")
+    with page.expect_response(lambda response: "unsaved" in (response.request.post_data or "")):
+        text.fill("name: unsaved")
 
     set_member(member=admin, user=editor.user, role="viewer")
     poll_now(page)

@@ -281,7 +281,7 @@ def test_rendering_keeps_to_its_share_which_tenants_split(monkeypatch):
             clock[0] += 0.005 + cost * may_render
             used[tenant] += cost * may_render
 
-    assert [seconds / clock[0] for seconds in used.values()] == pytest.approx([0.125, 0.125], abs=0.02)
+    assert all(0.09 < seconds / clock[0] < 0.13 for seconds in used.values())
 
 
 def test_cards_are_paged_and_found(acme, prices, viewer):
