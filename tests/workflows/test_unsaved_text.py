@@ -30,6 +30,8 @@ def test_the_text_survives_an_expired_sign_in(page, live_server, editor, orders)
         page.get_by_role("button", name="Save", exact=True),
     )
     text.fill(source + MINE)
+    # Save is pressed before a poll has noticed.
+    page.evaluate("void Object.defineProperty(document, 'hidden', {value: true})")
     Session.objects.all().delete()
     save_as_colleague(orders, source.replace("name: orders", "name: sales"))
 
