@@ -87,7 +87,7 @@ def _watch_nodes(columns: tuple[str, ...], panel: Any) -> Watch:
 
 @cache
 def _list_run_columns() -> tuple[str, ...]:
-    return tuple(str(field.column) for field in Run._meta.concrete_fields if field.name not in UNWATCHED)
+    return tuple(f'"{field.column}"' for field in Run._meta.concrete_fields if field.name not in UNWATCHED)
 
 
 def run(panel: Any) -> Iterator[Watch]:
