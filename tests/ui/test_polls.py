@@ -99,7 +99,7 @@ def test_a_list_follows_all_that_happens_to_a_run(acme, inbox, prices, tenant_ad
     undo_run(member=tenant_admin, run=Run.objects.get(pk=run.pk))
     work_off()
     assert "undone" in own_page.catch_up().lower()
-    page.catch_up()
+    assert "Undone" in page.catch_up()
     delete_run(member=tenant_admin, run=Run.objects.get(pk=run.pk))
     assert "No jobs" in page.catch_up()
     assert own_page.poll() == {"go": "/t/acme/runs/"}

@@ -7,6 +7,7 @@ from django.http import HttpRequest
 
 from apps.monitoring.figures import Dashboard
 from apps.monitoring.models import Share
+from apps.portal.web import watches as watch
 from apps.runs.models import Run, RunQuerySet
 from apps.runs.web.filters import SORT_KEYS, RunFilterSet
 from apps.runs.web.parts import TenantRuns
@@ -20,6 +21,8 @@ FIGURES = {"received": "received", "ingested": "loaded", "skipped": "skipped", "
 
 
 class LinePanel(Panel):
+    watches = (*watch.RUNS, watch.outbox)
+
     def __init__(self, request: HttpRequest, dashboard: Dashboard, workflow_id: int) -> None:
         super().__init__(request, whole_page=True)
         self.dashboard, self.workflow_id = dashboard, workflow_id

@@ -58,7 +58,7 @@ def sibling_runs(panel: Any) -> Iterator[Watch]:
 
 def _watch_runs(owner: str, scope: str, ids: tuple[int, ...]) -> Iterator[Watch]:
     # Another tool may report a run's counts after its end.
-    final = ("id", "status", "finished_at", f"CASE WHEN NOT {IS_ACTIVE} THEN loaded END")
+    final = ("id", "status", "finished_at", "undo_status", f"CASE WHEN NOT {IS_ACTIVE} THEN loaded END")
     yield _newest(final, "runs_run", NEWEST_RUNS, owner, ids)
     yield Watch(RUN_STATE, f"runs_run WHERE {IS_ACTIVE} AND {scope}", ids)
     # A run whose outcome was unknown changes when its target answers at last.

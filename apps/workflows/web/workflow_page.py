@@ -12,6 +12,7 @@ from apps.execution.orchestration.same_work import uses_date
 from apps.health.web.status import WorkflowHealth
 from apps.nodes.web.panels import WorkflowDiagram, WorkflowPanel, WorkflowSteps
 from apps.permissions.actions import Action
+from apps.portal.web import watches as watch
 from apps.runs.web.backfills.panels import WorkflowCalendar
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
@@ -31,6 +32,7 @@ class WorkflowSchedule(WorkflowPanel):
     id = "schedule"
     title = "Schedule"
     template_name = "workflows/schedule.html"
+    watches = (*watch.RUNS, watch.processes)
 
     def get_context(self) -> dict[str, Any]:
         schedule = self.workflow.schedule
