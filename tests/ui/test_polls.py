@@ -57,6 +57,7 @@ def change(run, **values):
     Run.objects.filter(pk=run.pk).update(**values)
 
 
+@pytest.mark.django_db(transaction=True)
 def test_a_quiet_poll_of_any_page_renders_nothing(prices, tenant_admin, site_admin, drawn):
     run = run_now(prices)
     table = re.search(r'href="/t/acme/(tables/\w+/)"', client_for(tenant_admin).get("/t/acme/tables/").text)[
@@ -75,6 +76,7 @@ def test_a_quiet_poll_of_any_page_renders_nothing(prices, tenant_admin, site_adm
         assert len(page.response.serialize()) < 800
 
 
+@pytest.mark.django_db(transaction=True)
 def test_a_list_follows_all_that_happens_to_a_run(acme, inbox, prices, tenant_admin, viewer):
     prices = apply(acme, LOAD_PRICES + "    undo: 1\n")
     rows = (inbox / "prices.csv").rename(inbox / "later.csv")
@@ -106,6 +108,7 @@ def test_a_list_follows_all_that_happens_to_a_run(acme, inbox, prices, tenant_ad
     assert "has been deleted" in own_page.client.get("/t/acme/runs/").text
 
 
+@pytest.mark.django_db(transaction=True)
 def test_a_failed_runs_page_follows_a_retry_with_its_log(inbox, prices, operator, viewer):
     rows = (inbox / "prices.csv").rename(inbox / "later.csv")
     run = run_now(prices)
@@ -175,6 +178,7 @@ def test_a_poll_tells_nothing_of_other_tenants_or_hidden_types(acme, globex, pri
     assert [page.poll() for page in pages] == [{}, {}]
 
 
+@pytest.mark.django_db(transaction=True)
 def test_a_workflow_turns_stale_by_the_clock_and_the_backstop_finds_the_rest(
     acme, prices, viewer, monkeypatch
 ):
