@@ -58,7 +58,11 @@
     observer.takeRecords();
   }
 
-  // An update puts the server's text back. The observer runs before the browser paints it.
+  // An update leaves an unchanged time alone, which keeps it selected. The observer draws the rest before they are painted.
+  const { callbacks } = Idiomorph.defaults;
+  const mayMorph = callbacks.beforeNodeMorphed;
+  const isSame = (time, fresh) => time.dataset?.show && time.dataset.show === fresh.dataset.show && time.dateTime === fresh.dateTime;
+  callbacks.beforeNodeMorphed = (node, fresh) => !isSame(node, fresh) && mayMorph(node, fresh);
   const observer = new MutationObserver(draw);
   observer.observe(document.documentElement, { subtree: true, childList: true, characterData: true, attributeFilter: ["datetime", "value"] });
   setInterval(() => document.hidden || draw(), SECOND);

@@ -156,7 +156,7 @@ def test_the_header_takes_no_tenants_token_elsewhere(site_admin, tenant_admin, g
 def test_a_phone_labels_the_first_column_of_the_list(client, site_admin):
     page = client_for(site_admin).get("/admin/tokens/").content.decode()
 
-    assert 'data-label="name">API token<' in page
+    assert 'data-label="Name">API token<' in page
 
 
 def test_its_calls_are_limited(client, settings, monkeypatch):

@@ -32,7 +32,9 @@ def test_rows_update_and_keep_focus_selection_and_scroll(page, visit, prices):
     visit("runs/")
     row = page.locator(f"#jobs-row-{runs[5].pk}")
     row.locator(".tp-status").focus()
-    selected = row.locator("time").first.evaluate("e => (getSelection().selectAllChildren(e), e.textContent)")
+    selected = row.locator(".tp-ago time").evaluate(
+        "e => (getSelection().selectAllChildren(e), e.textContent)"
+    )
     top = row.bounding_box()["y"]
     assert page.evaluate("scrollY") > 0
 

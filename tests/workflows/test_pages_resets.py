@@ -19,11 +19,11 @@ def test_an_editor_runs_a_range_moves_the_watermark_and_truncates(
         expect(page.locator("#summary")).to_contain_text("Success")
 
     sign_in(page, home, editor)
-    page.get_by_label("More: prices").click()
+    page.get_by_label("More actions on prices").click()
     expect(page.get_by_role("menuitem")).to_contain_text(["View", "Verify", "Reset State"])
     expect(page.get_by_role("menuitem", name="Set Range")).to_have_count(0)
     page.keyboard.press("Escape")
-    page.get_by_label("More: orders").click()
+    page.get_by_label("More actions on orders").click()
     page.get_by_role("menuitem", name="Set Range").click()
     expect(page.get_by_text("appended a second time to warehouse: orders")).to_be_visible()
     page.get_by_label("Before", exact=True).fill("2")
@@ -46,7 +46,7 @@ def test_an_editor_runs_a_range_moves_the_watermark_and_truncates(
     assert list_loaded(warehouse) == [1, 3]
 
     page.goto(home)
-    page.get_by_label("More: orders").click()
+    page.get_by_label("More actions on orders").click()
     page.get_by_role("menuitem", name="Reset State").click()
     page.get_by_role("link", name="Truncate and Reset…").click()
     expect(page.get_by_role("row", name="warehouse orders 2")).to_be_visible()

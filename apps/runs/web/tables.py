@@ -6,7 +6,7 @@ import django_tables2 as tables
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
-from apps.core.formats import format_duration, format_prose, format_time
+from apps.core.formats import format_ago, format_duration, format_prose, format_time
 from apps.runs.models import MAX_NOTE_LENGTH, ExecutionType, Run, Scope
 from apps.runs.status import TROUBLED
 from apps.runs.templatetags.runs import status_badge, took
@@ -37,8 +37,10 @@ class BaseRunTable(tables.Table):  # type: ignore[misc]
             return column.render(record.started_at)
         # Without a time, nobody could tell which slot was skipped, or how long a run has queued.
         return format_html(
-            '<i class="tp-unstarted" aria-description="Queued, not started">{}</i>',
+            '<i class="tp-unstarted" aria-description="Queued, not started">{}</i>'
+            '<small class="tp-ago">queued {}</small>',
             format_time(record.queued_at),
+            format_ago(record.queued_at),
         )
 
     def render_duration(self, record: Run) -> str:

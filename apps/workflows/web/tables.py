@@ -37,6 +37,7 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
         accessor="latest__success__finished_at",
         order_by="last_success_at",
         linkify=("tenant:run", [tables.A("latest__success__pk")]),
+        attrs=styled("tp-time tp-minor"),
     )
     checked = TimeColumn("Checked", accessor="checked_at", attrs=styled("tp-time tp-minor"))
     actions = tables.Column("Actions", empty_values=(), orderable=False, attrs=styled("tp-action"))

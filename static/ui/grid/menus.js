@@ -17,6 +17,7 @@ function placeByButton(menu) {
 }
 
 function enter(menu) {
+  if (matchMedia("(hover: none)").matches) return; // A touch screen's keyboard would cover the menu.
   if (!menu.contains(document.activeElement)) menu.querySelector("input:not([type=hidden], [type=radio]), :checked")?.focus();
 }
 
@@ -59,6 +60,18 @@ function opened(menu, { newState }) {
     enter(menu);
   });
 }
+
+// On a phone a menu dims the page. The tap that closes it must not also press what lies behind.
+let isDismissing = false;
+document.addEventListener("pointerdown", ({ target }) => {
+  const sheet = matchMedia("(max-width: 700px)").matches && document.querySelector(".tp-popover:popover-open");
+  isDismissing = sheet && !sheet.contains(target);
+});
+document.addEventListener("click", (event) => {
+  if (!isDismissing || !event.detail) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, true);
 
 on("beforetoggle", "[data-grid] .tp-popover", opened, { capture: true });
 document.addEventListener("scroll", () => document.querySelectorAll(".tp-popover:popover-open").forEach(placeByButton), true);

@@ -28,6 +28,7 @@ async function openMenu(button, box) {
   if (opener !== button) return;
   if (!drawn) return warn("The menu could not be loaded. The row may be gone: refresh the list.");
   menu.innerHTML = drawn;
+  menu.ariaLabel = button.ariaLabel;
   menu.showPopover();
   place(menu, box);
   menu.querySelector("a").focus();
