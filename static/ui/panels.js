@@ -15,6 +15,8 @@ Object.assign(Idiomorph.defaults.callbacks, {
   beforeNodeMorphed: (node, fresh) => {
     if (!node.matches || node.id !== fresh.id) return true;
     if (fresh.hasAttribute("data-same")) return false;
+    // times.js has reworded it, and the words may be selected.
+    if (node.matches("time[data-show]") && node.dateTime === fresh.dateTime && node.dataset.show === fresh.dataset.show) return false;
     if (!node.matches(IN_USE)) return true;
     passedOver.add(node);
     return false;

@@ -58,11 +58,7 @@
     observer.takeRecords();
   }
 
-  // An update leaves an unchanged time alone, which keeps it selected. The observer draws the rest before they are painted.
-  const { callbacks } = Idiomorph.defaults;
-  const mayMorph = callbacks.beforeNodeMorphed;
-  const isSame = (time, fresh) => time.dataset?.show && time.dataset.show === fresh.dataset.show && time.dateTime === fresh.dateTime;
-  callbacks.beforeNodeMorphed = (node, fresh) => !isSame(node, fresh) && mayMorph(node, fresh);
+  // It draws what an update brings before the browser paints it.
   const observer = new MutationObserver(draw);
   observer.observe(document.documentElement, { subtree: true, childList: true, characterData: true, attributeFilter: ["datetime", "value"] });
   setInterval(() => document.hidden || draw(), SECOND);

@@ -15,7 +15,6 @@ NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
 STOP_THE_CLOCK = """
     Date.now = performance.now = () => 0;
     performance.getEntriesByType = () => [];
-    window.Idiomorph = { defaults: { callbacks: {} } };
 """
 
 
@@ -30,6 +29,7 @@ def test_ages_follow_the_servers_clock_and_the_exact_time_is_at_hand(page, live_
 
     page.clock.set_system_time(NOON)  # The browser's clock jumps while the page is open.
     Run.objects.update(started_at=began - timedelta(hours=2))
+    page.evaluate("dispatchEvent(new Event('online'))")
     expect(row.get_by_text("7 h ago")).to_be_visible()
 
     page.get_by_role("button", name="Times in Asia/Kolkata").click()
