@@ -31,12 +31,18 @@ class ColumnUse:
     copied_from: str = ""
 
 
+@dataclass(frozen=True)
+class _Read:
+    texts: list[str]  # the names and expressions that need columns
+    takes_all: bool = False
+    excluded: tuple[str, ...] = ()
+
+
 class ColumnUses:
     def __init__(self, tenant_id: int, connection: str, table: str, column: str) -> None:
         self.index = TableIndex(tenant_id)
-        self.location = self.index.locations.get(connection)
         self.keys = self.index.find_keys(connection, table)
-        self.bare_name, self.column = strip_schema(table), column
+        self.table, self.bare_name, self.column = table, strip_schema(table), column
 
     def find_all(self) -> list[ColumnUse]:
         """Return one use for each step of the tenant's live workflows that has any."""
@@ -58,8 +64,12 @@ class ColumnUses:
         return uses.exclude(workflow__tenant=self.index.tenant_id).exists()
 
     def _find_in(self, workflow: Workflow) -> Iterator[ColumnUse]:
-        definition = get_valid_definition(workflow)
-        if not definition or self.location not in map(self.index.locations.get, definition.connections):
+        # Parsing thousands of definitions takes seconds, and most cannot mean the table.
+        text = workflow.version.source.casefold() if workflow.version else ""
+        is_plain = re.fullmatch(r"[a-z0-9_]+", self.bare_name)  # so YAML has no other way to write it
+        if is_plain and not any(sign in text for sign in (self.bare_name, "{{", "replicate")):
+            return
+        if not (definition := get_valid_definition(workflow)):
             return
         renamed = {own.table for spec in definition.replicates.values() for own in spec.tables.values()}
 
@@ -77,28 +87,19 @@ class ColumnUses:
                     yield ColumnUse(workflow, step, "reads it")
         for name, spec in definition.steps_by_id.items():
             for connection, sql, passes_on in _list_sql(spec):
-                if self.index.locations.get(connection) == self.location and _names(sql, self.bare_name):
+                if _names(sql, self.bare_name) and is_ours(connection, self.table, is_read=True):
                     if _names(sql, self.column):
                         yield ColumnUse(workflow, name, "names it in its SQL")
                     elif passes_on and _ALL_COLUMNS.search(sql.casefold()):
                         yield ColumnUse(workflow, name, "has SQL that may take all of the table's columns")
 
     def _is_table(self, workflow: Workflow, connection: str, table: str | None, *, is_read: bool) -> bool:
-        if not table or self.index.locations.get(connection) != self.location:
-            return bool(table and self.keys & self.index.find_keys(connection, table))
-        names = expand_name(workflow, connection, table, is_read=is_read)
+        names = expand_name(workflow, connection, table, is_read=is_read) if table else []
         return any(self.keys & self.index.find_keys(connection, name) for name in names)
 
-    def _is_among(self, read: "_Read") -> bool:
+    def _is_among(self, read: _Read) -> bool:
         is_named = any(_names(text, self.column) for text in read.texts)
         return is_named or (read.takes_all and not _holds(read.excluded, self.column))
-
-
-@dataclass(frozen=True)
-class _Read:
-    texts: list[str]  # the names and expressions that need columns
-    takes_all: bool = False
-    excluded: tuple[str, ...] = ()
 
 
 def _explain_load(copy: CopySpec, column: str) -> tuple[str, str]:

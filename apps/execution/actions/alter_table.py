@@ -196,8 +196,8 @@ def _explain_use(use: ColumnUse, change: AlterSpec, *, is_certain: bool) -> str:
     if not (source := use.copied_from):
         return f"{subject} {use.role}."
     advice = {
-        "drop": f"To go on without it, give the step `exclude: [{source}]`, or take it out of `columns`.",
-        "rename": f"To go on loading it, give the step `rename: {{{source}: {change.new_name}}}`.",
+        "drop": f"To go on without it, give this table `exclude: [{source}]`, or take it out of `columns`.",
+        "rename": f"To go on loading it, give this table `rename: {{{source}: {change.new_name}}}`.",
         "retype": "Later values must fit the new type.",
     }
     condition = "" if is_certain else f", if its source has `{source}`"

@@ -78,8 +78,8 @@ class ImportLabKey(Dialog):
 
     def _render(self, form: forms.Form) -> HttpResponse:
         if self.files:
-            field = form.fields["chosen"]
-            field.label, field.required = "More ETL files", False
+            field = form["chosen"]
+            field.label, field.field.required = "More ETL files", False
             field.help_text = "One that has the name of an earlier file takes its place."
         return super()._render(form)
 
