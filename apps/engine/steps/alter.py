@@ -33,7 +33,7 @@ def list_loaded(database: SchemaEditor, table: str, steps: Sequence[str]) -> lis
             for name in record.list_streams(step)
             if name.removeprefix(step).startswith((" > ", "[")) and name.endswith(ending)
         ]
-        fed = [((latest and latest.state) or {}).get("fed") for latest in record.read_each(names)]
+        fed = [((latest and latest.state) or {}).get("fed") or () for latest in record.read_each(names)]
         found.append(sorted({name for one in fed for name in one}) if fed and all(fed) else None)
     return found
 
