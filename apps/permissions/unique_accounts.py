@@ -38,7 +38,7 @@ def find_holder(field: str, text: str, *, besides: User | None = None) -> str:
     """Return the username of an account whose `username` or `email` is this text, or ""."""
     if not text or "\0" in text:  # PostgreSQL raises an error for it, where validation names the cause.
         return ""
-    others = User.objects.exclude(pk=besides.pk if besides else None)
+    others = User.objects.exclude(pk=besides.pk) if besides and besides.pk else User.objects.all()
     if text.isascii():  # SQLite folds the case of no other letters.
         others = others.filter(**{f"{field}__iexact": text})
     rows = others.values_list("username", field)

@@ -1,5 +1,6 @@
 """Add and change accounts, as a site admin does in the console or through the site API."""
 
+from collections.abc import Collection
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -44,12 +45,12 @@ def change_user(*, by: Actor, user: User, **fields: Any) -> User:
         raise Refused("That would lock you out. Ask another site admin to do it.")
     if not changed:
         return user
-    before = describe_account(user)
+    before = describe_account(user, changed)
     for name in changed:
         setattr(user, name, fields[name])
     user.is_staff = user.is_superuser
     save_account(user, changed)
-    details = audit.compare(before, describe_account(user))
+    details = audit.compare(before, describe_account(user, changed))
     audit.record_on_account(by, "user.change", user, fields=changed, **details)
     if not (user.is_active and user.is_superuser):
         # Otherwise they would work again if the user became an admin again.
@@ -83,10 +84,7 @@ def check_new_password(password: str) -> None:
         raise Invalid(" ".join(error.messages)) from None
 
 
-def describe_account(user: User) -> dict[str, Any]:
-    return {
-        "username": user.username,
-        "email": user.email,
-        "site_admin": user.is_superuser,
-        "active": user.is_active,
-    }
+def describe_account(user: User, changed: Collection[str] = ()) -> dict[str, Any]:
+    """The address is given only when it changes, since the site's trail outlasts a deleted account."""
+    named = {name: getattr(user, name) for name in ("username", "email") if name in changed}
+    return {**named, "site_admin": user.is_superuser, "active": user.is_active}

@@ -148,7 +148,7 @@ def set_watermark(
         if reason := explain_busy(member, workflow):
             raise Refused(reason)
         check_confirmation(checked, fingerprint_loads(workflow))
-        details = {key: given[key] for key in ("value", "time_zone") if key in given}
+        details: dict[str, Any] = {key: given[key] for key in ("value", "time_zone") if key in given}
         details["before"] = {
             "value": workflow.watermarks.filter(stream=step).values_list("value", flat=True).first()
         }

@@ -43,7 +43,7 @@ def _explain_refusal(request: SignedInRequest) -> str:
 @never_cache
 @require_http_methods(["GET", "POST"])
 @login_required
-@reauthentication_required(enabled=lambda request: not _explain_refusal(request))
+@reauthentication_required(enabled=lambda request: not _explain_refusal(request))  # type: ignore[untyped-decorator]
 def change_address(request: Any) -> HttpResponse:
     refusal = _explain_refusal(request)
     form = AddressForm(request.POST if request.method == "POST" else None)
