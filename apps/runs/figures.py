@@ -12,7 +12,7 @@ from django.db.models.functions import Coalesce, Now
 from django.utils import timezone
 
 from apps.core.db.sorting import MostlyField
-from apps.runs.status import ACTIVE, ENDED_BADLY
+from apps.runs.status import ACTIVE, ENDED_BADLY, SUCCEEDED, Status, UndoStatus
 
 # What `display_status` and `elapsed` read, for querysets that load only some fields.
 FIGURE_FIELDS = ("status", "undo_status", "started_at", "shifted_start", "duration")
@@ -22,12 +22,17 @@ IS_UNDONE = Q(undo_status__isnull=False)
 DISPLAY_STATUS = MostlyField("status", exceptions=IS_UNDONE, then=F("undo_status"))
 TIMED_FROM = Coalesce("shifted_start", "started_at")
 ELAPSED = MostlyField("duration", exceptions=Q(status__in=ACTIVE), then=Now() - TIMED_FROM)
-RECORDS_RECEIVED = F("received") - F("sql_received")
 RECORDS_LOADED = F("loaded") - F("sql_loaded")
 
 
-def match_display_status(values: list[str]) -> Q:
-    return Q(status__in=values, undo_status=None) | Q(IS_UNDONE, undo_status__in=values)
+def match_display_status(values: list[str], *, or_stored: bool = False) -> Q:
+    """Match the rows that show one of these. With `or_stored`, an undone success is a success too."""
+    # An empty list drops its alternative, which would keep the other from its index.
+    stored = Q(status__in=[one for one in values if one in Status.values])
+    undone = Q(IS_UNDONE, undo_status__in=[one for one in values if one in UndoStatus.values])
+    return (
+        stored if or_stored or set(values).isdisjoint(SUCCEEDED) else stored & Q(undo_status=None)
+    ) | undone
 
 
 @dataclass(frozen=True)

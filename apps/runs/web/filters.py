@@ -18,7 +18,6 @@ from apps.permissions.restrict import allow_nested
 from apps.runs.figures import (
     DISPLAY_STATUS,
     ELAPSED,
-    IS_UNDONE,
     RECORDS_LOADED,
     TIMED_FROM,
     match_display_status,
@@ -127,9 +126,7 @@ class DisplayStatusFilter(filters.ValueListFilter):
 
     def match(self, value: list[str]) -> Q:
         # To a script, `status` means the API's field of that name, which stays as it was after an undo.
-        if self.field_name == "status" and getattr(self, "parent", None) and self.parent.every_scope:
-            return Q(status__in=value) | Q(IS_UNDONE, undo_status__in=value)
-        return match_display_status(value)
+        return match_display_status(value, or_stored=self.parent.every_scope)
 
 
 class RestartedFilter(filters.ValueListFilter):

@@ -52,7 +52,7 @@ def test_a_run_prints_each_problem_once_and_counts_what_a_merge_deletes(acme, sh
     Progress(stderr=False).show(run_now(workflow))
 
     printed = capsys.readouterr().out
-    assert "merge: Success (2 received, 0 loaded, 1 deleted, 2 skipped" in printed
+    assert "merge: Success (2 received, 0 loaded, 2 skipped, 1 deleted" in printed
     assert printed.count("has lost the column email") == 1
     assert printed.count("holds rows that this step has not loaded") == 1
 
