@@ -151,6 +151,18 @@ def test_an_unusual_count_alerts_once_there_is_history(prices, rows, kind):
     assert list_open() == []
 
 
+@pytest.mark.parametrize(
+    ("copied", "sql", "said"), [(40, 9000, "It loaded 0 rows"), (0, 0, "It wrote 0 rows")]
+)
+def test_the_rows_of_sql_count_only_where_nothing_is_copied(prices, copied, sql, said):
+    def count(copied, sql):
+        return {"received": copied + sql, "loaded": copied + sql, "sql_received": sql, "sql_loaded": sql}
+
+    add_history(prices, range(1, 43), **count(copied, 9000))
+    end(prices, **count(0, sql), started_at=ago())
+    assert said in Incident.objects.get(kind="no_rows").reason
+
+
 def test_a_run_that_reported_no_counts_is_not_an_empty_load(prices):
     add_history(prices, range(1, 43), loaded=1000)
     end(prices, is_counted=False, started_at=ago())

@@ -178,7 +178,7 @@ def test_each_line_of_the_dashboard_is_the_sum_of_the_runs_that_it_opens_on(
     # They are also true: the table holds what was ingested and not undone, and its page lists those loads.
     [(held,)] = warehouse.query("SELECT count(*) FROM orders")
     [line] = api.get("/api/v1/monitoring/?source=inbox").json()["results"]
-    [table] = api.get("/api/v1/tables/?q=orders").json()["results"]
+    [table] = [one for one in api.get("/api/v1/tables/").json()["results"] if one["name"].endswith(" orders")]
     inserted = Counter()
     for load in Page(client_for(tenant_admin).get(f"/t/acme/tables/{table['id']}/")).rows:
         inserted[load["Status"] == "Undone"] += read(load, ["Inserted"])[0]

@@ -11,7 +11,8 @@ from django.db.models.functions import Coalesce
 from apps.engine.definition.dependencies import Flow, name_handler
 from apps.engine.definition.workflow import Definition
 from apps.nodes.models import REPEATS_TABLE_ERROR, Kind, Node
-from apps.runs.status import ENDED_BADLY, Status
+from apps.runs.figures import DISPLAY_STATUS
+from apps.runs.status import ENDED_BADLY, Status, UndoStatus
 
 WIDTH, HEIGHT = 160, 44  # of a step's box
 GAP_X, GAP_Y, PADDING = 32, 12, 16
@@ -23,7 +24,8 @@ MAX_STACKED = 6  # More steps than these, with the same neighbours, are packed i
 # A step shows the first of these statuses that any of its nodes has.
 URGENCY = (
     *(Status.FAILED, Status.ERROR, Status.RUNNING_ERROR, Status.STOPPING, Status.RUNNING, Status.WAITING),
-    *(Status.QUEUED, Status.CANCELLED, Status.WARNING, Status.SUCCESS, Status.NO_WORK, Status.SKIPPED),
+    *(Status.QUEUED, Status.CANCELLED, UndoStatus.UNDONE, Status.WARNING, Status.SUCCESS),
+    *(Status.NO_WORK, Status.SKIPPED),
 )
 
 Needs = Mapping[str, Sequence[str]]
@@ -84,7 +86,9 @@ class Box:
 def summarise_steps(nodes: QuerySet[Node]) -> dict[str, StepState]:
     """Return each step's state over all its iterations, in one query."""
     groups = (
-        nodes.filter(~REPEATS_TABLE_ERROR, is_current=True).order_by().values_list("step", "kind", "status")
+        nodes.filter(~REPEATS_TABLE_ERROR, is_current=True)
+        .order_by()
+        .values_list("step", "kind", DISPLAY_STATUS)
     )
     listed = Sum(Coalesce("listed_tables", "iterations"), filter=Q(is_replicate=True))
     by_step = defaultdict(list)

@@ -16,6 +16,7 @@ from apps.nodes.metrics import replicated_tables
 from apps.nodes.metrics.replicated_tables import HAS_SCHEMA_CHANGES, TABLE_ADDED, Outcome
 from apps.nodes.models import NODE_SEARCH_FIELDS, Node
 from apps.permissions.models import Member
+from apps.runs.figures import ELAPSED
 from apps.runs.models import Run, Scope
 from apps.runs.status import Status
 from apps.runs.templatetags.runs import LOOKS as STATUS_LOOKS
@@ -47,7 +48,8 @@ SORT_KEYS = {
     "table": "label",
     "rejected": "failed",
     "rows": "received",
-    **{name: name for name in ("inserted", "updated", "deleted", "duration")},
+    **{name: name for name in ("inserted", "updated", "deleted")},
+    "duration": ELAPSED,
 }
 
 
