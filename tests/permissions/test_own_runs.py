@@ -40,3 +40,4 @@ def test_pages_do_not_say_that_nothing_has_run(transactional_db, acme, tenant_ad
     assert "No run of yours" in pages["workflows/"] and "No run of yours" in pages["runs/"]
     assert "only the runs that you started" in pages["runs/"]
     assert (health["health"], health["reason"]) == ("ok", "It is neither failing nor stale.")
+    assert "No workflows found" in client_for(member).get("/t/acme/workflows/?q=never").text

@@ -10,6 +10,7 @@ from apps.permissions.models import Member
 from apps.runs.latest import find_last_run
 from apps.runs.models import Run
 from apps.runs.status import DISPLAY_CHOICES
+from apps.runs.templatetags.runs import no_run_label
 from apps.runs.web.filters import STATUS_LABELS, match_problem
 from apps.ui import filters
 from apps.ui.pagination import among
@@ -27,7 +28,7 @@ class WorkflowSearch(filters.SearchFilter):
         runs = Run.objects.filter(among(list(last.values())))
         matching = runs.filter(match_problem(self.member, word) | match_labels(STATUS_LABELS, word))
         ids = list(matching.order_by().values_list("workflow", flat=True))
-        if find_labelled([(None, "Never run")], word):
+        if find_labelled([(None, no_run_label(self.member))], word):
             ids += self.rows.exclude(among(list(last))).values_list("pk", flat=True)
         if kinds := find_labelled(Health.choices, word):
             ids += [pk for pk, health in self._health.items() if health in kinds]
