@@ -18,6 +18,7 @@ from apps.ui.filters import FilterSet
 from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
 
 PAGE_SIZES = (10, 25, 50, 100, 200)
+BUSY_BACKSTOP_SECONDS = 15  # What a busy row waits for can depend on the clock, and on other tenants.
 
 
 class Grid(Panel):
@@ -117,7 +118,8 @@ class Grid(Panel):
         page = pagination.get_page(rows, self.size, self.get_parameter("page"))
         records = page.rows
         self.add_details(records)
-        is_busy = any(map(self.is_busy, records))
+        if is_busy := any(map(self.is_busy, records)):
+            self.max_age_seconds = min(self.max_age_seconds, BUSY_BACKSTOP_SECONDS)
         headings = [
             self._make_heading(column, keys, column.name in sortable) for column in self.table.columns
         ]

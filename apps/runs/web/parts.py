@@ -50,7 +50,7 @@ class RunGrid(Grid):
     is_exportable = True  # only if `get_export_query` can express every filter of `get_runs`
     empty_title = "No jobs have run yet"
     no_match_title = "No jobs found"
-    watches = (*watch.RUNS, _watch_counts)
+    watches = (*watch.RUNS, watch.processes, _watch_counts)
 
     @property
     def is_personal(self) -> bool:
