@@ -221,6 +221,7 @@ UNFOLD = {
 
 # Signing in
 
+SESSION_ENGINE = "apps.signin.sessions"
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
 CACHES = {
     "default": {

@@ -8,6 +8,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import models
 from django.utils import timezone
 
+from apps.core.db.prepared import prepared
 from apps.permissions.actions import READING, Action
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
@@ -75,6 +76,11 @@ class Grant(models.Model):
         return f"{self.action} {self.type_id}"
 
 
+@prepared
+def _read_grants(role_id: int) -> "models.QuerySet[Grant, tuple[str, str]]":
+    return Grant.objects.filter(role=role_id).values_list("action", "type_id")
+
+
 class Channel(models.TextChoices):
     """How a request reached Towpath."""
 
@@ -121,7 +127,7 @@ class Member(models.Model):
 
     @cached_property
     def grants(self) -> frozenset[tuple[str, str]]:
-        return frozenset(self.role.grants.values_list("action", "type_id"))
+        return frozenset(_read_grants(self.role.pk))
 
     def find_types(self, action: str) -> set[str]:
         """Return the workflow types on which the role grants an action. No grant counts without View."""

@@ -30,14 +30,18 @@ def read_stamp(watches: Iterable[Watch]) -> dict[Watch, int]:
     if not (ordered := sorted(set(watches))):
         return {}
     now = timezone.now()
-    sql = ", ".join(_write_sql(watch.columns, watch.source) for watch in ordered)
-    values = [now - one if isinstance(one, timedelta) else one for watch in ordered for one in watch[2]]
+    sql = ", ".join(_write_sql(*watch[:2], *map(type, watch.parameters)) for watch in ordered)
+    values = [now - one if isinstance(one, timedelta) else one for watch in ordered for one in watch.parameters]
     [answers] = execute(f"SELECT {sql}", *values)
     return {watch: hash(answer) for watch, answer in zip(ordered, answers, strict=True)}
 
 
 @cache
-def _write_sql(columns: tuple[str, ...], source: str) -> str:
+def _write_sql(columns: tuple[str, ...], source: str, *types: type) -> str:
     line = " || ',' || ".join(f"coalesce(CAST({column} AS text), '')" for column in columns)
-    joined = "md5(string_agg(line, ';'))" if connection.vendor == "postgresql" else "group_concat(line, ';')"
+    joined = "group_concat(line, ';')"
+    if connection.vendor == "postgresql":
+        joined = "md5(string_agg(line, ';'))"
+        # If it could see the values, it would plan for them at each poll, which costs more than the query.
+        source %= tuple(f"(SELECT CAST(%s AS {'bigint' if one is int else 'timestamptz'}))" for one in types)
     return f"(SELECT {joined} FROM (SELECT {line} AS line FROM {source}) AS watched)"

@@ -7,11 +7,13 @@ from importlib import import_module
 from typing import cast
 
 from django.conf import settings
+from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.urls import URLPattern, URLResolver, path
 from django.utils import timezone
 
+from apps.core.db.prepared import prepared
 from apps.permissions.members import find_member, find_tenants
 from apps.signin.requirements import get_provider_name
 from apps.signin.web.requirements import has_totp, meets
@@ -28,6 +30,11 @@ def get_urlconf(slug: str) -> tuple[URLPattern | URLResolver, ...]:
     return (path(f"t/{slug}/", tenant_site.urls), *import_module(settings.ROOT_URLCONF).urlpatterns)
 
 
+@prepared
+def _read_tenant(slug: str) -> QuerySet[Tenant]:
+    return Tenant.objects.filter(slug=slug).order_by()
+
+
 class TenantMiddleware:
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
         self.get_response = get_response
@@ -39,7 +46,7 @@ class TenantMiddleware:
         # Neither answer may depend on whether the tenant exists.
         if not request.user.is_authenticated:
             return ask_to_sign_in(request)
-        tenant = Tenant.objects.filter(slug=match["slug"]).first()
+        tenant = next(iter(_read_tenant(match["slug"])), None)
         member = find_member(request.user, tenant) if tenant else None
         if tenant is None or member is None:
             raise Http404
