@@ -13,6 +13,7 @@ from django.db import models
 from django.db.models import Case, Count, F, Max, Q, QuerySet, Sum, Value, When
 from django.db.models.functions import Left
 
+from apps.core.db.id_lists import list_ids
 from apps.execution.wait_reasons import Audience, explain_run_waits
 from apps.health import reasons
 from apps.permissions.models import Member
@@ -154,7 +155,7 @@ def explain(assessments: Sequence[Assessment], now: datetime) -> list[Assessment
 
 def _name(ids: list[int]) -> Q:
     """For many workflows, it is quicker to find all of the site's troubles than to name whose are wanted."""
-    return Q(workflow__in=ids) if len(ids) <= MAX_NAMED_IDS else Q()
+    return Q(workflow__in=list_ids(ids)) if len(ids) <= MAX_NAMED_IDS else Q()
 
 
 def assess_for(member: Member, now: datetime, only: Q | None = None) -> list[Assessment]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.db.models import F, OrderBy, Q, QuerySet, Subquery
-from django.db.models.expressions import RawSQL
 
+from apps.core.db.id_lists import list_ids
 from apps.core.db.sorting import MostlyField
 
 COUNT_LIMIT = 1_000
@@ -92,11 +92,7 @@ def sort_fully(rows: QuerySet[Any]) -> QuerySet[Any]:
 
 
 def among(ids: Sequence[Any]) -> Q:
-    """Match the ids. For thousands of ids, Django takes longer to build `pk__in` than the query takes."""
-    if not all(isinstance(pk, int) for pk in ids):
-        return Q(pk__in=ids)
-    listed = ",".join(f"{pk:d}" for pk in ids)
-    return Q(pk__in=RawSQL(listed or "NULL", []))
+    return Q(pk__in=list_ids(ids) if all(isinstance(pk, int) for pk in ids) else ids)
 
 
 def count_rows(rows: QuerySet[Any], limit: int = COUNT_LIMIT) -> Total:

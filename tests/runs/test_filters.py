@@ -242,7 +242,8 @@ def test_a_note_is_written_by_those_who_may_run(orders, operator, viewer):
 
 
 def test_cards_of_failing_workflows_come_first(acme, orders, viewer):
-    add_run(orders), add_run(add_workflow(acme, "stock"), "failed"), add_workflow(acme, "agents")
+    add_run(orders), add_workflow(acme, "agents")
+    add_run(add_workflow(acme, "stock"), "failed", is_unresolved=True)
 
     assert [card.name for card in find_cards(viewer)] == ["stock", "agents", "orders"]
 

@@ -288,9 +288,26 @@ def test_rendering_keeps_to_its_share_which_tenants_split(monkeypatch):
     assert all(0.09 < seconds / clock[0] < 0.13 for seconds in used.values())
 
 
+def test_rendering_gives_way_to_other_requests(monkeypatch):
+    clock, pace = [0.0], renderings.Pace()
+    monkeypatch.setattr(renderings, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def count_turns_in_ten_seconds():
+        turns = 0
+        for _ in range(100):
+            clock[0] += 0.1
+            with pace.take_turn(1) as may_render:
+                turns += may_render
+        return turns
+
+    with pace.give_way():
+        assert 10 <= count_turns_in_ten_seconds() <= 12
+    assert count_turns_in_ten_seconds() == 100
+
+
 def test_cards_are_paged_and_found(acme, prices, viewer):
     workflows = [add_workflow(acme, f"orders-{number:02}") for number in range(13)]
-    add_run(workflows[12], "failed")
+    add_run(workflows[12], "running_error")
     add_run(workflows[11], "failed", is_unresolved=True), add_run(workflows[11])
 
     def list_cards(query):

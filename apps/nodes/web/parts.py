@@ -214,7 +214,7 @@ class AllTasks(Panel):
     title = "Running tasks"
     template_name = "nodes/tasks.html"
     shows_tenant = True
-    watches = (*watch.RUNS, watch.step_counts)
+    watches = (*watch.RUNS, watch.steps, watch.counts)
 
     def get_nodes(self) -> QuerySet[Node]:
         return Node.objects.all()

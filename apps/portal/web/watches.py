@@ -11,7 +11,7 @@ from typing import Any
 
 from apps.execution.agents import LOST_AFTER
 from apps.runs.models import COUNT_FIELDS, Run
-from apps.runs.status import ACTIVE
+from apps.runs.status import ACTIVE, Status
 from apps.ui.live.watches import Watch
 
 # A transaction that commits late is seen unless this many later rows have committed before it.
@@ -19,9 +19,11 @@ NEWEST = 200
 NEWEST_RUNS = 50  # Runs are created one at a time, and an older one that changes is active or audited.
 IS_ACTIVE = f"status IN {tuple(map(str, ACTIVE))}"
 RUN_STATE = ("id", "status", "started_at", "finished_at", "restarts", "is_routine", "error_code", "warning")
-NODE_STATE = ("id", "status", "activity", "iterations", "iterations_started", "waits_for", "worker")
+NODE_STATE = ("id", "status", "activity", "lost_at")
+HAS_STARTED = f"status IN {tuple(str(status) for status in ACTIVE if status != Status.QUEUED)}"
+HELD_NODES = "nodes_node WHERE lease_until IS NOT NULL"
 # They do not show, or change only with other columns.
-UNWATCHED = ("trace", "system_steps", "parameters", "attended_until", "log_lines")
+UNWATCHED = ("trace", "system_steps", "parameters", "attended_until")
 
 
 def _scope(panel: Any, column: str = "tenant_id") -> tuple[str, tuple[int, ...]]:
@@ -67,22 +69,14 @@ def _watch_runs(owner: str, scope: str, ids: tuple[int, ...]) -> Iterator[Watch]
 
 def counts(panel: Any) -> Iterator[Watch]:
     scope, ids = _scope(panel)
-    yield Watch(("id", *COUNT_FIELDS), f"runs_run WHERE {IS_ACTIVE} AND status <> 'queued' AND {scope}", ids)
+    yield Watch(("id", *COUNT_FIELDS), f"runs_run WHERE {HAS_STARTED} AND {scope}", ids)
 
 
 def steps(panel: Any) -> Iterator[Watch]:
-    yield _watch_nodes(NODE_STATE, panel)
-
-
-def step_counts(panel: Any) -> Iterator[Watch]:
-    yield _watch_nodes((*NODE_STATE, *COUNT_FIELDS), panel)
-
-
-def _watch_nodes(columns: tuple[str, ...], panel: Any) -> Watch:
-    """A node starts and ends between two polls only if another, which was active, has changed too."""
+    """The nodes that workers hold. One that starts and ends between two polls shows by its log."""
     scope, ids = _scope(panel)
-    active = f"SELECT id FROM runs_run WHERE {IS_ACTIVE} AND {scope}"
-    return Watch(columns, f"nodes_node WHERE run_id IN ({active}) AND {IS_ACTIVE}", ids)
+    yield Watch(NODE_STATE, f"{HELD_NODES} AND {scope}", ids)
+    yield Watch(("id", "log_lines"), f"runs_run WHERE {HAS_STARTED} AND {scope}", ids)
 
 
 @cache
@@ -93,13 +87,13 @@ def _list_run_columns() -> tuple[str, ...]:
 def run(panel: Any) -> Iterator[Watch]:
     """The panel's run and its nodes."""
     yield Watch(_list_run_columns(), "runs_run WHERE id = %s", (panel.run.pk,))
-    nodes = f"nodes_node WHERE run_id = %s AND {IS_ACTIVE}"
-    yield Watch((*NODE_STATE, *COUNT_FIELDS), nodes, (panel.run.pk,))
+    # The sum keeps the database from reading all of a long loop's nodes by an index on the run.
+    yield Watch(NODE_STATE, f"{HELD_NODES} AND run_id + 0 = %s", (panel.run.pk,))
 
 
 def log(panel: Any) -> Iterator[Watch]:
-    last_line = "(SELECT id FROM nodes_logline WHERE run_id BETWEEN run.id AND run.id {} LIMIT 1)"
-    columns = ("status", last_line.format("ORDER BY run_id DESC, id DESC"))
+    lines = "nodes_logline WHERE run_id BETWEEN run.id AND run.id ORDER BY run_id DESC, id DESC"
+    columns = ("status", f"(SELECT id FROM {lines} LIMIT 1)")
     yield Watch(columns, "runs_run AS run WHERE id = %s", (panel.run.pk,))
 
 
@@ -127,7 +121,7 @@ def processes(panel: Any) -> Iterator[Watch]:
 
 
 def incidents(panel: Any) -> Iterator[Watch]:
-    # The sum keeps the database from reading all the incidents that the tenant has ever had.
+    # As in `run`, the sum leaves the database only the small index to choose.
     scope, ids = _scope(panel, "tenant_id + 0")
     columns, table = ("id", "run_id", "length(reason)", "is_overtaken"), "alerts_incident"
     yield Watch(columns, f"{table} WHERE closed_at IS NULL AND {scope}", ids)

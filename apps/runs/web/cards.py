@@ -9,9 +9,9 @@ from django.db.models import Subquery
 
 from apps.permissions.models import Member
 from apps.runs.figures import FIGURE_FIELDS
-from apps.runs.latest import find_health_runs, find_last_run, find_recent_ids
+from apps.runs.latest import find_last_run, find_recent_ids
 from apps.runs.models import REGULAR, Run
-from apps.runs.status import TROUBLED
+from apps.runs.status import Status
 from apps.ui.pagination import among
 from apps.workflows.models import Workflow
 
@@ -38,16 +38,10 @@ class Card:
 def find_cards(member: Member, search: str = "", number: str = "") -> "Page[Card]":
     """Return a page of the cards of the visible workflows whose names hold `search`. Failures come first."""
     workflows = Workflow.objects.restrict(member, "view").filter(archived_at=None)
-    own = find_health_runs(member).regular()
-    workflows = workflows.filter(name__icontains=search.strip()).annotate(
-        newest=Subquery(own.values("status")[:1])
-    )
-    unresolved = Run.objects.restrict(member).unresolved().regular().order_by()
-    failing = set(unresolved.values_list("workflow", flat=True).distinct())
-    found = workflows.values_list("pk", "newest")
-    ranked = [
-        pk for pk, status in sorted(found, key=lambda row: row[0] not in failing and row[1] not in TROUBLED)
-    ]
+    found = workflows.filter(name__icontains=search.strip()).values_list("pk", flat=True)
+    runs = Run.objects.restrict(member).regular().order_by().values_list("workflow")
+    failing = {pk for (pk,) in runs.unresolved().union(runs.filter(status=Status.RUNNING_ERROR))}
+    ranked = sorted(found, key=lambda pk: pk not in failing)
     page: Page[Any] = Paginator(range(len(ranked)), CARDS_ON_A_PAGE).get_page(number)
     page.object_list = _make_cards(member, [ranked[at] for at in page])
     return page

@@ -15,7 +15,8 @@ MAX_RENDERINGS = 500
 MAX_CHARACTERS = 8_000_000
 # Of a process's time. The rest is for pages that people ask for, and for their actions.
 RENDERING_SHARE = 0.25
-BURST_SECONDS = 3.0  # A tenant may use this much of its share at once.
+BURST_SECONDS = 2.0  # A tenant may use this much of its share at once.
+YIELDING_SECONDS = 0.9  # While someone waits for another request, a tenant's turns are this far apart.
 
 
 @dataclass
@@ -71,6 +72,19 @@ class Pace:
         self._lock = threading.Lock()
         self._rendering: set[int | None] = set()
         self._next_turns: dict[int | None, float] = {}
+        self._last_turns: dict[int | None, float] = {}
+        self._other_requests = 0
+
+    @contextmanager
+    def give_way(self) -> Iterator[None]:
+        """Surround a request that is not a poll. Threads share Python's lock, so rendering would slow it."""
+        with self._lock:
+            self._other_requests += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._other_requests -= 1
 
     @contextmanager
     def take_turn(self, tenant_id: int | None) -> Iterator[bool]:
@@ -78,8 +92,11 @@ class Pace:
         began = time.monotonic()
         with self._lock:
             due = self._next_turns.get(tenant_id, began - BURST_SECONDS)
+            if self._other_requests and tenant_id in self._last_turns:
+                due = max(due, self._last_turns[tenant_id] + YIELDING_SECONDS)
             if is_granted := due <= began and tenant_id not in self._rendering:
                 self._rendering.add(tenant_id)
+                self._last_turns[tenant_id] = began
         try:
             yield is_granted
         finally:

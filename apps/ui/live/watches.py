@@ -31,7 +31,9 @@ def read_stamp(watches: Iterable[Watch]) -> dict[Watch, int]:
         return {}
     now = timezone.now()
     sql = ", ".join(_write_sql(*watch[:2], *map(type, watch.parameters)) for watch in ordered)
-    values = [now - one if isinstance(one, timedelta) else one for watch in ordered for one in watch.parameters]
+    values = [
+        now - one if isinstance(one, timedelta) else one for watch in ordered for one in watch.parameters
+    ]
     [answers] = execute(f"SELECT {sql}", *values)
     return {watch: hash(answer) for watch, answer in zip(ordered, answers, strict=True)}
 

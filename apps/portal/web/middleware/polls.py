@@ -6,6 +6,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
+from apps.ui.live import renderings
 from apps.ui.live.pieces import make_digest
 from apps.ui.live.polls import is_poll, read_poll
 from apps.ui.live.rights import list_rights
@@ -21,9 +22,10 @@ class PollMiddleware:
         self.get_response = get_response
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
-        response = self.get_response(request)
         if not is_poll(request):
-            return response
+            with renderings.pace.give_way():
+                return self.get_response(request)
+        response = self.get_response(request)
         # One answer for every refusal tells nothing of whether the tenant exists.
         if response.status_code in REFUSALS:
             response = _tell_rights("")
