@@ -48,8 +48,9 @@ def attach_progress(runs: Iterable[Run]) -> None:
     if not active:
         return
     # A run that failed, was stopped or did only part of the work says little about how long all of it takes.
+    # With `restarts=0`, SQLite would read the whole history by that column's index.
     whole = Run.objects.regular().filter(
-        status__in=SUCCEEDED, found_no_work=False, restarts=0, duration__isnull=False
+        status__in=SUCCEEDED, found_no_work=False, restarts__lt=1, duration__isnull=False
     )
     ids = set(find_recent_ids(whole, {run.workflow_id for run in active}, RUNS_COMPARED))
     found = Run.objects.filter(pk__in=[*ids, *(run.pk for run in active)]).order_by()

@@ -1,7 +1,7 @@
 """The grid that renders every list. A list declares a table, a filter set and a restricted queryset."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -32,7 +32,7 @@ class Grid(Panel):
     fixed_columns: Sequence[str] = ()  # buttons and links, which are neither hidden nor exported
     toolbar_filters: Sequence[str] = ("q",)  # they have a place of their own, so no menu or chip
     is_dense = False
-    reuses_rows = False  # Set it if cells depend on their record alone: polls then render only changed rows.
+    reuses_rows = False  # Set it if a row depends on its record alone: polls then render only changed rows.
     page_size = 50
     shared_page_size = 10
     empty_title = "Nothing here yet"
@@ -126,7 +126,7 @@ class Grid(Panel):
         return {
             **self._describe_filters(headings),
             "headers": headings,
-            "rows": [self._make_row(record, headings) for record in records],
+            "rows": records,
             "choosable": [one for one in self.table.columns.iterall() if one.name not in self.fixed_columns],
             "selection_actions": self.list_selection_actions(),
             "page": page,
@@ -170,14 +170,16 @@ class Grid(Panel):
             added_sort_url=self.url_with(sort=",".join(added) or None, page=None),
         )
 
-    def _make_row(self, record: Any, headings: Sequence[Heading]) -> dict[str, Any]:
-        render = partial(self._render_row, record, headings)
-        url, cells = self.reuse(partial(pickle.dumps, record), render) if self.reuses_rows else render()
-        return {"record": record, "url": url, "cells": list(zip(headings, cells, strict=True))}
+    def render_row(self, record: Any, headings: Sequence[Heading], draw: Callable[[Any], str]) -> str:
+        """`draw` renders the part of the template that is inside `{% gridrow %}`, given its `row`."""
 
-    def _render_row(self, record: Any, headings: Sequence[Heading]) -> tuple[str, list[Any]]:
-        row = django_tables2.rows.BoundRow(record, self.table)
-        return self.get_row_url(record), [row.get_cell(heading.name) for heading in headings]
+        def render() -> str:
+            row = django_tables2.rows.BoundRow(record, self.table)
+            cells = [(heading, row.get_cell(heading.name)) for heading in headings]
+            return draw({"record": record, "url": self.get_row_url(record), "cells": cells})
+
+        # Pickling takes in the related rows and the details too.
+        return self.reuse(partial(pickle.dumps, record), render) if self.reuses_rows else render()
 
     def _describe_filters(self, headings: Sequence[Heading]) -> dict[str, Any]:
         def url_without(*names: str) -> str:

@@ -40,7 +40,9 @@ def find_cards(member: Member, search: str = "", number: str = "") -> "Page[Card
     workflows = Workflow.objects.restrict(member, "view").filter(archived_at=None)
     found = workflows.filter(name__icontains=search.strip()).values_list("pk", flat=True)
     runs = Run.objects.restrict(member).regular().order_by().values_list("workflow")
-    failing = {pk for (pk,) in runs.unresolved().union(runs.filter(status=Status.RUNNING_ERROR))}
+    # The subquery makes the database use the small index of unresolved runs.
+    unresolved = runs.filter(pk__in=Run.objects.unresolved().values("pk"))
+    failing = {pk for (pk,) in unresolved.union(runs.filter(status=Status.RUNNING_ERROR))}
     ranked = sorted(found, key=lambda pk: pk not in failing)
     page: Page[Any] = Paginator(range(len(ranked)), CARDS_ON_A_PAGE).get_page(number)
     page.object_list = _make_cards(member, [ranked[at] for at in page])

@@ -1,4 +1,5 @@
 from django import template
+from django.template.base import Parser, Token
 from django.utils.html import format_html
 
 from apps.core import formats
@@ -31,6 +32,27 @@ def rights_meta(context: template.RequestContext) -> str:
     rights = " ".join(list_rights(context["request"]))
     markup = '<meta id="tp-rights" name="towpath-rights" content="{}" data-digest="{}">'
     return format_html(markup, rights, make_digest(rights))
+
+
+class GridRow(template.Node):
+    def __init__(self, content: template.NodeList) -> None:
+        self.nodelist = content
+
+    def render(self, context: template.Context) -> str:
+        def draw(row: object) -> str:
+            with context.push(row=row):
+                return self.nodelist.render(context)
+
+        html: str = context["panel"].render_row(context["record"], context["headers"], draw)
+        return html
+
+
+@register.tag
+def gridrow(parser: Parser, token: Token) -> GridRow:
+    """Surround the HTML of a grid's `record`, so that a poll can skip rendering it."""
+    content = parser.parse(("endgridrow",))
+    parser.delete_first_token()
+    return GridRow(content)
 
 
 def render_badge(tone: str, symbol: str, label: str) -> str:
