@@ -7,7 +7,7 @@ from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils import timezone
 
-from apps.core.formats import format_time
+from apps.core.formats import format_ago
 from apps.exports.web.views import StartExport
 from apps.permissions.actors import SiteAdmin
 from apps.permissions.models import Token
@@ -93,11 +93,11 @@ class TokenAdmin(ServiceAdmin):
     def expires(self, token: Token) -> str:
         if token.expires_at is None:
             return "Never"
-        return "Expired" if token.expires_at <= timezone.now() else format_time(token.expires_at)
+        return "Expired" if token.expires_at <= timezone.now() else format_ago(token.expires_at)
 
     @admin.display(ordering="used_at")
     def last_used(self, token: Token) -> str:
-        return format_time(token.used_at) if token.used_at else "Never"
+        return format_ago(token.used_at) if token.used_at else "Never"
 
     @admin.display(description="")
     def revoke(self, token: Token) -> str:

@@ -25,6 +25,7 @@ def make_table(changes: ChangeList) -> dict[str, Any]:
         return classes, heading["text"], mark_safe(content)
 
     return {
+        **_describe_page(changes),
         "cl": changes,
         "headings": [
             (heading, name in ACTION_COLUMNS) for heading, name in zip(headings, names, strict=True)
@@ -34,6 +35,20 @@ def make_table(changes: ChangeList) -> dict[str, Any]:
             list(map(make_cell, names, headings, items_for_result(changes, row, None)))
             for row in changes.result_list
         ],
+    }
+
+
+def _describe_page(changes: Any) -> dict[str, Any]:
+    if page := getattr(changes, "page", None):  # A LongChangeList does not count every row.
+        total, has_next = str(page.total), page.has_next
+    else:
+        page = changes.paginator.get_page(changes.page_num)
+        total, has_next = f"{changes.result_count:,}", page.has_next()
+    return {
+        "page": page,
+        "total": total,
+        "previous_url": page.number > 1 and changes.get_query_string({"p": page.number - 1}),
+        "next_url": has_next and changes.get_query_string({"p": page.number + 1}),
     }
 
 

@@ -23,7 +23,7 @@ from apps.ui.pagination import get_page
 
 def format_links(urls: Mapping[str, str]) -> str:
     """Render a link for each label and its URL."""
-    return format_html_join(" · ", '<a class="tp-link" href="{1}">{0}</a>', urls.items())
+    return format_html_join(" ", '<a class="tp-link" href="{1}">{0}</a>', urls.items())
 
 
 def display_field(name: str, title: str, render: Callable[[Any], str]) -> Any:
@@ -40,6 +40,7 @@ class BaseAdmin(ModelAdmin):  # type: ignore[misc]
     route: str  # its URL path within the site
     empty_hint = ""
     list_per_page = 50
+    list_max_show_all = 0
     search_class = SearchFilter
     search_labels: Sequence[Label] = ()
     search_id_field = ""
@@ -89,8 +90,6 @@ class LongChangeList(ChangeList):  # type: ignore[misc]
     def get_results(self, request: HttpRequest) -> None:
         self.page = page = get_page(self.queryset, self.list_per_page, self.page_num)
         self.result_list, self.result_count, self.full_result_count = page.rows, page.total.count, None
-        self.previous_url = page.has_previous and self.get_query_string({"p": page.number - 1})
-        self.next_url = page.has_next and self.get_query_string({"p": page.number + 1})
 
 
 class ReadOnlyAdmin(BaseAdmin):
@@ -98,7 +97,6 @@ class ReadOnlyAdmin(BaseAdmin):
 
     actions = None
     search_id_field = "pk"
-    change_list_template = "ui/long_change_list.html"
     show_facets = admin.ShowFacets.NEVER  # Facets count every matching row.
     sortable_by: tuple[str, ...] = ()  # only columns with an index
     link_filters: tuple[str, ...] = ()  # foreign keys that other pages' links filter by

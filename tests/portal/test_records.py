@@ -102,17 +102,17 @@ def test_an_outsider_sees_nothing(orders, outsider):
 
 
 def test_internal_fields_and_starts_that_found_no_work_are_not_shown(client, orders):
-    Workflow.objects.update(managed_from="/srv/unseen", stream_prefix="unseen")
-    Run.objects.update(payload="unseen", work_key="unseen", system_steps=["unseen"])
-    Node.objects.update(context={"item": "unseen"}, outputs={"value": "unseen"})
-    Lock.objects.update(key="unseen")
+    Workflow.objects.update(managed_from="/srv/withheld", stream_prefix="withheld")
+    Run.objects.update(payload="withheld", work_key="withheld", system_steps=["withheld"])
+    Node.objects.update(context={"item": "withheld"}, outputs={"value": "withheld"})
+    Lock.objects.update(key="withheld")
     idle = add_run(orders["workflows"], "no_work")
     hidden = {"runs": idle, "nodes": add_node(idle, "probe")}
 
     for model, row in orders.items():
-        assert "unseen" not in client.get(f"/admin/records/{model}/{row.pk}/change/").text
+        assert "withheld" not in client.get(f"/admin/records/{model}/{row.pk}/change/").text
         assert list_rows(client, model) == [row]
-        assert list_rows(client, model, "q=unseen") == []
+        assert list_rows(client, model, "q=withheld") == []
     for model, row in hidden.items():
         assert client.get(f"/admin/records/{model}/{row.pk}/change/").status_code == 404
     assert client.get("/admin/records/workflows/?managed_from__contains=srv").status_code == 400

@@ -285,16 +285,3 @@ def test_the_console_acts_on_a_selection_across_tenants(page, visit, acme, globe
     assert Schedule.objects.filter(is_enabled=True).count() == 2
     page.get_by_label("Filter by Enabled").click()
     expect(page.get_by_role("dialog").locator("label")).to_have_text(["On"])
-
-
-def test_the_widest_values_fit_a_laptop(page, visit, prices, site_admin):
-    began = datetime.now(UTC) - timedelta(minutes=59)
-    add_run(prices, "running_error", id=1_234_567, started_at=began, restarts=12, error="e" * 900)
-
-    for path in "/admin/runs/", "/t/acme/runs/", "/t/acme/":
-        visit(site_admin, path)
-        expect(page.get_by_role("progressbar")).to_have_attribute("value", "1")
-        overflow = page.locator("html, .tp-scroll").evaluate_all(
-            "all => all.map(e => e.scrollWidth - e.clientWidth)"
-        )
-        assert not any(overflow), path

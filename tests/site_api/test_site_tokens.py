@@ -153,12 +153,6 @@ def test_the_header_takes_no_tenants_token_elsewhere(site_admin, tenant_admin, g
         assert other.content == unknown.content
 
 
-def test_a_phone_labels_the_first_column_of_the_list(client, site_admin):
-    page = client_for(site_admin).get("/admin/tokens/").content.decode()
-
-    assert 'data-label="Name">API token<' in page
-
-
 def test_its_calls_are_limited(client, settings, monkeypatch):
     monkeypatch.setattr("apps.portal.api.throttles.time", type("Clock", (), {"time": lambda: 600}))
     settings.TOWPATH_API_CALLS_PER_MINUTE = 2

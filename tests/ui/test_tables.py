@@ -1,10 +1,13 @@
-"""How a list fits a phone and a desktop, in a real browser."""
+"""How a list fits a phone and a desktop."""
+
+from datetime import timedelta
 
 import pytest
 from playwright.sync_api import expect
 
+from apps.tenants.models import Tenant
 from tests.support.layout import PHONE, find_layout_faults, resize
-from tests.support.pages import add_run, add_workflow, sign_in
+from tests.support.pages import add_run, add_workflow, client_for, sign_in
 
 LONG_NAME = ("customer_orders_" * 7)[:100]
 CAUSE = "The table `orders` has no column `total`. " * 5 + "Add it."
@@ -68,8 +71,9 @@ def test_runs_are_sorted_filtered_and_stopped_with_a_thumb(phone, live_server, a
 
 
 def test_names_and_causes_are_whole_and_dates_on_one_line(page, live_server, acme, prices, site_admin):
-    add_run(add_workflow(acme, LONG_NAME), "running_error", id=1_234_567, restarts=12, error="e" * 900)
-    add_run(prices, "failed", error=CAUSE, loaded=1_234_567_890)
+    widest = {"id": 1_234_567, "workflow_name": LONG_NAME, "restarts": 12, "error": "e" * 900}
+    add_run(add_workflow(acme, LONG_NAME), "running_error", **widest)
+    add_run(prices, "failed", error=CAUSE, loaded=1_234_567_890, duration=timedelta(minutes=59))
 
     for path in "/t/acme/", "/admin/runs/":
         sign_in(page, live_server.url + path, site_admin)
@@ -80,3 +84,16 @@ def test_names_and_causes_are_whole_and_dates_on_one_line(page, live_server, acm
             assert cells.evaluate_all(LIST_CUT) == [], (path, width)
         expect(page.get_by_role("link", name="Job ID")).to_be_in_viewport()
         assert page.locator("td time").evaluate_all("all => all.every(e => e.getClientRects().length === 1)")
+
+
+def test_an_admin_list_is_labelled_escaped_and_paged(site_admin):
+    Tenant.objects.bulk_create(Tenant(slug=f"t{n}", name=f"</td><i>{n:02}") for n in range(51))
+    client = client_for(site_admin)
+
+    first, second = (client.get(f"/admin/tenants/{query}").text for query in ("", "?p=2"))
+
+    assert first.count('<td class="tp-name" data-label="Name">') == 50
+    assert "&lt;/td&gt;&lt;i&gt;00" in first
+    assert "<i>" not in first
+    assert ("1–50 of 51" in first, 'aria-label="Next page" href="?p=2"' in first) == (True, True)
+    assert ("51–51 of 51" in second, 'aria-label="Previous page" href="?p=1"' in second) == (True, True)

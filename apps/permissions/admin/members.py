@@ -5,7 +5,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
 
-from apps.core.formats import format_time
+from apps.core.formats import format_ago
 from apps.permissions.members import find_member, remove_member, set_member
 from apps.permissions.models import Invitation, Member, Role
 from apps.permissions.web.forms import MemberForm
@@ -56,7 +56,7 @@ class TenantMemberAdmin(ServiceAdmin):
     delete_warning = "They lose this tenant's pages, and their tokens, exports and invitations, at once."
 
     email = display_field("user.email", "Email", str)
-    added = display_field("created_at", "Added", format_time)
+    added = display_field("created_at", "Added", format_ago)
 
     def changelist_view(self, request: Any, extra_context: Any = None) -> Any:
         pending = Invitation.objects.restrict(request.member).pending()

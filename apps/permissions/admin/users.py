@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
 from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
 
-from apps.core.formats import format_time
+from apps.core.formats import format_ago
 from apps.permissions.unique_accounts import list_duplicates
 from apps.permissions.users import add_user, change_user, finish_password_change
 from apps.tenants.admin import ServiceAdmin, warn_of_lost_admins
@@ -96,4 +96,4 @@ class UserAdmin(ServiceAdmin, BaseUserAdmin[User]):  # type: ignore[misc]
 
     @admin.display(description="Last sign-in", ordering="last_login")
     def last_sign_in(self, user: User) -> str:
-        return format_time(user.last_login) if user.last_login else "Never"
+        return format_ago(user.last_login) if user.last_login else "Never"
