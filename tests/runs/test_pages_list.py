@@ -174,7 +174,7 @@ def test_updates_keep_menus_and_the_selection(page, visit, prices, operator):
 
     with page.expect_request(lambda request: request.headers.get("hx-trigger") == "jobs-source"):
         press(page, "Refresh Runs")
-    find_row(page, run).locator("time").dblclick()
+    find_row(page, run).locator("time").first.dblclick()
     expect(page.locator("#summary")).to_contain_text("150%")
 
 
@@ -221,7 +221,7 @@ def test_the_row_menu_and_the_stack_trace(page, visit, prices, tenant_admin):
     )
     page.keyboard.press("Escape")
 
-    row.locator("time").click(button="right")
+    row.locator("time").first.click(button="right")
     items = page.get_by_role("menuitem")
     expect(items).to_have_text(
         ["View", "Restart", "Stop This run has already ended: Failed.", "Delete", "Diagram"]

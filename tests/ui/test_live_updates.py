@@ -160,11 +160,11 @@ def test_a_page_backs_off_says_so_and_leaves_when_the_session_ends(page, page_pr
     }""")
 
     page.clock.run_for(60_000)
-    expect(page.get_by_text("Not updating")).to_be_visible()
+    expect(page.locator("#tp-stale")).to_be_visible()
     assert page.evaluate("asked") < 10
     page.evaluate("void (window.fetch = works)")
     poll_now(page)
-    expect(page.get_by_text("Not updating")).to_be_hidden()
+    expect(page.locator("#tp-stale")).to_be_hidden()
 
     Session.objects.all().delete()
     page.wait_for_url("**/sign-in/**")

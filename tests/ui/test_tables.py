@@ -82,6 +82,7 @@ def test_names_and_causes_are_whole_and_dates_on_one_line(page, live_server, acm
             assert find_layout_faults(page) == [], (path, width)
             cells = page.locator("td.tp-name, .tp-note td")
             assert cells.evaluate_all(LIST_CUT) == [], (path, width)
+        expect(page.get_by_role("progressbar")).to_have_attribute("value", "1")  # full, with no history
         expect(page.get_by_role("link", name="Job ID")).to_be_in_viewport()
         assert page.locator("td time").evaluate_all("all => all.every(e => e.getClientRects().length === 1)")
 
