@@ -42,7 +42,7 @@ def test_runs_are_sorted_filtered_and_stopped_with_a_thumb(phone, live_server, a
     # The failed run's note is a further row of two cells.
     assert [roles.count(role) for role in ("table", "row", "columnheader", "cell")] == [1, 4, 11, 24]
 
-    phone.get_by_text("just now").first.tap()
+    phone.locator(".tp-ago time").first.tap()
     expect(phone.locator(".tp-ago").first).to_contain_text(":")
     phone.get_by_text("Sort, filter and show more").tap()
     phone.get_by_role("link", name="Job ID").tap()
