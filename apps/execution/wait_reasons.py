@@ -80,6 +80,11 @@ class WaitReason:
 STARTING = WaitReason("starting", "It is about to start.")
 NESTED = WaitReason("nested", "A step of a nested workflow of another type is waiting.")
 SUSPENDED = WaitReason("suspended", "Its tenant is suspended.", "A site admin can resume the tenant.")
+ABANDONED = WaitReason(
+    "worker_lost",
+    "The `towpath run` command that was carrying it out has stopped answering.",
+    "The scheduler, or the next such command, ends the run. It can then be restarted.",
+)
 RESTORED = WaitReason(
     "restored",
     "The portal's database has been restored or moved, and nothing starts until it is reconciled.",
@@ -94,6 +99,7 @@ class _Facts(NamedTuple):
     status: str
     agent: str
     queued_at: datetime
+    attended_until: datetime | None
     follows: int | None
     follows__status: str | None
     tenant: int
@@ -154,6 +160,8 @@ class _Explainer:
 
     def _explain(self, run: _Facts) -> Iterator[WaitReason]:
         groups = self.steps[run.pk]
+        if run.attended_until and run.attended_until < self.now:
+            yield ABANDONED
         if run.follows and not groups:
             if run.follows__status in ACTIVE:
                 yield self._explain_turn(run.follows)

@@ -27,7 +27,7 @@ def test_pages_give_the_error_and_messages_its_meaning(acme, inbox, warehouse, v
     run = run_now(apply(acme, f"{LOAD_PRICES}          max_error_percent: {allowed}\n"))
     tick()
 
-    [alert] = make_client(viewer).get("/api/v1/alerts/").json()["results"]
+    [alert] = make_client(viewer).get("/api/v1/alerts/?q=line").json()["results"]
     assert (alert["kind"], alert["cause"]) == (kind, run.error or run.warning)
     for path in "", "alerts/":
         page = client_for(viewer).get(f"/t/acme/{path}").text

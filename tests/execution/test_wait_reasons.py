@@ -101,6 +101,15 @@ def test_the_reason_follows_what_holds_the_run_back(acme, prices, theirs):
     assert list_codes(other) == ["worker_lost"]
 
 
+def test_a_foreground_run_needs_no_worker_but_its_command(prices):
+    run = start(prices, foreground=True)
+    Run.objects.update(attended_until=ago(-9))
+    assert list_codes(run) == ["starting"]
+
+    Run.objects.update(attended_until=ago(1))
+    assert "command that was carrying it out has stopped" in ask(run)[0].reason
+
+
 def test_a_remote_agent_is_absent_since_its_last_call(acme, warehouse):
     save_agent(name="depot", tenants=[acme])
     Agent.objects.filter(name="depot").update(is_remote=True)

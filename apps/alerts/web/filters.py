@@ -1,5 +1,6 @@
 from django.db.models import Exists, OuterRef, Q
 
+from apps.alerts.causes import KINDS_WITH_CAUSES
 from apps.alerts.models import Delivery, Kind
 from apps.core.db.search import label_values
 from apps.runs.models import Run
@@ -7,7 +8,7 @@ from apps.runs.web.filters import match_problem
 from apps.ui import filters
 
 STATES = [("open", "Open"), ("recovered", "Recovered")]
-SEARCH_FIELDS = ("workflow__name", "reason", "recovery")
+SEARCH_FIELDS = ("workflow__name", "reason", "recovery", "error_code")
 LABELS = [
     *label_values("state", STATES),
     *label_values("kind", Kind.choices),
@@ -16,12 +17,12 @@ LABELS = [
 
 
 class IncidentSearch(filters.SearchFilter):
-    """Also finds an open incident by its run's error."""
+    """Also finds an open incident by its run's error or warning."""
 
     def match_word(self, word: str) -> Q:
         runs = Run.objects.restrict(self.member) if self.member else Run.objects.all()
         has_error = Exists(runs.filter(match_problem(self.member, word), pk=OuterRef("run")))
-        return super().match_word(word) | Q(has_error, kind=Kind.FAILED, closed_at=None)
+        return super().match_word(word) | Q(has_error, kind__in=KINDS_WITH_CAUSES, closed_at=None)
 
 
 class IncidentFilterSet(filters.FilterSet):
