@@ -16,7 +16,10 @@ traceSoon();
 // The server lays a diagram out, and cannot know how wide the window is.
 const phone = matchMedia("(max-width: 700px)");
 document.addEventListener("htmx:configRequest", ({ detail }) => {
-  if (detail.target.id === "diagram") detail.headers["Towpath-Narrow"] = phone.matches;
+  if (detail.target.id === "diagram" && phone.matches) detail.parameters.narrow = 1;
+});
+document.addEventListener("towpath:poll", ({ target, detail }) => {
+  if (target.id === "diagram" && phone.matches) detail.query.set("narrow", 1);
 });
 const redraw = () => htmx.ajax("GET", location.pathname, { source: "#diagram-canvas", target: "#diagram" })?.catch(() => {});
 phone.addEventListener("change", redraw);

@@ -15,8 +15,13 @@ const startResizing = (grip) => {
     const rules = after.map((width, index) => `#${id} thead th:nth-child(${index + 1}) { width: ${width}px; }`);
     widths.set(id, `#${id} { min-width: 0; } ${rules.join(" ")}`);
     sheet.replaceSync([...widths.values()].join("\n"));
+    tellWidth(grip);
   };
 };
+
+// For screen readers: the column's share of the table.
+const tellWidth = (grip) => (grip.ariaValueNow = Math.round((100 * grip.closest("th").offsetWidth) / grip.closest("table").offsetWidth));
+document.addEventListener("focusin", ({ target }) => target.matches(".tp-grip") && tellWidth(target));
 
 document.addEventListener("pointerdown", (start) => {
   if (!start.target.matches(".tp-grip")) return;

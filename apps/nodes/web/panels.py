@@ -48,7 +48,7 @@ class RunTimeline(NodePanel):
 
 def _is_narrow(request: TenantRequest) -> bool:
     """On a phone, diagram.js asks for the diagram again, laid out to fit."""
-    return request.headers.get("Towpath-Narrow") == "true"
+    return request.GET.get("narrow") == "1"
 
 
 class RunDiagram(RunPanel):
