@@ -1,7 +1,9 @@
 """Why a run waits. The runs are real, and the workers are only heartbeats."""
 
 import random
+import time
 from datetime import timedelta
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -27,6 +29,7 @@ from tests.permissions.test_hidden import join_as
 from tests.support.api import make_client
 from tests.support.backfills import Daily
 from tests.support.cast import LOAD_PRICES, apply, connect
+from tests.support.open_page import OpenPage
 from tests.support.pages import add_workflow, client_for
 from tests.support.running import run_now, start
 
@@ -72,6 +75,18 @@ def test_pages_the_api_and_the_late_alert_say_that_there_is_no_worker(prices, vi
     assert listed["wait_reasons"] == make_client(viewer).get(f"/api/v1/runs/{run.pk}/").json()["wait_reasons"]
     [wait] = listed["wait_reasons"]
     assert (wait["code"], wait["reason"]) == ("no_worker", reason) and "`towpath worker`" in wait["advice"]
+
+
+def test_an_open_list_notices_that_the_workers_have_gone(prices, viewer, monkeypatch):
+    add_process()
+    start(prices)
+    page = OpenPage(client_for(viewer).get, "/t/acme/runs/")
+    page.poll()
+
+    ProcessHeartbeat.objects.all().delete()
+    monkeypatch.setattr("apps.ui.live.polls.time", SimpleNamespace(time=lambda: time.time() + 6))
+
+    assert "has no worker" in str([page.poll(), page.poll()])
 
 
 def test_the_reason_follows_what_holds_the_run_back(acme, prices, theirs):
