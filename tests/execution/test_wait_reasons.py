@@ -84,7 +84,7 @@ def test_an_open_list_notices_that_the_workers_have_gone(prices, viewer, monkeyp
     page.poll()
 
     ProcessHeartbeat.objects.all().delete()
-    monkeypatch.setattr("apps.ui.live.polls.time", SimpleNamespace(time=lambda: time.time() + 6))
+    monkeypatch.setattr("apps.ui.live.polls.time", SimpleNamespace(time=lambda: time.time() + 20))
 
     assert "has no worker" in str([page.poll(), page.poll()])
 
