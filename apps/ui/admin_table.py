@@ -19,7 +19,7 @@ def make_table(changes: ChangeList) -> dict[str, Any]:
     names, headings = changes.list_display, list(result_headers(changes))
     title = next(name for name in names if name != "id")
 
-    def make_cell(name: str, heading: dict[str, Any], item: str) -> tuple[str, str, str]:
+    def make_cell(name: Any, heading: dict[str, Any], item: str) -> tuple[str, str, str]:
         content = _CELL.sub(r"\1", item)  # Django has escaped it.
         classes = "tp-name" if name == title else _choose_class(name, _TAG.sub("", content))
         return classes, heading["text"], mark_safe(content)
