@@ -5,7 +5,7 @@ Its errors are therefore never copied to its ancestors, where lists, searches an
 
 from collections.abc import Iterable
 
-from django.db.models import Exists, OuterRef, Q, QuerySet, Value
+from django.db.models import Exists, OuterRef, QuerySet, Value
 from django.db.models.functions import Concat
 
 from apps.core.db.search import match_text
@@ -40,13 +40,14 @@ def find_cause(node: Node) -> Node:
     return below.first() or node
 
 
-def match_revealed(member: Member | None, text: str) -> Q:
-    """Match the runs whose redacted error holds the text, as `reveal_errors` would show it to the member."""
-    nodes = Node.objects.restrict(member) if member else Node.objects.all()
+def search_redacted(member: Member | None, text: str) -> list[int]:
+    """Return the ids of the runs whose redacted error holds the text, as `reveal_errors` would show it."""
+    runs, nodes = (one.objects.restrict(member) if member else one.objects.all() for one in (Run, Node))
     below = nodes.filter(run=OuterRef("pk"), path__startswith=Concat(OuterRef("error_step"), Value("/")))
     causes = find_causes(below).filter(match_text(("path", "error_step", "error_code", "error"), text))
     # Unlike a test for equality, this one has an index.
-    return match_text(["error_code"], NESTED_FAILED) & Q(Exists(causes))
+    redacted = runs.filter(match_text(["error_code"], NESTED_FAILED))
+    return list(redacted.filter(Exists(causes)).order_by().values_list("pk", flat=True))
 
 
 def reveal_errors(member: Member | None, runs: Iterable[Run]) -> None:

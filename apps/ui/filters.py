@@ -84,8 +84,9 @@ class SearchFilter(TextFilter):
         id_field: str = "",
         placeholder: str = "Search",
     ) -> None:
+        too_long = {"max_length": f"Search for {MAX_TEXT_LENGTH} characters at most."}
         widget = forms.SearchInput({"placeholder": placeholder, "autocomplete": "off"})
-        super().__init__(label="Search", widget=widget, validators=[_limit_words])
+        super().__init__(label="Search", widget=widget, validators=[_limit_words], error_messages=too_long)
         self.fields, self.labels, self.id_field = fields, labels, id_field
 
     def filter(self, qs: Rows, value: str) -> Rows:

@@ -76,6 +76,7 @@ def test_the_best_match_comes_first(acme, prices, viewer):
     assert search(client, "night-7") == [str(old), str(new)]
     assert search(client, f"run {old.pk}")[0] == search(client, f"#{old.pk}")[0] == str(old)
     assert search(client, "before") == [str(noted)]
+    assert search(client, "db old") == ["db: old_stock_levels"]
     assert search(client, "stock") == ["db: public.stock", "db: old_stock_levels"]
 
 

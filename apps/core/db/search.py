@@ -66,10 +66,13 @@ class Holds(Lookup):  # type: ignore[type-arg]
 
     def as_postgresql(self, compiler: Any, connection: Any) -> Any:
         column, params = self.process_lhs(compiler, connection)
+        text = f"({column})::text"
         if self._is_plain():
-            return f"UPPER(({column})::text) LIKE UPPER(%s)", [*params, self._make_like(connection)]
-        pattern = "".join(_make_class(one) or re.escape(one) for one in self.rhs)
-        return f"UPPER(({column})::text) ~ %s", [*params, pattern]
+            test, pattern = "LIKE UPPER(%s)", self._make_like(connection)
+        else:
+            test, pattern = "~ %s", "".join(_make_class(one) or re.escape(one) for one in self.rhs)
+        # Most columns are empty in most rows, and the first test is far cheaper than the second.
+        return f"({text} <> '' AND UPPER({text}) {test})", [*params, *params, pattern]
 
     def as_sqlite(self, compiler: Any, connection: Any) -> Any:
         column, params = self.process_lhs(compiler, connection)

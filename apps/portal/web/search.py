@@ -77,12 +77,13 @@ class Section:
 
 
 def rank_name(name: str, words: Sequence[str]) -> Rank:
-    """Say how well a name matches. A table's name also counts without its connection and schema."""
+    """Say how well a name matches. A table's begins after its connection, or after its schema."""
     name, folded = fold_case(name), [fold_case(word) for word in words]
     text = " ".join(folded)
-    forms = {name, name.rpartition(": ")[2], re.split(r": |\.", name)[-1]}
+    own = name.rpartition(": ")[2]
+    forms = {own, own.rpartition(".")[2]}
     forms |= {re.sub(r"[-_.]", " ", form) for form in forms}
-    if text in forms:
+    if text in forms or name.replace(":", "") == text:
         return Rank.EXACT
     if any(form.startswith(text) for form in forms):
         return Rank.START
@@ -129,22 +130,25 @@ class Search:
             fields += (f"{tenant}__name", f"{tenant}__slug")
         rows = rows.filter(*(match_text(["name", *fields], word) for word in self.words))
         in_name = Q(*(match_text(["name"], word) for word in self.words))
-        likely = Case(When(name__istartswith=self.words[0], then=0), When(in_name, then=1), default=2)
+        likely = Case(
+            When(Q(name__istartswith=self.words[0]) & ~Q(name__contains=": "), then=0),
+            When(in_name, then=1),
+            default=2,
+        )
         ends_alike = Case(When(name__iendswith=self.words[-1], then=0), default=1)
         return rows.order_by(*first, likely, ends_alike, Length("name"), "name", "pk")
 
     def _find_pages(self, menu: Sequence[MenuGroup]) -> Iterator[Hit]:
+        words = [fold_case(word) for word in self.words]
         for group in menu:
             for entry in group.entries:
-                known = fold_case(f"{entry.title} {entry.keywords}").split()
-                rank = rank_name(entry.title, self.words)
-                is_known = all(any(one.startswith(fold_case(word)) for one in known) for word in self.words)
-                if not entry.is_permitted or not (self.words or entry.is_listed):
+                if not entry.is_permitted or not (words or entry.is_listed):
                     continue
-                # The first keyword is the page's usual name, as `workflows` is that of Data Transforms.
-                rank = min(rank, rank_name(entry.keywords.partition(" ")[0], self.words))
-                if is_known or rank_name(entry.title, self.words) < Rank.ELSEWHERE:
-                    yield Hit(entry.title, entry.url, rank, group.title, icon=entry.icon)
+                rank, known = rank_name(entry.title, words), fold_case(f" {entry.title} {entry.keywords}")
+                if rank < Rank.ELSEWHERE or all(f" {word}" in known for word in words):
+                    # The first keyword is the page's usual name, as `workflows` is that of Data Transforms.
+                    usual = max(rank_name(entry.keywords.partition(" ")[0], words), Rank.START)
+                    yield Hit(entry.title, entry.url, min(rank, usual), group.title, icon=entry.icon)
 
     def _find_tenants(self, tenants: Rows | None) -> Iterator[Hit]:
         if tenants is None:

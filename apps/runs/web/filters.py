@@ -10,9 +10,9 @@ from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.lookups import GreaterThanOrEqual, LessThanOrEqual
 from django.utils import timezone
 
-from apps.core.db.search import find_labelled, label_values, match_text
+from apps.core.db.search import NOTHING, find_labelled, label_values, match_text
 from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS, FileOperation, Node
-from apps.nodes.nested_workflows import match_revealed
+from apps.nodes.nested_workflows import search_redacted
 from apps.permissions.models import Member
 from apps.permissions.restrict import allow_nested
 from apps.runs.figures import (
@@ -26,7 +26,7 @@ from apps.runs.models import PROBLEM_FIELDS, SEARCH_FIELDS, ExecutionType, Run, 
 from apps.runs.status import ACTIVE, DISPLAY_CHOICES
 from apps.tenants.models import Tenant
 from apps.ui import filters
-from apps.ui.pagination import Total, count_rows
+from apps.ui.pagination import Total, among, count_rows
 from apps.workflows.models import DEFAULT_AGENT, Agent, Version, Workflow
 
 LISTED_SCOPES = (Scope.WORKFLOW, Scope.VERIFY, Scope.REPAIR)
@@ -58,6 +58,12 @@ SORT_KEYS = {
     "started_by": "started_by",
     "records": RECORDS_LOADED,
 }
+
+
+def match_revealed(member: Member | None, text: str) -> Q:
+    # As a subquery it would look so costly that PostgreSQL spent a second compiling the search.
+    ids = search_redacted(member, text)
+    return among(ids) if ids else NOTHING
 
 
 def match_problem(member: Member | None, word: str) -> Q:
