@@ -2,11 +2,12 @@
 
 from benchmarks.big_site import make_parser, open_big_site, sign_in, time_pages
 from benchmarks.harness import print_table
+from benchmarks.lists import DAY
 
 WORKFLOWS, TABLES = 2_000, 5_000
 TEXTS = (
     *("o", "ord", "orders-05", "stock failed", "70000", "ticket-7000", "timed out", "finance"),
-    *("table_4999", "nowhere", "Zürich", "deadlock"),
+    *("table_4999", "nowhere", "Zürich", "deadlock", "orders zq", "ошибка", str(DAY)),
 )
 LISTS = (
     *("runs/?q=nowhere", "runs/?q=deadlock", "runs/?q=Zürich", "workflows/?q=timed out"),

@@ -9,7 +9,7 @@ import pytest
 from django.utils.html import strip_tags
 
 from tests.support.api import make_client
-from tests.support.pages import add_log, add_node, add_run, client_for
+from tests.support.pages import add_log, add_node, add_run, add_workflow, client_for
 from tests.support.search import MARK
 
 COLUMNS = "columns=workflow,status,external_id,parameters,note,started_by"
@@ -114,3 +114,14 @@ def test_the_log_is_searched_in_each_column(prices, viewer, tenant_admin):
     assert find("17 übertrag") == ["Wrote row 17"]
     assert find("error") == find("in commit") == ["No room"]
     assert find("in commit", viewer) == []
+
+
+def test_a_row_is_found_by_the_status_that_it_shows(prices, viewer):
+    undone, kept = add_run(prices, undo_status="undone"), add_run(prices)
+    add_workflow(viewer.tenant, "idle")
+    client = client_for(viewer)
+
+    assert list(read_rows(client, "/t/acme/runs/?", "undone")) == [str(undone.pk)]
+    assert list(read_rows(client, "/t/acme/runs/?", "success")) == [str(kept.pk)]
+    assert list(read_rows(client, "/t/acme/workflows/?", "success")) == [str(prices.pk)]
+    assert len(read_rows(client, "/t/acme/workflows/?", "idle never run")) == 1

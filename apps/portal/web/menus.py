@@ -28,6 +28,7 @@ TOKEN_KEYWORDS = "api keys bearer"
 API_REFERENCE = MenuEntry("API reference", "api-reference", "api", "rest openapi swagger documentation")
 ACCOUNT = [
     MenuEntry("Change password", "password_change", "password", "account", is_listed=False),
+    MenuEntry("Email address", "change_email", "mail", "account", is_listed=False),
     MenuEntry("Two-step sign-in", "mfa_index", "shield_lock", "account 2fa mfa totp", is_listed=False),
 ]
 
