@@ -42,7 +42,8 @@ def find_cause(node: Node) -> Node:
 
 def search_redacted(member: Member | None, text: str) -> list[int]:
     """Return the ids of the runs whose redacted error holds the text, as `reveal_errors` would show it."""
-    runs, nodes = (one.objects.restrict(member) if member else one.objects.all() for one in (Run, Node))
+    runs = Run.objects.restrict(member) if member else Run.objects.all()
+    nodes = Node.objects.restrict(member) if member else Node.objects.all()
     below = nodes.filter(run=OuterRef("pk"), path__startswith=Concat(OuterRef("error_step"), Value("/")))
     causes = find_causes(below).filter(match_text(("path", "error_step", "error_code", "error"), text))
     # Unlike a test for equality, this one has an index.

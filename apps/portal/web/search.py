@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from enum import IntEnum
 from itertools import islice
 from typing import Any
@@ -52,10 +51,6 @@ class Hit:
     tenant: Tenant | None = None
     icon: str = ""
     run: Run | None = None
-
-    @property
-    def started_at(self) -> datetime | None:
-        return self.run and (self.run.started_at or self.run.queued_at)
 
 
 @dataclass(frozen=True)
