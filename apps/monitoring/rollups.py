@@ -173,7 +173,7 @@ def _sum_copies(runs: Mapping[int, Run]) -> list[tuple[Any, str]]:
         )
     )
     # The step that loads rejected rows again has no version of its own.
-    steps = [(one["version"] or runs[one["run"]].version_id, one["step"]) for one in copies]
+    steps: list[Any] = [(one["version"] or runs[one["run"]].version_id, one["step"]) for one in copies]
     sources = {
         (version.pk, step): route.source[0] or NO_SOURCE
         for version in Version.objects.filter(pk__in={version for version, _ in steps}).only("routes")

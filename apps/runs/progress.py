@@ -26,10 +26,6 @@ class Progress:
         """Return the elapsed time as a percentage of the usual duration. It can exceed 100."""
         return max(round(100 * (self.elapsed / self.usual)), 0) if self.usual else None
 
-    @property
-    def bar_percent(self) -> int:
-        return 100 if self.percent is None else min(self.percent, 100)
-
     def describe(self) -> str:
         return (
             "No earlier runs to compare with"

@@ -4,7 +4,7 @@ const drawn = new Map(); // By canvas: its chart, and what it was drawn from.
 function configure(figures) {
   const style = getComputedStyle(document.documentElement);
   const colour = (name) => style.getPropertyValue(`--tp-${name}`).trim();
-  const bars = (label, data, tone) => ({ label, data, backgroundColor: colour(tone), maxBarThickness: 36, order: 1 });
+  const bars = (label, data, tone) => ({ label, data, backgroundColor: colour(tone), pointStyle: "rect", maxBarThickness: 36, order: 1 });
   const ticks = { color: colour("subtle") };
   // A step that fails keeps none of its rows, though it may have rejected only one.
   const rolledBack = figures.received.map((all, at) =>
@@ -43,7 +43,7 @@ function configure(figures) {
       locale: "en",
       interaction: { mode: "index", intersect: false },
       plugins: {
-        legend: { align: "end", labels: { color: colour("text"), boxWidth: 10, boxHeight: 10 } },
+        legend: { align: "end", labels: { color: colour("text"), boxWidth: 10, boxHeight: 10, usePointStyle: true } },
         tooltip: { callbacks, filter: ({ raw }) => raw !== null },
       },
       scales: {

@@ -212,8 +212,8 @@ def test_progress_compares_with_the_last_ten_whole_runs(acme, orders, viewer, dj
         attach_progress([late, first, queued])
 
     assert late.progress.usual == timedelta(seconds=20)
-    assert (late.progress.percent >= 300, late.progress.bar_percent) == (True, 100)
-    assert (first.progress.percent, first.progress.bar_percent, queued.progress) == (None, 100, None)
+    assert late.progress.percent >= 300
+    assert (first.progress.percent, queued.progress) == (None, None)
     assert viewer.may("view")
     with django_assert_num_queries(5):
         cards = find_cards(viewer)

@@ -1,7 +1,8 @@
 """Work out the figures of stored runs. Only the rows whose figures change are written."""
 
 from collections import defaultdict
-from datetime import timedelta
+from datetime import datetime, timedelta
+from typing import Any
 
 from django.db import migrations
 from django.db.models import F, OuterRef, Q, Subquery, Sum
@@ -34,7 +35,7 @@ SUM_FOR_PARENTS = f"""
 """
 
 
-def leave_out_pauses(apps, schema_editor):
+def leave_out_pauses(apps: Any, schema_editor: Any) -> None:
     """Take the time between a run's end and its restart out of its duration, and of its parent nodes'."""
     restarts = defaultdict(list)
     events = apps.get_model("permissions", "AuditEvent").objects.filter(action="run.restart")
@@ -54,8 +55,9 @@ def leave_out_pauses(apps, schema_editor):
             _shift(nodes.filter(pk=holder) if holder else runs.filter(pk=run), found, times)
 
 
-def _shift(row, spans, restarts):
-    started_at, finished_at = row.values_list("started_at", "finished_at").first() or (None, None)
+def _shift(row: Any, spans: list[Any], restarts: list[datetime]) -> None:
+    times: Any = row.values_list("started_at", "finished_at").first() or (None, None)
+    started_at, finished_at = times
     pause, busy_until = timedelta(), started_at
     for start, end in spans if started_at else ():
         if start > busy_until and any(busy_until <= at <= start + AUDIT_DELAY for at in restarts):
@@ -68,7 +70,7 @@ def _shift(row, spans, restarts):
         row.update(shifted_start=start, duration=finished_at and max(finished_at - start, timedelta()))
 
 
-def mark_undone(apps, schema_editor):
+def mark_undone(apps: Any, schema_editor: Any) -> None:
     for run in list(apps.get_model("runs", "Run").objects.exclude(undone_in=[]).select_related("version")):
         if run.status in SUCCEEDED:
             run.undo_status = "undone" if run.undone_at else "partly_undone"
@@ -83,7 +85,7 @@ def mark_undone(apps, schema_editor):
         _count_again(apps, run.pk)
 
 
-def place_reloads(apps, schema_editor):
+def place_reloads(apps: Any, schema_editor: Any) -> None:
     """Give each run of Load again the tables of the node that rejected its rows, and then its source."""
     loads = apps.get_model("execution", "TableLoad")
     for run in list(apps.get_model("runs", "Run").objects.filter(scope="reload").order_by("pk")):
@@ -93,11 +95,11 @@ def place_reloads(apps, schema_editor):
         _count_again(apps, run.pk)
 
 
-def _count_again(apps, run):
+def _count_again(apps: Any, run: int) -> None:
     apps.get_model("execution", "RunChange").objects.create(consumer="rollups", run_id=run)
 
 
-def skip_rows_of_external_jobs(apps, schema_editor):
+def skip_rows_of_external_jobs(apps: Any, schema_editor: Any) -> None:
     """Count the rows that another tool's job read and did not write as skipped, unless the job failed."""
     external = apps.get_model("workflows", "Workflow").objects.filter(version=None)
     uneven = {"workflow__in": external, "received__gt": F("loaded")}

@@ -59,7 +59,8 @@ class CountedRunTable(RunTable):
 
 
 class CountedRunFilterSet(RunFilterSet):
-    all_scopes = routine = None  # Every run that counts is listed.
+    # Every run that counts is listed.
+    all_scopes = routine = None  # type: ignore[assignment]
     sort = filters.SortFilter({**SORT_KEYS, **{name: f"line_{name}" for name in FIGURES}}, default="-id")
 
     def filter_queryset(self, queryset: QuerySet[Run]) -> QuerySet[Run]:
