@@ -30,6 +30,27 @@ def _read_member(tenant_id: int, user_id: int) -> QuerySet[Member]:
     return Member.objects.select_related("role").filter(tenant=tenant_id, user=user_id)
 
 
+def find_member_by_slug(user: User, slug: str) -> Member | None:
+    """Return what `find_member` does, in one query, since every page and poll asks."""
+    if user.is_superuser:
+        return next((find_member(user, tenant) for tenant in _read_tenant(slug)), None)
+    for member in _read_member_by_slug(slug, user.pk) if user.is_active else ():
+        member.user = user
+        return member
+    return None
+
+
+@prepared
+def _read_tenant(slug: str) -> QuerySet[Tenant]:
+    return Tenant.objects.filter(slug=slug).order_by()
+
+
+@prepared
+def _read_member_by_slug(slug: str, user_id: int) -> QuerySet[Member]:
+    members = Member.objects.select_related("role", "tenant")
+    return members.filter(tenant__slug=slug, tenant__deleting_since=None, user=user_id)
+
+
 def find_tenants(user: User) -> QuerySet[Tenant]:
     tenants = Tenant.objects.filter(deleting_since=None)
     return tenants if user.is_superuser else tenants.filter(members__user=user)

@@ -23,6 +23,7 @@ from apps.tenants.models import Tenant
 from apps.ui.live import polls, renderings
 from apps.ui.panels import BACKSTOP_SECONDS, Panel
 from apps.workflows.models import Freshness
+from apps.workflows.services import apply_workflow
 from tests.support.cast import LOAD_PRICES, apply, connect, join
 from tests.support.open_page import OpenPage, forget_renderings
 from tests.support.pages import add_log, add_node, add_run, add_workflow, client_for
@@ -72,7 +73,7 @@ def test_a_quiet_poll_of_any_page_renders_nothing(prices, tenant_admin, site_adm
         drawn.clear()
         with CaptureQueriesContext(connection) as queries:
             assert page.poll() == {}, page.path
-        assert (bool(page.panels), drawn, len(queries) <= 6) == (True, [], True), page.path
+        assert (bool(page.panels), drawn, len(queries) <= 5) == (True, [], True), page.path
         assert len(page.response.serialize()) < 800
 
 
@@ -121,6 +122,18 @@ def test_a_failed_runs_page_follows_a_retry_with_its_log(inbox, prices, operator
     work_off()
     sent = page.catch_up()
     assert ("Success" in sent, "operator restarted" in sent) == (True, False)
+
+
+def test_a_rename_shows_in_lists_and_closes_the_old_address(acme, prices, viewer):
+    add_run(prices)
+    runs, own_page = open_page(viewer, "runs/"), open_page(viewer, "workflows/prices/")
+
+    source = prices.version.source.replace("name: prices", "name: costs")
+    apply_workflow(member=command_line_member(acme), source=source, workflow=prices)
+
+    sent = runs.catch_up()
+    assert ("jobs-card-costs" in sent, "Select costs #" in sent) == (True, True)
+    assert own_page.poll() == {"go": "/t/acme/workflows/"}
 
 
 def test_moving_counts_are_rendered_once_for_a_role_and_send_only_rows(acme, prices, drawn):

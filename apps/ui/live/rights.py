@@ -19,13 +19,13 @@ def list_rights(request: HttpRequest) -> list[str]:
     if member.is_admin:
         return [*rights, ADMIN]
     grants = sorted(f"{action}/{name}" for action, name in member.grants)
-    return [*rights, *[ALL_RUNS] * (not member.role.own_runs_only), *grants]
+    return [*rights, *[ALL_RUNS] * (not member.sees_only_own_runs), *grants]
 
 
 def name_audience(request: HttpRequest) -> tuple[tuple[object, ...], tuple[object, ...]]:
     """Return a key for this user alone, and one for all who see the same rows with the same buttons."""
     user, *rights = list_rights(request)
     member: Any = getattr(request, "member", None)
-    role = (member.role.name, member.role.own_runs_only and user) if member else ()
+    role = (member.role.name, member.sees_only_own_runs and user) if member else ()
     common = (request.scheme, request.get_host(), *role, *rights)
     return (user, *common), ("", *common)

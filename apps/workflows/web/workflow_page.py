@@ -49,6 +49,7 @@ class WorkflowSchedule(WorkflowPanel):
 class WorkflowPage(Page):
     request: TenantRequest
     template_name = "workflows/workflow.html"
+    gone_url_name = "workflows"
 
     @cached_property
     def workflow(self) -> Workflow:

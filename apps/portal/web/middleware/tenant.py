@@ -7,17 +7,14 @@ from importlib import import_module
 from typing import cast
 
 from django.conf import settings
-from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.urls import URLPattern, URLResolver, path
 from django.utils import timezone
 
-from apps.core.db.prepared import prepared
-from apps.permissions.members import find_member, find_tenants
+from apps.permissions.members import find_member_by_slug, find_tenants
 from apps.signin.requirements import get_provider_name
 from apps.signin.web.requirements import has_totp, meets
-from apps.tenants.models import Tenant
 from apps.ui.requests import TenantRequest, is_from_htmx
 from apps.ui.sites import ask_to_sign_in, tenant_site, tenant_url
 
@@ -28,11 +25,6 @@ TENANT_PATH = re.compile(r"/t/(?P<slug>[a-z0-9_-]+)(/|\Z)")
 def get_urlconf(slug: str) -> tuple[URLPattern | URLResolver, ...]:
     # The admin reverses its addresses without arguments, so the slug has to be a fixed part of the pattern.
     return (path(f"t/{slug}/", tenant_site.urls), *import_module(settings.ROOT_URLCONF).urlpatterns)
-
-
-@prepared
-def _read_tenant(slug: str) -> QuerySet[Tenant]:
-    return Tenant.objects.filter(slug=slug).order_by()
 
 
 class TenantMiddleware:
@@ -46,10 +38,9 @@ class TenantMiddleware:
         # Neither answer may depend on whether the tenant exists.
         if not request.user.is_authenticated:
             return ask_to_sign_in(request)
-        tenant = next(iter(_read_tenant(match["slug"])), None)
-        member = find_member(request.user, tenant) if tenant else None
-        if tenant is None or member is None:
+        if (member := find_member_by_slug(request.user, match["slug"])) is None:
             raise Http404
+        tenant = member.tenant
         if tenant.suspended_at and not member.is_trusted:
             if is_from_htmx(request):
                 return ask_to_sign_in(request)  # which reloads the whole page
