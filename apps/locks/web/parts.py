@@ -28,7 +28,7 @@ class LockGrid(Grid):
     empty_title = "No table is locked"
     empty_hint = "A step locks the tables that it writes. It shows here while it runs, or waits its turn."
     no_match_title = "No locks found"
-    watches = (watch.audit, watch.locks)
+    watches: watch.Watchers = (watch.audit, watch.locks)
 
     def get_locks(self) -> QuerySet[Lock]:
         raise NotImplementedError

@@ -21,7 +21,7 @@ FIGURES = {"received": "received", "ingested": "loaded", "skipped": "skipped", "
 
 
 class LinePanel(Panel):
-    watches = (*watch.RUNS, watch.outbox)
+    watches: watch.Watchers = (*watch.RUNS, watch.outbox)
 
     def __init__(self, request: HttpRequest, dashboard: Dashboard, workflow_id: int) -> None:
         super().__init__(request, whole_page=True)

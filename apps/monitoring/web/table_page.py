@@ -31,7 +31,7 @@ from apps.workflows.models import TableUse
 
 class TablePanel(Panel):
     request: TenantRequest
-    watches = (*watch.RUNS, watch.steps, watch.counts, watch.locks)
+    watches: watch.Watchers = (*watch.RUNS, watch.steps, watch.counts, watch.locks)
 
     def __init__(self, request: HttpRequest, use: TableUse) -> None:
         super().__init__(request)

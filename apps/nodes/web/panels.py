@@ -96,7 +96,7 @@ class RunLog(NodePanel):
 
 class WorkflowPanel(Panel):
     request: TenantRequest
-    watches = (*watch.RUNS, watch.steps)
+    watches: watch.Watchers = (*watch.RUNS, watch.steps)
 
     def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
         super().__init__(request)

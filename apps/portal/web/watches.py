@@ -4,7 +4,7 @@ Whatever a person changes leaves an audit entry, and nearly all else changes wit
 a watch covers every tenant.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -13,6 +13,9 @@ from apps.execution.agents import LOST_AFTER
 from apps.runs.models import COUNT_FIELDS, Run
 from apps.runs.status import ACTIVE, Status
 from apps.ui.live.watches import Watch
+from apps.ui.panels import Watcher
+
+Watchers = Sequence[Watcher]
 
 # A transaction that commits late is seen unless this many later rows have committed before it.
 NEWEST = 200

@@ -50,7 +50,7 @@ class RunGrid(Grid):
     is_exportable = True  # only if `get_export_query` can express every filter of `get_runs`
     empty_title = "No jobs have run yet"
     no_match_title = "No jobs found"
-    watches = (*watch.RUNS, watch.processes, _watch_counts)
+    watches: watch.Watchers = (*watch.RUNS, watch.processes, _watch_counts)
 
     @property
     def is_personal(self) -> bool:
@@ -164,7 +164,7 @@ class RunPanel(Panel):
     """A panel on a run's page. It updates after the run has ended too, since someone may retry or undo it."""
 
     request: TenantRequest
-    watches = (watch.audit, watch.run, watch.sibling_runs)
+    watches: watch.Watchers = (watch.audit, watch.run, watch.sibling_runs)
 
     def __init__(self, request: TenantRequest, run: Run) -> None:
         super().__init__(request)
