@@ -6,7 +6,8 @@ import pytest
 from apps.core.errors import Invalid
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.dbt import DbtSpec
-from apps.engine.definition.placeholders import dump, fill_spec
+from apps.engine.definition.files import FileOptions
+from apps.engine.definition.placeholders import dump, fill, fill_spec
 from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.definition.sql import SqlSpec
 from apps.engine.errors import StepError
@@ -65,12 +66,24 @@ def test_a_list_that_is_filled_in_equals_one_that_is_written(seed):
         ([["a"]], "holds a list"),
         ({"a": 1}, "is a row"),
         ([None], "holds null"),
+        ("{email,phone}", "to_json"),  # a PostgreSQL array
+        ("['email']", "no JSON array"),
+        ("[email]", "no JSON array"),
         (["a"] * 10_001, "over 10,000"),
     ],
 )
 def test_what_is_no_list_of_names_is_refused(value, cause):
     with pytest.raises(StepError, match=cause):
         fill_spec(SqlSpec(connection="a", run="SELECT 1", writes="{{ x }}"), {"x": value})
+
+
+@pytest.mark.parametrize(("text", "meant"), [('[-9.90, "NA"]', ("-9.90", "NA")), ("[null]", ("[null]",))])
+def test_the_texts_for_null_may_be_numbers_or_have_brackets(text, meant):
+    assert fill_spec(FileOptions(null_values="{{ x }}"), {"x": text}).null_values == meant
+
+
+def test_text_in_a_request_body_stays_text():
+    assert fill({"json": ["{{ x }}", "{{ y }}"]}, {"x": '["a"]', "y": "{b}"}) == {"json": ['["a"]', "{b}"]}
 
 
 def test_each_table_of_a_loop_gets_its_own_key(transactional_db, acme, shop, warehouse):

@@ -111,7 +111,7 @@ def _visit(data: Any, key: str, change: Callable[[str, str, bool], Any]) -> Any:
     if isinstance(data, list):
         items: list[Any] = []
         for value in data:
-            if not isinstance(value, str) or key in RAW_KEYS:
+            if not isinstance(value, str) or key in RAW_KEYS or key in FREE_KEYS:
                 items.append(_visit(value, key, change))
             elif isinstance(changed := change(value, key, True), list):
                 items += changed
@@ -131,7 +131,7 @@ def _fill_text(text: str, key: str, is_listed: bool, variables: Mapping[str, Any
         value = evaluate(whole[1], variables)
         if key in RAW_KEYS:
             return value
-        if is_listed and (items := _read_list(value)) is not None:
+        if is_listed and (items := _read_list(value, whole[1], key)) is not None:
             return [_format(item, whole[1], key, is_item=True) for item in items]
         return _format(value, whole[1], key)
     length = 0
@@ -150,13 +150,21 @@ def _fill_text(text: str, key: str, is_listed: bool, variables: Mapping[str, Any
     return PLACEHOLDER.sub(replace, text)
 
 
-def _read_list(value: Any) -> list[Any] | None:
+def _read_list(value: Any, formula: str, key: str) -> list[Any] | None:
     """Return a list, or the names in a JSON array, which is how a query's row or a parameter holds one."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
-            items = json.loads(value)
-            return items if all(isinstance(item, str) for item in items) else None
-    return value if isinstance(value, list) else None
+    if not isinstance(value, str):
+        return value if isinstance(value, list) else None
+    if (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
+        return None
+    with suppress(ValueError, RecursionError):
+        items = json.loads(text, parse_int=str, parse_float=str)
+        if isinstance(items, list) and all(isinstance(item, str) for item in items):
+            return items
+    if key == "null_values" and "," not in text:  # such as [null]
+        return None
+    # Taken as one name it would match nothing, and `exclude` would load what it should keep out.
+    advice = 'Write it like ["a", "b"], or convert an array in the query, as with to_json'
+    raise _refuse(formula, f"looks like a list for `{key}`, but is no JSON array of names. {advice}")
 
 
 def _format(value: Any, formula: str, key: str, *, is_item: bool = False) -> str:

@@ -282,5 +282,5 @@ def _read_scopes(loads: QuerySet[Node]) -> Iterator[tuple[Node, dict[str, str]]]
         node, scope = Node.objects.get(pk=pk), {}
         if get_valid_definition(node) and (load := node.spec.load):
             with suppress(StepError):  # It then counts as a load of the whole table.
-                scope = fill(dict(load.target.scope), gather_variables(node))
+                scope = fill({"scope": dict(load.target.scope)}, gather_variables(node))["scope"]
         yield node, {fold_name(column): str(value).casefold() for column, value in scope.items()}
