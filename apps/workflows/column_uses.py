@@ -45,13 +45,11 @@ class ColumnUses:
         self.table, self.bare_name, self.column = table, strip_schema(table), column
 
     def find_all(self) -> list[ColumnUse]:
-        """Return one use for each step of the tenant's live workflows that has any."""
-        found: dict[tuple[int, str], ColumnUse] = {}
+        """Return the uses in the tenant's live workflows. A step may have several."""
         live = Workflow.objects.filter(tenant=self.index.tenant_id, archived_at=None)
-        for workflow in live.select_related("version"):
-            for use in self._find_in(workflow):
-                found.setdefault((workflow.pk, use.step), use)
-        return list(found.values())
+        return list(
+            dict.fromkeys(use for one in live.select_related("version") for use in self._find_in(one))
+        )
 
     def is_shared(self) -> bool:
         """Return whether a live workflow of another tenant writes the table."""

@@ -110,6 +110,15 @@ def test_only_the_steps_that_need_the_column_are_listed(acme, orders, warehouse,
     assert warn(editor, orders, "item") == []
 
 
+def test_a_step_that_does_not_load_a_column_may_still_read_it(acme, shop, warehouse, editor):
+    warehouse.query("CREATE TABLE orders (id INTEGER PRIMARY KEY, item TEXT, note TEXT)")
+    query = "{connection: warehouse, query: SELECT count(note) AS notes FROM orders}"
+    loop = apply(acme, LOOP.replace("[a, b]", query).replace("orders_{{ item }}", "orders"))
+    assert run_now(loop).status == "success"
+
+    assert warn(editor, loop, "note") == ["The step `load` of `loop` names it in its SQL."]
+
+
 def test_hidden_workflows_and_other_tenants_are_not_named(acme, globex, orders, shop, warehouse, editor):
     run_now(orders)
     warehouse.query("ALTER TABLE orders ADD COLUMN note")
