@@ -129,7 +129,8 @@ def preview(endpoint: Endpoint, monitor: Monitor, source: dict[str, Any]) -> dic
         message = scrub(error.message, [endpoint])
         named = dict.fromkeys(re.findall(r"`(\w+)", message)) if spec.path else {}
         options = [name for name in named if name in FileOptions.model_fields | PagingSpec.model_fields]
-        found["problem"] = {"code": error.code, "message": message, "options": options}
+        problem = {"code": error.code, "message": message, "options": options}
+        found["problem"] = problem | {"is_transient": error.transient}
     return found
 
 

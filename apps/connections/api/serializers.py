@@ -152,6 +152,7 @@ class PreviewProblemSerializer(serializers.Serializer[Any]):
     code = serializers.CharField()
     message = serializers.CharField()
     options = serializers.ListField(child=serializers.CharField(), help_text="Options that could fix it.")
+    is_transient = serializers.BooleanField(help_text="Whether it may pass by itself, as a lock does.")
 
 
 class PreviewObjectSerializer(serializers.Serializer[Any]):

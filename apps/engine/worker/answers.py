@@ -59,6 +59,7 @@ class PreviewProblem(TypedDict):
     code: str
     message: str
     options: list[str]
+    is_transient: bool
 
 
 class PreviewObject(TypedDict):

@@ -56,10 +56,21 @@ def test_a_view_that_cannot_be_read_is_left_out(acme, editor, warehouse, postgre
     assert "populated" in found["unreadable"][0]["problem"]
     for refused in ([view], [table, {"name": "mistyped"}]):
         assert "definition" not in draft(editor, *refused, connection="pg")
+    assert 'value="public.empty" checked' in client.get("/t/acme/new/choose/").text
     warehouse.query("CREATE TABLE empty (id)")
     assert list_targets(
         draft(editor, {"name": "empty"}, connection="warehouse", into="pg")["definition"]
     ) == ["empty_2"]
+
+
+def test_a_table_is_not_left_out_for_an_error_that_may_pass(acme, editor, warehouse, postgres_url):
+    with psycopg.connect(postgres_url, autocommit=True) as database:
+        conflict = "BEGIN RAISE serialization_failure; END"  # as a standby does when it must catch up
+        database.execute(f"CREATE FUNCTION f() RETURNS int LANGUAGE plpgsql AS '{conflict}'")
+        database.execute("CREATE VIEW busy AS SELECT f(); CREATE TABLE t (id int)")
+    connect(acme, "pg", postgres_url)
+
+    assert "sources.busy" in draft(editor, {"name": "busy"}, {"name": "t"}, connection="pg")["detail"]
 
 
 def test_a_file_is_left_out_only_on_request(client, inbox):

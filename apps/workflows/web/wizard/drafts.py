@@ -55,6 +55,11 @@ class Draft:
     schemas: list[str] = field(default_factory=list)
     exceptions: list[str] = field(default_factory=list)  # the names and wildcards to leave out
 
+    @property
+    def ticked(self) -> list[str]:
+        """What the user chose. A source that was left out is tried again, unless they untick it."""
+        return [*self.chosen, *self.unreadable]
+
     def read_from(self, connection: Connection) -> None:
         if connection.name != self.connection:
             vars(self).update(vars(Draft(connection.name)))
@@ -62,7 +67,7 @@ class Draft:
 
     def choose(self, names: list[str], *, is_replicating: bool) -> None:
         """Take the sources to load. The earlier answers stay only if they were about some of the same."""
-        if is_replicating != self.is_replicating or not (is_replicating or set(names) & set(self.chosen)):
+        if is_replicating != self.is_replicating or not (is_replicating or set(names) & set(self.ticked)):
             vars(self).update(vars(Draft(self.connection, self.source_key, self.is_web)))
         self._set_chosen(list(dict.fromkeys(names)))
         self.is_replicating, self.outlines, self.unreadable = is_replicating, {}, {}
@@ -81,8 +86,9 @@ class Draft:
         return make_name(suggest_target(self, self.chosen[0]) if is_single else self.connection)
 
     def is_unreadable(self, problem: dict[str, Any]) -> bool:
-        """Return whether a preview's problem is a table's own, and one that no answer could fix."""
-        return self.source_key == "table" and problem["code"] not in NOT_THE_TABLES_FAULT
+        """Return whether a preview's problem is a table's own, and one that no answer or wait could fix."""
+        is_own = problem["code"] not in NOT_THE_TABLES_FAULT and not problem["is_transient"]
+        return self.source_key == "table" and is_own
 
     def describe_source(self, name: str) -> dict[str, Any]:
         request = web_sources.describe_request(self, name) if self.is_web else {}

@@ -102,7 +102,7 @@ class Choose(Stage):
             return {}  # A web service does not say what it offers.
         search = self.request.POST.get("search", "").replace("\0", "").strip()[:200]
         found = rpc_previews.list_sources(member=self.member, connection=self.source, search=search)
-        hidden = [name for name in self.draft.chosen if name not in found["names"]]
+        hidden = [name for name in self.draft.ticked if name not in found["names"]]
         return {
             "search": search,
             "found": found,
@@ -111,7 +111,7 @@ class Choose(Stage):
         }
 
     def post(self, request: HttpRequest) -> HttpResponse:
-        draft, names = self.draft, self.draft.chosen
+        draft, names = self.draft, self.draft.ticked
         if draft.is_web:
             paths = (line.strip() for line in request.POST.get("paths", "").replace("\0", "").splitlines())
             names = list(filter(None, paths))
