@@ -86,7 +86,9 @@ class ProviderAdapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
         claims, issuer = read_claims(sociallogin.account), read_issuer(sociallogin.account)
         unverified = explain_unverified(claims)
         email = "" if unverified else read_address(claims)
-        owners = list(User.objects.filter(email__iexact=email)) if email else []
+        # PostgreSQL also matches a dotless i with i, and anyone can confirm an address at such a domain.
+        matches = User.objects.filter(email__iexact=email) if email else []
+        owners = [one for one in matches if one.email.isascii()]
         if len(owners) > 1 or issuer in map(read_issuer, SocialAccount.objects.filter(user__in=owners)):
             raise Refused("Your email address belongs to another identity here. Ask a site admin.")
         if owners:
