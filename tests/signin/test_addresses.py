@@ -3,12 +3,14 @@
 from datetime import timedelta
 
 from django.contrib.auth.models import User
+from django.db import connection
 from django.test import Client
 
 from apps.permissions.invitations import invite
 from apps.permissions.models import AuditEvent
 from tests.support.cast import PASSWORD, reload
 from tests.support.pages import client_for
+from tests.support.races import on_postgresql
 from tests.support.sign_in import NEW_PASSWORD, enter, find_path, give_email
 
 ANA = {"sub": "1", "email": "ana@example.com", "email_verified": True}
@@ -34,7 +36,8 @@ def test_whoever_joins_by_a_copied_link_can_add_an_address(client, tenant_admin,
     assert (reload(user).email, len(mail)) == ("", 2)
     assert "No account here" in provider.sign_in(Client(), **ANA).text
 
-    assert "Your address is ana@example.com" in client.post(path, follow=True).text
+    confirmed = client.post(path, follow=True)
+    assert "Your address is ana@example.com" in confirmed.text and confirmed.wsgi_request.path == "/t/acme/"
     assert provider.sign_in(Client(), **ANA).wsgi_request.user == user
     assert client.post(path).status_code == 403
     assert AuditEvent.objects.get(action="user.change").details["before"] == {"email": ""}
@@ -73,6 +76,19 @@ def test_an_open_session_or_a_stolen_password_is_not_enough(acme, viewer, mail):
     assert "requires single sign-on" in thief.post("/email/", {"email": "bo@example.com"}).text
     assert "requires single sign-on" in thief.post(path).text
     assert (reload(viewer.user).email, len(mail)) == ("", 1)
+
+
+@on_postgresql
+def test_single_sign_on_takes_no_look_alike_address_for_its_own(viewer, operator, provider):
+    connection.check_constraints()
+    with connection.cursor() as cursor:  # The tests' server has no locale, unlike most.
+        cursor.execute('ALTER TABLE auth_user ALTER email TYPE varchar(254) COLLATE "und-x-icu"')
+    give_email(viewer, "ana@ma\N{LATIN SMALL LETTER DOTLESS I}l.example")
+    claims = ANA | {"email": "ana@mail.example"}
+
+    assert "No account here" in provider.sign_in(Client(), **claims).text
+    give_email(operator, "Ana@mail.example")
+    assert provider.sign_in(Client(), **claims).wsgi_request.user == operator.user
 
 
 def test_a_site_without_mail_says_whom_to_ask(viewer):

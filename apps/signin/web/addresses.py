@@ -75,4 +75,4 @@ def confirm(request: Any, key: str) -> HttpResponse:
     except Refused as error:
         return render_notice(request, "The address was not confirmed", str(error))
     messages.success(request, f"Your address is {email}.")
-    return redirect("change_email")
+    return redirect("home")  # The address page would ask for the password again.
