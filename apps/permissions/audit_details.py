@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 LABELS = {
     "by": "Invited by",
+    "ca_certificate": "CA certificate",
     "cap": "Max running nodes",
+    "client_id": "Client ID",
     "fields": "Changed",
     "grants": "Permissions",
     "id": "ID",
@@ -21,6 +23,7 @@ LABELS = {
     "parts": "Web parts",
     "read_only": "Read-only",
     "sign_in": "Sign-in rule",
+    "to": "Name",
     "token_url": "Token URL",
     "url": "URL",
     "via": "Bastion",

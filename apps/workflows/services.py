@@ -104,9 +104,7 @@ class Save:
         member, workflow, definition = self.member, self.workflow, self.definition
         former_name, former_type = workflow.name, workflow.type_id
         if former_name != definition.name:
-            audit.record(
-                member, "workflow.rename", workflow, name=definition.name, before={"name": former_name}
-            )
+            audit.record(member, "workflow.rename", workflow, to=definition.name, before={"to": former_name})
             workflow.name, workflow.former_names = definition.name, [*workflow.former_names, former_name]
         workflow.type_id, workflow.description = definition.type, definition.description
         if self.change == "created":

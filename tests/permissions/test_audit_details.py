@@ -60,6 +60,9 @@ def test_each_kind_of_change_gives_old_and_new_and_no_secret(acme, site_admin, v
     apply(acme, LOAD_PRICES.replace("name: prices", "name: prices\n    type: export"))
     check("Version: 1 → 2")
     check("Type: lake → export")
+    apply(acme, LOAD_PRICES.replace("name: prices", "name: rates\n    renamed_from: prices"))
+    renamed = AuditEvent.objects.get(action="workflow.rename").details
+    assert (renamed["to"], summarise(renamed)) == ("rates", "Name: prices → rates")
     hook = alerts.save_channel(actor=admin, name="ops", medium="slack", url="https://127.0.0.1/hush-a")
     alerts.save_channel(
         actor=admin, channel=hook, name="night", medium="slack", url="https://127.0.0.1/hush-b"
@@ -106,6 +109,16 @@ def test_the_page_the_export_and_the_api_give_the_details_whole_and_as_text(tena
     [row] = csv.DictReader(file.splitlines())
     assert row["Details"] == entry["summary"] == exported["summary"] == f"Note: Late → {long}"
     assert entry["details"] == exported["details"] == {"note": long, "before": {"note": "Late"}}
+
+
+def test_search_finds_an_entry_by_the_labels_that_it_shows(tenant_admin):
+    audit.record(tenant_admin, "connection.add", "added", via="ssh://me@gate")
+    audit.record(tenant_admin, "connection.change", "removed", before={"via": "ssh://me@gate"})
+    audit.record(tenant_admin, "connection.add", "direct", url="postgresql://etl@db/shop")
+
+    found = make_client(tenant_admin).get("/api/v1/audit/?q=bastion").json()["results"]
+
+    assert [one["subject"] for one in found] == ["removed", "added"]
 
 
 SETTINGS = st.dictionaries(st.sampled_from("abcd"), st.sampled_from(["x", "y", 2, True, ["x", "y"]]))
