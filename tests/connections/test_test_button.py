@@ -10,6 +10,7 @@ from apps.permissions.models import AuditEvent
 from apps.workflows.agents import save_agent
 from apps.workflows.connections import add_connection
 from tests.support.api import make_client
+from tests.support.oauth import serve_oauth
 from tests.support.pages import client_for
 from tests.support.web import serve_pages
 
@@ -89,6 +90,26 @@ def test_a_typed_address_does_not_inherit_a_site_admins_trust(editor, inbox, tmp
 
     assert "The connection works" in press(inbox)
     assert "The connection works" not in press(tmp_path)
+
+
+def test_a_rotating_refresh_token_outlives_its_tests(editor, service):
+    api = make_client(editor)
+    with serve_oauth() as provider:
+        form = {"name": "crm", "url": provider.api.url, **provider.rotating}
+        assert (
+            "connection works"
+            in client_for(editor).post("/t/acme/connections/add/", form | {"_test": ""}).text
+        )
+        client_for(editor).post("/t/acme/connections/add/", form)
+
+        moved = {"url": f"{provider.api.url}b", "parts": provider.rotating}
+        for change, works in ({"parts": {"client_secret": "wrong"}}, False), (moved, True), ({}, True):
+            assert (
+                "answer" in api.post("/api/v1/connections/crm/test/", change, format="json").json()
+            ) == works
+        assert "again" in api.post("/api/v1/connections/crm/test/", {"url": service.url}).text
+
+    assert (len(provider.issued), service.requests) == (3, [])
 
 
 def test_the_api_and_the_command_line_test_a_change_too(editor, service, shop):

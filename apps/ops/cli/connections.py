@@ -79,7 +79,7 @@ def add(member: "Member", name: str, only_test: bool, watermarks: str, **address
     from apps.workflows.connections import add_connection
 
     if only_test:
-        click.echo(try_address(member=member, name=name, **address)["answer"])
+        _print_test(try_address(member=member, name=name, **address))
         return
     added = add_connection(member=member, name=name, watermarks=watermarks, **address)
     click.echo(f"Added the connection {name}: {added.address.full_address}")
@@ -94,7 +94,7 @@ def change(member: "Member", name: str, only_test: bool, watermarks: str, **addr
 
     before = find_connection(member, name)
     if only_test:
-        click.echo(try_connection(member=member, connection=before, **address)["answer"])
+        _print_test(try_connection(member=member, connection=before, **address))
         return
     changed = change_connection(member=member, connection=before, watermarks=watermarks, **address)
     release_slots(member.tenant_id)
@@ -111,7 +111,10 @@ def test(member: "Member", name: str, log_sql: bool) -> None:
     """Test a connection, and print what answered."""
     from apps.execution.worker.rpc_previews import try_connection
 
-    found = try_connection(member=member, connection=find_connection(member, name))
+    _print_test(try_connection(member=member, connection=find_connection(member, name)), log_sql)
+
+
+def _print_test(found: dict[str, Any], log_sql: bool = False) -> None:
     if not (log := found["log"]) and log_sql:
         raise click.ClickException("Only the logs of PostgreSQL and MySQL can be followed.")
     click.echo(log["sql"] if log_sql else found["answer"])
