@@ -87,7 +87,7 @@ def save_channel(
     before = _describe_channel(channel) if channel.pk else None
     others = list_channels(actor).exclude(pk=channel.pk)
     if others.filter(name=name).exists():
-        raise Invalid(f"There is already a channel named {name}.")
+        raise Invalid(f"There is already a channel named “{name}”.")
     if others.count() >= MAX_CHANNELS:
         raise Refused(f"There may be {MAX_CHANNELS} channels at most. Delete one first.")
     if medium == Medium.EMAIL:

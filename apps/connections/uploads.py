@@ -97,7 +97,7 @@ def _record(member: Member, name: str, key: str, size: int, replace: bool) -> Up
     if old := connection.uploads.filter(name=name).first():
         if not replace:
             raise Invalid(
-                f"{name} was uploaded before, and workflows may read it. Tick Replace, or rename yours."
+                f"“{name}” was uploaded before, and workflows may read it. Tick Replace, or rename yours."
             )
         discard([old.stored_as])
     keep(key)

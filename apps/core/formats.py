@@ -89,7 +89,12 @@ def _picture_control(found: re.Match[str]) -> str:
 
 
 def format_prose(message: object) -> str:
-    """Show a message's `backticked` words as code. It is escaped first, so the only markup is ours."""
-    return mark_safe(
-        re.sub(r"`([^`\n]+)`", r'<code class="tp-word">\1</code>', escape(show_controls(message)))
-    )
+    """Show a message's `backticked` words as code. It is escaped first, so the only markup is ours.
+
+    What it “quotes” is a user's or another program's text, and stays as it was written.
+    """
+
+    def mark(found: re.Match[str]) -> str:
+        return f'<code class="tp-word">{found[1]}</code>' if found[1] else found[0]
+
+    return mark_safe(re.sub(r"“[^”]*|`([^`\n]+)`", mark, escape(show_controls(message))))

@@ -31,7 +31,7 @@ def refuse_duplicate(user: User, changed: Collection[str] = FIELDS) -> None:
         raise Invalid(f"There is already a user named {other}.")
     # Single sign-on finds an account by its address.
     if "email" in changed and (other := find_holder("email", user.email, besides=user)):
-        raise Invalid(f"The user {other} has the address {user.email} already.")
+        raise Invalid(f"The user {other} has the address “{user.email}” already.")
 
 
 def find_holder(field: str, text: str, *, besides: User | None = None) -> str:

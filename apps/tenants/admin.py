@@ -180,7 +180,7 @@ class TenantAdmin(ServiceAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         for tenant in Tenant.objects.exclude(deletion_note=""):
-            messages.warning(request, f"{tenant} is not deleted yet. {tenant.deletion_note}")
+            messages.warning(request, f"“{tenant}” is not deleted yet. {tenant.deletion_note}")
         return super().changelist_view(request, extra_context)
 
 

@@ -24,12 +24,22 @@ def fill(client, url, **typed):
 
 
 def test_a_success_message_is_text(site_admin):
-    form = {"slug": "rd", "name": "<i>R&D</i>", "time_zone": "UTC", "max_running_nodes": 8}
+    form = {"slug": "rd", "name": "<i>R&D</i> `2`", "time_zone": "UTC", "max_running_nodes": 8}
 
     page = client_for(site_admin).post("/admin/tenants/add/", form, follow=True).text
 
-    assert ">The tenant “&lt;i&gt;R&amp;D&lt;/i&gt;” was added successfully.<" in page
+    assert ">The tenant “&lt;i&gt;R&amp;D&lt;/i&gt; `2`” was added successfully.<" in page
     assert "<i>R" not in page
+
+
+def test_a_message_keeps_the_backticks_in_a_name(acme, site_admin):
+    acme.name, acme.deletion_note = "O`Neil d`Arc", "The step `load` runs."
+    acme.save()
+
+    page = client_for(site_admin).post(f"/admin/tenants/{acme.pk}/suspend/", follow=True).text
+
+    assert ">O`Neil d`Arc is suspended." in page
+    assert '“O`Neil d`Arc” is not deleted yet. The step <code class="tp-word">load</code> runs.' in page
 
 
 @pytest.mark.parametrize(

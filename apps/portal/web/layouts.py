@@ -115,7 +115,7 @@ def _save(member: Member, action: str, page: Layout, title: str, parts: Sequence
         raise Invalid("A web part can be on a page only once.")
     others = [other for other in list_pages(member) if other.slug != page.slug]
     if any(other.title.casefold() == title.casefold() for other in others):
-        raise Invalid(f"There is already a page named {title}. Choose another name.")
+        raise Invalid(f"There is already a page named “{title}”. Choose another name.")
     before = {"title": page.title, "parts": page.parts} if action == "page.change" else None
     page.title, page.parts = title, list(parts)
     validate_and_save(page)
