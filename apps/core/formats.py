@@ -8,6 +8,7 @@ from django.utils.html import escape
 from django.utils.safestring import mark_safe
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LONG_WORD = re.compile(r"[\w.]{25,}")
 
 
 def _render_time(moment: datetime, show: str = "", lead: str = "") -> str:
@@ -25,6 +26,11 @@ def format_time(moment: datetime) -> str:
 def format_ago(moment: datetime) -> str:
     """Render a time that reads "3 min ago" or "in 5 h"."""
     return _render_time(moment, "ago")
+
+
+def format_due(moment: datetime) -> str:
+    """Render a time that reads "in 5 h", or "3 min overdue" once it has passed."""
+    return _render_time(moment, "due")
 
 
 def format_data_age(moment: datetime, *, brief: bool = False) -> str:
@@ -66,6 +72,11 @@ def format_age(age: timedelta) -> str:
     if minutes < 120:
         return f"{minutes} min" if minutes else "under 1 min"
     return f"{minutes // 60} h" if minutes < 48 * 60 else f"{age.days:,} days"
+
+
+def format_name(name: object) -> str:
+    """Let a long name wrap after its underscores, as it would after hyphens."""
+    return mark_safe(_LONG_WORD.sub(lambda word: word[0].replace("_", "_<wbr>"), escape(name)))
 
 
 def format_count(count: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import django_tables2
 from django.utils.html import format_html
 
-from apps.core.formats import format_ago, format_count, format_duration, format_time
+from apps.core.formats import format_ago, format_count, format_due, format_duration, format_name, format_time
 
 
 def styled(classes: str) -> Mapping[str, Mapping[str, str]]:
@@ -25,6 +25,9 @@ class NameColumn(TextColumn):
 
     attrs = styled("tp-name")
 
+    def render(self, value: object) -> str:
+        return format_name(value)
+
 
 class TimeColumn(django_tables2.Column):  # type: ignore[misc]
     """A time that reads "3 min ago"."""
@@ -36,6 +39,13 @@ class TimeColumn(django_tables2.Column):  # type: ignore[misc]
 
     def render(self, value: datetime) -> str:
         return format_ago(value)
+
+
+class DueColumn(TimeColumn):
+    """When something should next happen."""
+
+    def render(self, value: datetime) -> str:
+        return format_due(value)
 
 
 class ExactTimeColumn(TimeColumn):

@@ -5,13 +5,14 @@ from datetime import timedelta
 import pytest
 from playwright.sync_api import expect
 
+from apps.core.formats import format_name
 from apps.tenants.models import Tenant
 from tests.support.layout import PHONE, find_layout_faults, resize
 from tests.support.pages import add_run, add_workflow, client_for, sign_in
 
 LONG_NAME = ("customer_orders_" * 7)[:100]
 CAUSE = "The table `orders` has no column `total`. " * 5 + "Add it."
-LIST_CUT = "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.outerHTML)"
+LIST_CUT = "all => all.filter(e => e.scrollWidth > e.clientWidth || e.scrollHeight > e.clientHeight)"
 
 
 @pytest.fixture
@@ -33,11 +34,18 @@ def list_roles(page):
 def test_runs_are_sorted_filtered_and_stopped_with_a_thumb(phone, live_server, acme, prices, operator):
     running = add_run(prices, "running")
     add_run(add_workflow(acme, LONG_NAME), "failed", error=CAUSE)
+    for name in "abc":
+        add_workflow(acme, name)
     sign_in(phone, f"{live_server.url}/t/acme/runs/", operator)
     names = phone.locator("td.tp-name")
 
     expect(names).to_have_text([LONG_NAME, "prices"])
     assert find_layout_faults(phone) == []
+    cards = phone.locator(".tp-workflow-card:visible strong")
+    expect(cards).to_have_count(4)
+    phone.get_by_text("All 5 workflows").tap()
+    expect(cards).to_have_count(5)
+    assert cards.evaluate_all(LIST_CUT) == []
     roles = list_roles(phone)
     # The failed run's note is a further row of two cells.
     assert [roles.count(role) for role in ("table", "row", "columnheader", "cell")] == [1, 4, 11, 24]
@@ -85,6 +93,11 @@ def test_names_and_causes_are_whole_and_dates_on_one_line(page, live_server, acm
         expect(page.get_by_role("progressbar")).to_have_attribute("value", "1")  # full, with no history
         expect(page.get_by_role("link", name="Job ID")).to_be_in_viewport()
         assert page.locator("td time").evaluate_all("all => all.every(e => e.getClientRects().length === 1)")
+
+
+def test_a_long_name_wraps_at_its_underscores_and_stays_text():
+    assert format_name("<b>order_lines") == "&lt;b&gt;order_lines"
+    assert format_name("<general_ledger_entries_daily") == "&lt;general_<wbr>ledger_<wbr>entries_<wbr>daily"
 
 
 def test_an_admin_list_is_labelled_escaped_and_paged(site_admin):

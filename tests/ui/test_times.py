@@ -6,7 +6,14 @@ from datetime import UTC, datetime, timedelta
 from django.utils import timezone
 from playwright.sync_api import expect
 
-from apps.core.formats import format_age, format_ago, format_data_age, format_duration, format_elapsed
+from apps.core.formats import (
+    format_age,
+    format_ago,
+    format_data_age,
+    format_due,
+    format_duration,
+    format_elapsed,
+)
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from tests.support.pages import add_run, sign_in
@@ -32,6 +39,15 @@ def test_ages_follow_the_servers_clock_and_the_exact_time_is_at_hand(page, live_
     page.evaluate("dispatchEvent(new Event('online'))")
     expect(row.get_by_text("7 h ago")).to_be_visible()
 
+    # The run may end while the page is cut off, so its duration stops.
+    duration = row.locator("[data-show=elapsed]")
+    expect(duration).to_contain_text("7 h 1")
+    page.evaluate("() => { fetch = () => Promise.reject(new Error()); dispatchEvent(new Event('online')) }")
+    expect(page.locator("#tp-stale")).to_be_visible()
+    page.clock.set_system_time(NOON + timedelta(hours=3))
+    expect(row.get_by_text("10 h ago")).to_be_visible()
+    expect(duration).to_contain_text("7 h 1")
+
     page.get_by_role("button", name="Times in Asia/Kolkata").click()
     page.reload()
     expect(page.get_by_role("button", name="Times in")).to_have_attribute("aria-pressed", "true")
@@ -47,6 +63,11 @@ def test_the_browser_words_ages_and_durations_as_the_server_does(page, live_serv
     wanted = {
         format_ago(NOON + timedelta(seconds=2)): "just now",
         format_ago(NOON - timedelta(days=61)): "2025-12-30",
+        format_ago(NOON + timedelta(seconds=30)): "in under 1 min",
+        format_ago(NOON + timedelta(hours=4, seconds=-1)): "in 4 h",
+        format_due(NOON + timedelta(hours=71)): "in 3 days",
+        format_due(NOON + timedelta(minutes=5, seconds=20)): "in 5 min",
+        format_due(NOON - timedelta(seconds=20)): "now",
         format_elapsed(NOON + timedelta(seconds=2)): "0 s",
         format_elapsed(NOON - timedelta(seconds=59)): "59 s",
         format_data_age(NOON - timedelta(seconds=59), brief=True): "<1 min",
@@ -54,7 +75,7 @@ def test_the_browser_words_ages_and_durations_as_the_server_does(page, live_serv
     }
     for age in ages:
         wanted[format_ago(NOON - age)] = f"{format_age(age)} ago"
-        wanted[format_ago(NOON + age)] = f"in {format_age(age)}"
+        wanted[format_due(NOON - age)] = f"{format_age(age)} overdue"
         wanted[format_data_age(NOON - age)] = f"{format_age(age)} old"
         wanted[format_elapsed(NOON - age)] = format_duration(age)
     html = f'<script src="/static/ui/times.js" data-now="{NOON.isoformat()}"></script>{"".join(wanted)}'
@@ -64,3 +85,8 @@ def test_the_browser_words_ages_and_durations_as_the_server_does(page, live_serv
     page.goto(f"{live_server.url}/times/")
 
     assert page.locator("time").all_text_contents() == list(wanted.values())
+
+    # Nothing updates this page, so its durations stay as they were when it was made.
+    page.evaluate("() => { Date.now = () => 600_000; document.dispatchEvent(new Event('visibilitychange')) }")
+    expect(page.locator("time").first).to_have_text("9 min ago")
+    expect(page.locator("[data-show=elapsed]").first).to_have_text("0 s")

@@ -6,7 +6,7 @@ from django.urls import reverse
 from django.utils.html import format_html
 
 from apps.alerts.models import Channel, Delivery, Incident, Kind, Mute, Rule
-from apps.ui.columns import CountColumn, NameColumn, TextColumn, TimeColumn, styled
+from apps.ui.columns import CountColumn, DueColumn, NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
 from apps.ui.templatetags.ui import render_badge
 
@@ -75,7 +75,7 @@ class SiteIncidentTable(IncidentTable):
 class MuteTable(ActionTable):
     workflow = NameColumn("Workflow", accessor="workflow__name")
     kind = tables.Column("Alert", empty_values=())
-    until = TimeColumn("Until")
+    until = TimeColumn("Ends")
     muted_by = TextColumn("By")
 
     def render_kind(self, value: str) -> str:
@@ -130,7 +130,7 @@ class DeliveryTable(tables.Table):  # type: ignore[misc]
     subject = NameColumn("Message")
     attempts = CountColumn("Attempts")
     created_at = TimeColumn("Queued")
-    due_at = TimeColumn("Next attempt")
+    due_at = DueColumn("Next attempt")
 
     def render_state(self, record: Delivery) -> str:
         if record.state == Delivery.State.SENT:

@@ -11,7 +11,7 @@ from django.utils.safestring import SafeString
 from django.utils.timezone import localtime
 
 from apps.core.db.search import fold_case, split_words
-from apps.core.formats import format_data_age, format_prose, show_controls
+from apps.core.formats import format_data_age, format_name, format_prose, show_controls
 from apps.health.assess import UNHEALTHY, Assessment, Health
 from apps.health.web.status import LOOKS
 from apps.tenants.models import Tenant
@@ -146,7 +146,8 @@ class Layout:
             f'<a id="fleet-{cell.workflow_id}" class="tp-tile tp-status tp-{tone}"{skip} '
             f'href="{cell.find_url(row.slug)}" aria-label="{spoken}" '
             f'title="{name}: {label}. {escape(show_controls(cell.reason))}">'
-            f'<span class="tp-icon" data-icon="{icon}"></span><b>{name}</b>{age}</a>'
+            f'<span class="tp-icon" data-icon="{icon}"></span>'
+            f"<b>{format_name(cell.workflow_name)}</b>{age}</a>"
         )
 
     def _draw_note(self, row: Row, cell: Assessment) -> str:

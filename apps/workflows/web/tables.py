@@ -5,14 +5,14 @@ from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils.html import format_html
 
-from apps.core.formats import format_ago, format_watermark
+from apps.core.formats import format_due, format_watermark
 from apps.execution.actions.verify import explain_nothing_to_verify
 from apps.health.assess import Assessment
 from apps.health.web.status import render_age, render_health
 from apps.permissions.models import Member
 from apps.runs.models import Run
 from apps.runs.templatetags.runs import no_run_label, status_badge
-from apps.ui.columns import NameColumn, TextColumn, TimeColumn, styled
+from apps.ui.columns import DueColumn, NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
 from apps.workflows.models import RUNS_ELSEWHERE, Schedule, Watermark, Workflow
 
@@ -47,7 +47,7 @@ class WorkflowTable(tables.Table):  # type: ignore[misc]
 
     def render_schedule(self, value: Schedule) -> str:
         if value.next_slot:
-            then = format_html("Next {}", format_ago(value.next_slot))
+            then = format_html("Next run {}", format_due(value.next_slot))
         elif value.is_enabled:
             then = format_html("{}", "No more times" if value.is_timed else "On new data")
         else:
@@ -82,7 +82,7 @@ class ArchiveTable(tables.Table):  # type: ignore[misc]
 
 class ScheduleTable(WorkflowTable):
     schedule = TextColumn("Schedule", accessor="schedule__words", attrs=styled("tp-wrap tp-bare"))
-    next = TimeColumn("Next Run", accessor="schedule__next_slot")
+    next = DueColumn("Next Run", accessor="schedule__next_slot")
     last = TimeColumn("Last Fired", accessor="schedule__last_slot")
     actions = tables.Column("Links", empty_values=(), orderable=False, attrs=styled("tp-action"))
 
@@ -103,7 +103,7 @@ class SiteScheduleTable(tables.Table):  # type: ignore[misc]
     name = NameColumn("Name", linkify=lambda record: tenant_url(record.tenant.slug, "workflow", record.name))
     schedule = TextColumn("Schedule", accessor="schedule__words")
     enabled = tables.Column("Enabled", accessor="schedule__is_enabled", attrs=styled("tp-tight"))
-    next = TimeColumn("Next Run", accessor="schedule__next_slot")
+    next = DueColumn("Next Run", accessor="schedule__next_slot")
     last = TimeColumn("Last Fired", accessor="schedule__last_slot")
 
     def render_enabled(self, value: bool) -> str:
