@@ -13,7 +13,7 @@ from apps.core.formats import show_controls
 from apps.nodes.models import CONTAINERS, Level, LogLine, Node
 from apps.permissions.actions import Action
 from apps.permissions.models import Member
-from apps.runs.models import Run
+from apps.runs.models import HAS_ROUTINE_TRACE, Run
 
 LEVELS = {level.label.lower(): level.value for level in Level}
 LEVEL_NAMES = {value: name for name, value in LEVELS.items()}
@@ -61,9 +61,13 @@ def find_lines(
     return lines.filter(_match_line(member, run, text)) if text else lines
 
 
+def _find_traced(member: Member) -> QuerySet[Node]:
+    return Node.objects.restrict(member, Action.VIEW_OBJECTS).exclude(HAS_ROUTINE_TRACE)
+
+
 def _match_line(member: Member, run: Run, text: str) -> Q:
     """Match the text in a message or its trace. Some of its words may name the step or the level instead."""
-    traced = Node.objects.restrict(member, Action.VIEW_OBJECTS).filter(match_text(["trace"], text), run=run)
+    traced = _find_traced(member).filter(match_text(["trace"], text), run=run)
     in_trace = Q(level__gte=Level.ERROR, node__in=traced, message=F("node__error"))
     found = match_text(["message"], text) | in_trace
     if len(words := split_words(text)) > MAX_WORDS:
@@ -82,7 +86,7 @@ def read_lines(member: Member, lines: QuerySet[LogLine], count: int, zone: tzinf
     rows = list(lines.values_list("pk", "at", "level", "node", "message")[:count])
     paths = dict(Node.objects.filter(pk__in={row[3] for row in rows}).values_list("pk", "path"))
     failed = {node for _, _, level, node, _ in rows if level >= Level.ERROR}
-    readable = Node.objects.restrict(member, Action.VIEW_OBJECTS).filter(pk__in=failed)
+    readable = _find_traced(member).filter(pk__in=failed)
     traces = {(pk, error): trace for pk, error, trace in readable.values_list("pk", "error", "trace")}
     return [
         Line(

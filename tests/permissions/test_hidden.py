@@ -109,11 +109,11 @@ def test_it_stays_hidden_while_it_runs_and_after_a_restart(acme, outer, warehous
 def test_values_and_traces_of_a_nested_workflow_need_view_objects_on_its_type(outer, tenant_admin):
     member = join_as(tenant_admin, {"lake": Action.values, "warehouse": ["view"]})
     run = run_now(outer)
-    assert run.nodes.filter(step="bonuses").update(trace="apps.engine.steps.sql, line 1")
 
     shown = "".join(read_all(member, run).values())
 
     assert "no such table: bonuses" in shown
+    assert "apps.engine" in run.nodes.get(step="bonuses").trace
     assert not re.search(r"Mallory|apps\.engine", shown)
     inner = run.nodes.get(step="bonuses")
     refusal = make_client(member).post(f"/api/v1/runs/{run.pk}/restart/", {"node": inner.pk})

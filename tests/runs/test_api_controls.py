@@ -32,7 +32,7 @@ def test_restart_needs_no_body_and_keeps_the_earlier_attempt(prices, inbox, oper
 
     assert (reload(run).status, reload(run).restarts) == ("success", 1)
     first, second = client.get(f"{url}nodes/").json()["results"]
-    assert (second["previous"], first["trace"]) == (first["id"], "")  # An expected failure has no trace.
+    assert (second["previous"], "apps.engine.errors." in first["trace"]) == (first["id"], True)
     assert make_client(viewer).get(f"{url}nodes/").json()["results"][0]["trace"] is None
 
 

@@ -175,15 +175,21 @@ def test_each_line_of_the_log_has_its_date_in_the_tenants_zone(acme, prices, vie
 
 
 @pytest.mark.django_db(transaction=True)
-def test_only_an_internal_error_has_a_stack_trace(prices, inbox, editor, monkeypatch):
+def test_an_expected_failure_keeps_its_stack_trace_out_of_the_way(prices, inbox, editor, monkeypatch):
     (inbox / "prices.csv").unlink()
     expected = run_now(prices)
     monkeypatch.setattr("apps.engine.worker.steps.run_step", lambda *arguments: 1 / 0)
     internal = run_now(prices)
 
-    pages = [client_for(editor).get(f"/t/acme/runs/{run.pk}/").text for run in (expected, internal)]
-    assert (expected.error_code, expected.trace, "Stack trace" in pages[0]) == ("missing_file", "", False)
-    assert internal.error_code == "internal_error" and "apps.engine.worker.run, line" in pages[1]
+    frame, client = "apps.engine.worker.run, line", client_for(editor)
+    for run, is_shown in (expected, False), (internal, True):
+        assert frame in make_client(editor).get(f"/api/v1/runs/{run.pk}/").json()["trace"]
+        for path in "", "log/", "log/download/":
+            assert (frame in client.get(f"/t/acme/runs/{run.pk}/{path}").getvalue().decode()) == is_shown
+        assert ("tp-line" in client.get(f"/t/acme/runs/{run.pk}/log/?q=apps.engine").text) == is_shown
+        dialog = client.get(f"/t/acme/runs/{run.pk}/trace/")
+        assert frame in dialog.text
+        assert ("<details open>" in dialog.text, frame in dialog.context["report"]) == (is_shown, is_shown)
 
 
 def test_the_log_is_filtered_alike_on_the_page_in_the_api_and_in_a_file(looped, operator):

@@ -15,6 +15,7 @@ from apps.engine.worker.endings import FAILED_TABLE, Ended, Ending, Listing, has
 from apps.engine.worker.orders import ApplyLog, Item, ListTables
 from apps.engine.worker.portal import Review
 from apps.engine.worker.rejects import RejectWriter
+from apps.engine.worker.traces import format_trace
 
 
 def list_tables(work: ListTables, attempt: Attempt) -> Ending:
@@ -149,4 +150,7 @@ class _LogNode:
             with suppress(StepError):  # the step's own error matters more
                 self.keepers[name].save()
         blame = {FAILED_TABLE: items[name], "identity": self.identities.get(name, "")} if name else {}
-        return Ending(Ended.FAILED, result=Result(blame), error_code=error.code, error=error.message)
+        trace = format_trace(error)
+        return Ending(
+            Ended.FAILED, result=Result(blame), error_code=error.code, error=error.message, trace=trace
+        )

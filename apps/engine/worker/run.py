@@ -65,8 +65,9 @@ def explain_error(error: Exception, node: int) -> Ending:
     # It may have committed before it made this report, so only the ledger can tell.
     if isinstance(error, BadReport):
         return Ending(Ended.IN_DOUBT, error=f"The portal refused a report from its agent. {error}")
+    trace = format_trace(error)
     if isinstance(error, StepError):
-        failed = Ending(Ended.FAILED, error_code=error.code, error=error.message)
+        failed = Ending(Ended.FAILED, error_code=error.code, error=error.message, trace=trace)
         if isinstance(error, FileAwaited):
             return replace(
                 failed, how=Ended.AWAITING_FILE, awaited=error.what, is_under_way=error.is_under_way
@@ -74,8 +75,7 @@ def explain_error(error: Exception, node: int) -> Ending:
         return failed
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         message = f"The worker cannot write its temporary files: {error.strerror}. Make room, or set TMPDIR."
-        return Ending(Ended.FAILED, error_code="disk_full", error=message)
-    trace = format_trace(error)
+        return Ending(Ended.FAILED, error_code="disk_full", error=message, trace=trace)
     logger.error("Node %s failed with an internal error:\n%s", node, trace)
     message = f"Towpath could not run this step because of an internal error ({type(error).__name__})."
     return Ending(Ended.BROKEN, error_code="internal_error", error=message, trace=trace)

@@ -1,4 +1,4 @@
-"""The stack trace of an internal error, as its tenant sees it. An expected failure has only a message."""
+"""The stack trace that a failed node shows to its tenant."""
 
 import linecache
 from traceback import walk_tb

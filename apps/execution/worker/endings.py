@@ -91,7 +91,9 @@ def _await_file(ending: Ending, node: Node, now: datetime) -> None:
         finish_node(node, Outcome(Status.CANCELLED), now)
     elif deadline is None or deadline <= now:
         error = f"{ending.error} The wait ended at {until}." if until else ending.error
-        finish_node(node, Outcome(Status.FAILED, error_code=ending.error_code, error=error), now)
+        finish_node(
+            node, Outcome(Status.FAILED, error_code=ending.error_code, error=error, trace=ending.trace), now
+        )
     else:
         what = make_storable(ending.awaited)
         if what != node.waits_for:

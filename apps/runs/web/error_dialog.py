@@ -21,5 +21,5 @@ def describe_error(
         "Code": failed.error_code,
     }
     heading = "\n".join(f"{name}: {value}" for name, value in facts.items() if value)
-    report = "\n\n".join(filter(None, (heading, failed.error, trace)))
+    report = "\n\n".join(filter(None, (heading, failed.error, "" if failed.is_trace_routine else trace)))
     return {"run": run, "failed": failed, "path": path, "trace": trace, "report": report}
