@@ -91,5 +91,6 @@ def explain_code(code: str) -> str:
 
 
 def tell_cause(code: str) -> str:
-    """Return the end of a sentence that says what failed."""
-    return f": {explain_code(code)}." if code else "."
+    """Return the end of a sentence that says what failed. It keeps the code, which receivers may match."""
+    words = f": {CLAUSES[code]}" if code in CLAUSES else ""
+    return f"{words} ({code})." if code else "."

@@ -3,12 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from django.db.models import Q
+
 from apps.alerts.baselines import Load, check_row_count
 from apps.alerts.error_words import explain_code, tell_cause
 from apps.alerts.history import list_successes
 from apps.alerts.models import VOLUME_KINDS, Kind
 from apps.engine.errors import NAMING_CODES, remove_citations
 from apps.interop.openlineage.summary import find_assertion_warning
+from apps.nodes.models import Kind as NodeKind
 from apps.nodes.rejects import find_parts
 from apps.runs.models import Run, Scope
 from apps.runs.status import ENDED_BADLY, ENDED_WELL, SUCCEEDED, Status
@@ -122,18 +125,20 @@ def explain_skip(run: Run) -> str:
 
 def explain_failure(run: Run) -> str:
     ended = f"Run {run.pk} {'failed' if run.status == Status.FAILED else 'ended in error'}"
-    ended += _name_step(run.error_step)
-    if run.error_code in NAMING_CODES:
-        return f"{ended}.{_name_finding(run.error)}"
+    finding = _name_finding(run.error) if run.error_code in NAMING_CODES else ""
     rejects = _explain_rejects(run) if run.error_code == "too_many_errors" else ""
-    return f"{ended}{tell_cause(run.error_code)}{rejects}"
+    return f"{ended}{_name_step(run.error_step)}{tell_cause(run.error_code)}{finding}{rejects}"
 
 
 def _explain_rejects(run: Run) -> str:
-    """Return a sentence on the commonest cause of the run's rejected rows, if it has recorded any."""
-    parts = find_parts(run).filter(node__nested_types="").values_list("causes", flat=True)
+    """Return a sentence on the commonest cause of the rejected rows: in a failure, of the failed step's."""
+    parts = find_parts(run).filter(node__nested_types="")
+    if run.error_step:  # A change log's node holds the rejected rows of the table that it failed on.
+        parts = parts.filter(
+            Q(node__path=run.error_step) | Q(node__kind=NodeKind.LOG, node__status=Status.FAILED)
+        )
     totals: Counter[tuple[str, str]] = Counter()
-    for causes in parts[:MAX_REJECT_PARTS]:
+    for causes in parts.values_list("causes", flat=True)[:MAX_REJECT_PARTS]:
         for code, column, _, rows in causes:
             totals[code, column] += rows
     if not totals:

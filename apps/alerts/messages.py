@@ -28,11 +28,6 @@ def _render_heading(event: Event) -> str:
     return " ".join(f"{state}: {event['workflow']} in {event['tenant']}".split())
 
 
-def _render_reason(event: Event) -> str:
-    code = event.get("error_code") if event["event"] == "opened" else ""
-    return f"{event['reason']} Error code: {code}." if code else str(event["reason"])
-
-
 def list_paragraphs(delivery: Delivery) -> list[tuple[str, str]]:
     """Return each paragraph's text, and its link if the site knows its own address."""
     if delivery.is_test:
@@ -40,7 +35,7 @@ def list_paragraphs(delivery: Delivery) -> list[tuple[str, str]]:
     events = delivery.events
     found = [
         (
-            f"{_render_heading(one)}. {_render_reason(one)}" if len(events) > 1 else _render_reason(one),
+            f"{_render_heading(one)}. {one['reason']}" if len(events) > 1 else one["reason"],
             one["url"] if one["url"].startswith("http") else "",
         )
         for one in events[:MAX_LISTED]

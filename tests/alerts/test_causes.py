@@ -1,7 +1,10 @@
 """What an alert says of its cause, on pages and in messages, and where its messages lead."""
 
+import re
+
 import pytest
 
+from apps.alerts.evaluate import explain_failure
 from apps.alerts.messages import render_text
 from apps.alerts.models import Channel, Delivery
 from tests.alerts.conftest import end, tick
@@ -34,17 +37,31 @@ def test_pages_give_the_error_and_messages_its_meaning(acme, inbox, warehouse, v
         assert alert["reason"] in page and "line 3" in page
     message = render_text(Delivery.objects.get())
     assert "a value is not a number, in the column price." in message and "Mallory" not in message
-    assert "too_many_errors" not in alert["reason"]
 
 
-@pytest.mark.parametrize(
-    ("code", "words"), [("missing_file", "a file is missing"), ("quota_exceeded", "quota exceeded")]
-)
-def test_a_message_gives_any_code_in_words_and_never_the_errors_text(prices, code, words):
+@pytest.mark.django_db(transaction=True)
+def test_a_failure_is_not_blamed_on_rows_that_another_step_could_reject(acme, inbox, warehouse, editor):
+    for table, values in {"lenient": "1 2 x y z", "strict": "1 2 x"}.items():
+        warehouse.query(f"CREATE TABLE {table} ({table}_n INTEGER)")
+        (inbox / f"{table}.csv").write_text("\n".join([f"{table}_n", *values.split(), ""]))
+    steps = [
+        f"{{id: {name}, copy: {{from: {{connection: inbox, path: {name}.csv}}, "
+        f"to: {{connection: warehouse, table: {name}}}, max_error_percent: {allowed}}}}}"
+        for name, allowed in (("lenient", 90), ("strict", 0))
+    ]
+    run = run_now(apply(acme, f"{{name: both, steps: [{', '.join(steps)}]}}"))
+
+    assert explain_failure(run).endswith("The cause: a value is not a number, in the column strict_n.")
+    page = client_for(editor).get(f"/t/acme/runs/{run.pk}/?view=errors").text
+    assert re.findall(r'data-label="Column">(\w+)', page) == ["strict_n", *["lenient_n"] * 3]
+
+
+@pytest.mark.parametrize(("code", "words"), [("missing_file", ": a file is missing"), ("quota_exceeded", "")])
+def test_a_message_gives_the_code_with_its_meaning_and_never_the_errors_text(prices, code, words):
     run = end(prices, "failed", error_step="load", error_code=code, error="Mallory")
 
     assert render_text(Delivery.objects.get()) == (
-        f"Run {run.pk} failed at the step load: {words}. Error code: {code}.\n{SITE}/t/acme/runs/{run.pk}/"
+        f"Run {run.pk} failed at the step load{words} ({code}).\n{SITE}/t/acme/runs/{run.pk}/"
     )
 
 

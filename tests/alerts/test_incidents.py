@@ -96,7 +96,7 @@ def test_a_job_that_goes_silent_elsewhere_alerts(operator, settings):
     settings.TOWPATH_SILENT_HOURS = 0
     mark_silent_runs()
     tick()
-    assert "ended in error: the tool that runs it has stopped" in Incident.objects.get().reason
+    assert "has stopped reporting (silent)" in Incident.objects.get().reason
 
 
 def test_runs_evaluated_together_open_and_close_in_their_order(prices):

@@ -266,7 +266,7 @@ def test_rejected_rows_recover_over_several_reloads(acme, inbox, warehouse, look
 
 def test_a_volume_alert_stays_open_until_each_day_has_its_rows(daily, inbox, look, monkeypatch):
     # Whatever the history, an empty load is unusual.
-    monkeypatch.setattr(evaluate, "check_row_count", lambda load, _: Verdict("" if load.rows else "no_rows"))
+    monkeypatch.setattr(evaluate, "check_row_count", lambda load, *_: Verdict("" if load.rows else "no_rows"))
     runs = []
     for day in MONDAY, TUESDAY:
         (inbox / f"{day}.csv").write_text(PRICES.partition("\n")[0])

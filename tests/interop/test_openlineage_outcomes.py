@@ -62,7 +62,7 @@ def test_a_failed_job_names_its_assertion_and_keeps_its_message_from_channels(op
 
     run = Run.objects.get()
     assert run.error == f"{NAMED} So did 1 more: “Found 4111”."
-    assert evaluate_run(run).problems["failed"].endswith(f". {NAMED} So did 1 more.")
+    assert evaluate_run(run).problems["failed"].endswith(f"(assertion_failed). {NAMED} So did 1 more.")
 
 
 def test_an_assertion_that_only_warns_is_not_blamed_for_an_error(operator):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import QueryDict
 from django.urls import reverse
 from django.utils.http import urlencode
@@ -177,7 +177,9 @@ class Errors(RunView):
         parts = find_parts(run).restrict(member)
         readable = parts.restrict(member, "view_objects")
         nodes = run.nodes.filter(pk__in=parts.values("node"), status__in=SUCCEEDED)[:REJECTS_SHOWN]
-        rejects = islice(read_rejects(readable.exclude(file="")[:REJECTS_SHOWN]), REJECTS_SHOWN)
+        # The rows that made a step fail come before those that other steps could do without.
+        kept = readable.exclude(file="").alias(is_tolerated=Q(node__status__in=SUCCEEDED))
+        rejects = islice(read_rejects(kept.order_by("is_tolerated", "pk")[:REJECTS_SHOWN]), REJECTS_SHOWN)
         return {
             **context,
             "has_rejects": True,

@@ -69,7 +69,7 @@ def test_a_build_shows_its_nodes_and_a_restart_finishes_it(
     assert run.started_at < orders.started_at < orders.finished_at < run.finished_at
     rest = "1 more failed: test not_null_orders_id. dbt skipped 2."
     assert run.error == f'Model amounts failed: “invalid input syntax for type integer: "card 4111"”. {rest}'
-    assert evaluate_run(run).problems["failed"].endswith(f". Model amounts failed. {rest}")
+    assert evaluate_run(run).problems["failed"].endswith(f"(dbt_build_failed). Model amounts failed. {rest}")
 
     postgres.run("UPDATE sales SET id = 2, amount = '5'")
     restart_run(member=tenant_admin, run=run)

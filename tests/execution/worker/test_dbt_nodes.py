@@ -39,7 +39,7 @@ def test_the_page_the_api_and_the_alert_name_the_model(install, tenant_admin):
     run = run_now(install(*BROKEN))
 
     assert run.error == "Model <b> failed: “bad value “4111””. dbt skipped 1."
-    alert = f"Run {run.pk} failed at the step models. Model <b> failed. dbt skipped 1."
+    alert = f"Run {run.pk} failed at the step models (dbt_build_failed). Model <b> failed. dbt skipped 1."
     assert evaluate_run(run).problems["failed"] == alert
     client = client_for(tenant_admin)
     drawn = client.get(f"/t/acme/runs/{run.pk}/?view=hierarchy").text
