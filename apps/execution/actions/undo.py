@@ -1,7 +1,7 @@
 """Undo: revert a run's loads. An undo is itself a run, so that a worker does it under table locks."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -93,8 +93,6 @@ def _explain_later_loads(member: Member, run: Run) -> str:
     # By workflow: how many more of its runs the journal can hold, which its newest run decided.
     room: dict[int, int] = {}
     for one, is_nested in _find_later_loads(run):
-        if one in later and not is_nested:
-            continue
         later.append(one)
         room[one.workflow_id] = room.get(one.workflow_id, one.undo_runs) - 1
         if is_nested or one.tenant_id != run.tenant_id or room[one.workflow_id] < 0 or not _is_kept(one):
@@ -235,7 +233,7 @@ def _plan(run: Run) -> tuple[list[UndoSpec], list[str]]:
 def _find_later_loads(run: Run) -> Iterator[tuple[Run, bool]]:
     """Yield the later loads by the same workflow, and those by others that may depend on this run's rows.
 
-    Each is a run, and whether a workflow nested in it loaded. A run may come more than once.
+    Each is a run, and whether a workflow nested in it loaded. So a run may come twice.
     A load whose `scope` gives a column another value has other rows.
     """
     own = _list_own(run).filter(COMMITTED)
@@ -243,8 +241,10 @@ def _find_later_loads(run: Run) -> Iterator[tuple[Run, bool]]:
     others = Node.objects.filter(COMMITTED, run__undone_at=None, run__scope__in=LOADING_SCOPES)
     others = others.exclude(run=run).exclude(run__status=Status.NO_WORK).order_by("-finished_at")
     siblings = run.workflow.runs.filter(Q(version__undo__gt=0) | Q(scope=Scope.REPAIR), finished_at__gt=last)
+    found = set()
     for sibling in siblings.filter(pk__in=others.filter(finished_at__gt=last).values("run"))[:100]:
         if _plan(sibling)[0]:
+            found.add((sibling.pk, False))
             yield sibling, False
     # A load that compares receives every row, even if it writes none. These siblings have nothing to undo.
     wrote_nothing = Q(received=0, deleted=0) | (Q(is_replicate=True) | Q(run__in=siblings)) & ~CHANGED_ROWS
@@ -252,13 +252,14 @@ def _find_later_loads(run: Run) -> Iterator[tuple[Run, bool]]:
     if not _filter_later(others, own).exists():
         return
     by_scope = defaultdict(list)
-    for node, scope in _read_scopes(own):
+    for node, scope in _read_scopes(own, ()):
         by_scope[tuple(scope.items())].append(node)
     for ours, nodes in by_scope.items():
         tables = Q(parent__in=[node.parent_id for node in nodes if node.is_table])
         group = own.filter(tables | Q(pk__in=[node.pk for node in nodes]))
-        for node, theirs in _read_scopes(_filter_later(others, group)):
+        for node, theirs in _read_scopes(_filter_later(others, group), found):
             if all(theirs.get(column, value) == value for column, value in ours):
+                found.add((node.run_id, node.is_nested))
                 yield node.run, node.is_nested
 
 
@@ -274,11 +275,19 @@ def _filter_later(others: QuerySet[Node], own: QuerySet[Node]) -> QuerySet[Node]
     return others.filter(pk__in=later.values("node"))
 
 
-def _read_scopes(loads: QuerySet[Node]) -> Iterator[tuple[Node, dict[str, str]]]:
-    """Yield each load with its `scope`, in folded case. One table stands for all of a replicate step's."""
-    found = loads.values_list("pk", "parent", "is_replicate")
-    steps = {(is_table, parent if is_table else pk): pk for pk, parent, is_table in found}
-    for pk in steps.values():
+def _read_scopes(
+    loads: QuerySet[Node], known: Container[tuple[int, bool]]
+) -> Iterator[tuple[Node, dict[str, str]]]:
+    """Yield each load with its `scope`, in folded case. One table stands for all of a replicate step's.
+
+    `known` may grow meanwhile. It has the runs whose own, or nested, loads need not be read.
+    """
+    found = loads.annotate(nested=Q(context__has_key="parameters"))
+    rows = found.values_list("pk", "parent", "is_replicate", "run", "nested")
+    steps = {(is_table, up if is_table else pk): (pk, run, nested) for pk, up, is_table, run, nested in rows}
+    for pk, run_id, is_nested in steps.values():
+        if (run_id, is_nested) in known:
+            continue
         node, scope = Node.objects.get(pk=pk), {}
         if get_valid_definition(node) and (load := node.spec.load):
             with suppress(StepError):  # It then counts as a load of the whole table.

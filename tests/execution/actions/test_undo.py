@@ -1,5 +1,7 @@
 import pytest
 from django.core.exceptions import PermissionDenied
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from apps.core.errors import Refused
 from apps.execution.actions.delete import delete_run
@@ -7,6 +9,7 @@ from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.restart.service import explain_no_restart
 from apps.execution.actions.set_range import start_range
 from apps.execution.actions.undo import explain_no_undo, preview_undo, undo_run
+from apps.execution.models import TableLoad
 from apps.execution.worker import rpc
 from apps.permissions.actions import Action
 from tests.permissions.test_hidden import join_as
@@ -89,6 +92,18 @@ def test_a_refusal_never_advises_an_undo_that_leads_nowhere(
 
     refusal = preview_undo(member=tenant_admin, run=run).refusal
     assert refusal.endswith("fix the source and load them again.") and "first" not in refusal
+
+
+def test_a_later_runs_iterations_are_not_each_read_for_a_refusal(acme, orders, tenant_admin):
+    run, counts = run_now(orders), []
+    twin = UNDOABLE.replace("name: orders", "name: twin")
+    later = run_now(apply(acme, twin.replace("        copy:", "        for_each: [a, b, c]\n        copy:")))
+    for _ in range(3):
+        with CaptureQueriesContext(connection) as queries:
+            assert f"by run {later.pk}" in explain_no_undo(tenant_admin, run)
+        counts.append(len(queries))
+        TableLoad.objects.filter(node__run=later).last().delete()
+    assert counts[1] == counts[2]
 
 
 def test_a_failed_run_over_two_connections_is_checked_whole_first(acme, orders, warehouse, editor, tmp_path):
