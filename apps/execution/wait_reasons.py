@@ -41,17 +41,8 @@ FAULTS = ("suspended", "restored", "no_worker", "agent_absent", "stalled", "work
 # The most pressing first.
 CODES = (
     *FAULTS,
-    *(
-        "tenant_limit",
-        "no_free_slot",
-        "earlier_run",
-        "backfill",
-        "lock",
-        "file",
-        "retry",
-        "nested",
-        "starting",
-    ),
+    *("tenant_limit", "no_free_slot", "earlier_run", "backfill"),
+    *("lock", "file", "retry", "nested", "starting"),
 )
 
 
@@ -170,7 +161,7 @@ class _Explainer:
         is_working = any(steps.lease_until for steps in groups)
         for steps in groups:
             if steps.lost_at or (steps.lease_until and steps.lease_until < self.now):
-                yield self._explain_loss(steps)
+                yield from self._explain_loss(run, steps)
             if steps.ready_at:
                 yield from self._explain_ready(run, steps, steps.ready_at, is_working=is_working)
         if any(steps.status == Status.WAITING for steps in groups):
@@ -189,14 +180,12 @@ class _Explainer:
             reason = f"A step failed, and is tried again at {run.format_time(ready_at)}."
             advice = "The log has the error. To try sooner, stop the run and restart it."
             yield WaitReason("retry", reason, advice) if is_visible else NESTED
-        # The agent of a hidden workflow is hidden too.
-        may_name_agent = is_visible or steps.agent == run.agent
         if run.tenant__suspended_at:
             yield SUSPENDED
         elif is_overdue and not is_working and self.is_unreconciled:
             yield RESTORED
-        elif absence := self._explain_absence(run, steps.agent):
-            yield absence if may_name_agent else NESTED
+        elif absence := self._explain_absence(run, steps):
+            yield absence
         elif is_working or ready_at > self.now:
             return  # While some of a run's steps work, it is usual for others to queue.
         elif self.running["tenant", run.tenant] >= run.tenant__max_running_nodes:
@@ -210,16 +199,18 @@ class _Explainer:
         elif self._is_full(steps.agent) or (is_overdue and steps.agent in self.lively_agents):
             reason = f"The workers of the agent {steps.agent} are all busy."
             advice = "It starts when a step ends. A site admin can add a worker, or raise `--concurrency`."
-            yield WaitReason("no_free_slot", reason, advice) if may_name_agent else NESTED
+            yield WaitReason("no_free_slot", reason, advice) if self._may_name_agent(run, steps) else NESTED
         elif is_overdue:
             yield self._explain_stall()
 
-    def _explain_absence(self, run: _Facts, name: str) -> WaitReason | None:
-        if name == FOREGROUND:
+    def _explain_absence(self, run: _Facts, steps: _Steps) -> WaitReason | None:
+        if steps.agent == FOREGROUND:
             return None
-        agent, health = self.agents[name]
+        agent, health = self.agents[steps.agent]
         if not (reason := explain_absence(agent, health, run.format_time)):
             return None
+        if not self._may_name_agent(run, steps):
+            return NESTED
         if not agent.is_remote:
             advice = f"A site admin can start one with `{write_start_command(agent)}`."
             return WaitReason("no_worker", reason, advice)
@@ -235,12 +226,14 @@ class _Explainer:
         reason = "Its wake-up was missed, and the scheduler, which would repeat it, is not running."
         return WaitReason("stalled", reason, "A site admin can start it with `towpath beat`.")
 
-    def _explain_loss(self, steps: _Steps) -> WaitReason:
+    def _explain_loss(self, run: _Facts, steps: _Steps) -> Iterator[WaitReason]:
+        if absence := self._explain_absence(run, steps):
+            yield absence
         if steps.lost_at or self.has_scheduler:
-            advice = "Towpath asks the target whether the step committed, and then goes on."
+            advice = "The run goes on once a worker has asked the target whether the step committed."
         else:
             advice = "The scheduler would recover it. A site admin can start that with `towpath beat`."
-        return WaitReason("worker_lost", "The worker of a step has stopped answering.", advice)
+        yield WaitReason("worker_lost", "The worker of a step has stopped answering.", advice)
 
     def _explain_turn(self, ahead_id: int) -> WaitReason:
         if (ahead := self.runs_ahead.get(ahead_id)) is None:
@@ -263,6 +256,10 @@ class _Explainer:
 
     def _is_full(self, agent: str) -> bool:
         return self.running["agent", agent] >= self.agents[agent][1].concurrency
+
+    def _may_name_agent(self, run: _Facts, steps: _Steps) -> bool:
+        """The agent of a hidden workflow is hidden too."""
+        return steps.agent == run.agent or self._may_see(steps.nested_types)
 
     def _may_see(self, nested_types: str) -> bool:
         if self.member:

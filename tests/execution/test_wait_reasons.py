@@ -114,6 +114,8 @@ def test_the_reason_follows_what_holds_the_run_back(acme, prices, theirs):
 
     other.nodes.update(lease_until=ago(1))
     assert list_codes(other) == ["worker_lost"]
+    ProcessHeartbeat.objects.filter(kind="worker").delete()
+    assert list_codes(other) == ["no_worker", "worker_lost"]  # It takes a worker to find out the outcome.
 
 
 def test_a_foreground_run_needs_no_worker_but_its_command(prices):
@@ -166,6 +168,18 @@ def test_a_run_names_the_one_ahead_only_to_those_who_may_see_it(acme, prices, in
     for reader in limited, Audience.ANYONE:
         [wait] = ask(behind_reset, reader)
         assert (wait.reason, wait.ahead) == ("It is waiting for an earlier run to end.", None)
+
+
+def test_a_backfills_open_page_says_why_its_day_waits(acme, inbox, warehouse, viewer, monkeypatch):
+    add_process()
+    backfill = Daily(acme, inbox, warehouse).start(1, 2)
+    page = OpenPage(client_for(viewer).get, f"/t/acme/runs/backfills/{backfill.pk}/")
+    page.poll()
+
+    Tenant.objects.update(max_running_nodes=0)  # No watch sees this, as none sees another tenant's work.
+    monkeypatch.setattr("apps.ui.live.polls.time", SimpleNamespace(time=lambda: time.time() + 20))
+
+    assert f"Run {Run.objects.get().pk}: The tenant has reached its limit" in str([page.poll(), page.poll()])
 
 
 def test_a_lock_tells_nothing_of_another_tenant_or_a_hidden_workflow(prices, theirs, viewer, tenant_admin):

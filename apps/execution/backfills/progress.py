@@ -15,6 +15,7 @@ from apps.execution.backfills.advance import find_run_in_the_way
 from apps.execution.backfills.history import Attempt, match_no_rows, read_history
 from apps.execution.backfills.traits import find_traits
 from apps.execution.orchestration.same_work import make_work_key
+from apps.execution.wait_reasons import STARTING, explain_run_waits
 from apps.nodes.nested_workflows import reveal_errors
 from apps.permissions.models import Member
 from apps.runs.backfills import Backfill, BackfillDay, DayState
@@ -171,7 +172,7 @@ def _choose_note(status: str, own: str, problem: str | None) -> str:
 
 
 def explain_wait(member: Member, backfill: Backfill) -> str:
-    """Return what keeps an active back-fill from beginning a day, or "" if nothing does."""
+    """Return what keeps an active back-fill from beginning a day or ending one, or "" if nothing does."""
     if not backfill.is_active or backfill.stopped_at:
         return ""
     if earlier := backfill.workflow.backfills.filter(finished_at=None, pk__lt=backfill.pk).first():
@@ -179,4 +180,6 @@ def explain_wait(member: Member, backfill: Backfill) -> str:
         return f"Waiting for {str(earlier).lower() if is_visible else 'an earlier back-fill'} to end."
     if run := find_run_in_the_way(backfill, find_traits(backfill.workflow)):
         return f"Waiting for {name_run(member, run)} to end, since a workflow's other runs go first."
-    return ""
+    days = Run.objects.restrict(member).active().filter(backfill=backfill).values_list("pk", flat=True)
+    waits = sorted(explain_run_waits(member, list(days)).items())
+    return next((f"Run {pk}: {found[0]}" for pk, found in waits if found and found[0] != STARTING), "")

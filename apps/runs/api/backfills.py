@@ -106,7 +106,7 @@ class BackfillSerializer(serializers.Serializer[Any]):
 
 
 class BackfillDetailSerializer(BackfillSerializer):
-    waits = serializers.CharField(help_text="What keeps it from beginning a day.")
+    waits = serializers.CharField(help_text="What keeps it from beginning a day, or from ending one.")
     days = DaySerializer(many=True)
 
 

@@ -26,6 +26,7 @@ from apps.permissions.actions import Action
 from apps.portal.web import watches as watch
 from apps.runs.backfills import Backfill
 from apps.runs.status import ACTIVE
+from apps.ui.grid import BUSY_BACKSTOP_SECONDS
 from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 from apps.workflows.models import Workflow
@@ -137,6 +138,8 @@ class BackfillProgress(Panel):
     def __init__(self, request: TenantRequest, backfill: Backfill) -> None:
         super().__init__(request, whole_page=True)
         self.backfill = backfill
+        if backfill.is_active:  # What its days wait for can depend on the clock, and on other tenants.
+            self.max_age_seconds = BUSY_BACKSTOP_SECONDS
 
     def get_context(self) -> dict[str, Any]:
         member, backfill = self.request.member, self.backfill
