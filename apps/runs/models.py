@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from apps.runs.progress import Progress
 
 COUNT_FIELDS = tuple(field.name for field in fields(Counts))
-WORKER_FRAME = "\n  apps.engine.worker."  # in each of Towpath's own traces, and in no other tool's
-HAS_ROUTINE_TRACE = models.Q(trace__contains=WORKER_FRAME) & ~models.Q(error_code="internal_error")
+OWN_FRAME = "\n  apps."  # in each trace that Towpath formats, and in no other tool's
+HAS_ROUTINE_TRACE = models.Q(trace__contains=OWN_FRAME) & ~models.Q(error_code="internal_error")
 PROBLEM_FIELDS = ("error", "error_step", "error_code", "warning")
 SEARCH_FIELDS = ("workflow_name", "started_by", "note", "external_id", "parameters", *PROBLEM_FIELDS)
 # Each has an index, for the list's sorts and filters.
@@ -87,7 +87,7 @@ class Tracked(Figures, models.Model):
     @property
     def is_trace_routine(self) -> bool:
         """Whether it only shows where Towpath met an expected failure, which the message already explains."""
-        return WORKER_FRAME in self.trace and self.error_code != "internal_error"
+        return OWN_FRAME in self.trace and self.error_code != "internal_error"
 
     def mark_ended(self, status: str, now: datetime) -> dict[str, Any]:
         """Set the final status, end time and duration, and return them for saving."""
