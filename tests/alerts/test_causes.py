@@ -54,6 +54,7 @@ def test_a_failure_is_not_blamed_on_rows_that_another_step_could_reject(acme, in
     assert explain_failure(run).endswith("The cause: a value is not a number, in the column strict_n.")
     page = client_for(editor).get(f"/t/acme/runs/{run.pk}/?view=errors").text
     assert re.findall(r'data-label="Column">(\w+)', page) == ["strict_n", *["lenient_n"] * 3]
+    assert "Load again: lenient" in page
 
 
 @pytest.mark.parametrize(("code", "words"), [("missing_file", ": a file is missing"), ("quota_exceeded", "")])
