@@ -178,11 +178,15 @@ def test_failed_days_make_one_alert_that_closes_when_they_are_loaded_or_given_up
     watch_for_alerts()
     [event] = Delivery.objects.get().events
     assert event["kind"] == "backfill_failed"
-    assert event["reason"] == f"{backfill} did not load 2 days: 2024-03-01, 2024-03-02."
+    assert event["reason"] == (
+        f"{backfill} did not load 2 days: 2024-03-01, 2024-03-02. "
+        f"Run {event['run']} failed at the step load: a file is missing (missing_file)."
+    )
 
     daily.write(1)
     run_now(daily.workflow, for_date=march(1))
-    assert check() == [f"{backfill} did not load 1 day: 2024-03-02."]
+    [reason] = check()
+    assert reason.startswith(f"{backfill} did not load 1 day: 2024-03-02. Run ")
     daily.write(2)
     retry_backfill(member=daily.member, backfill=backfill)
     assert check()
