@@ -8,6 +8,11 @@ const listByTag = (Operations, { React }) => (props) =>
     return React.createElement(Operations, { ...props, key: tag, specSelectors: { ...props.specSelectors, taggedOperations } });
   });
 
+// Swagger UI puts its title in no landmark, and no heading between that and the tags' third-level ones.
+const addLandmark = (Info, { React }) => (props) => React.createElement("header", null, React.createElement(Info, props));
+const addHeading = (Operations, { React }) => (props) =>
+  React.createElement(React.Fragment, null, React.createElement("h2", null, "Operations"), React.createElement(Operations, props));
+
 const system = matchMedia("(prefers-color-scheme: dark)");
 const applyTheme = () => document.documentElement.classList.toggle("dark-mode", system.matches);
 system.addEventListener("change", applyTheme);
@@ -15,7 +20,9 @@ applyTheme();
 SwaggerUIBundle({
   domNode: reference,
   url: reference.dataset.description,
-  plugins: [{ wrapComponents: { operations: listByTag } }],
+  plugins: [{ wrapComponents: { InfoContainer: addLandmark, operations: (list, ui) => addHeading(listByTag(list, ui), ui) } }],
+  // Its colours are too faint to read.
+  syntaxHighlight: false,
   defaultModelsExpandDepth: -1,
   // By default the description's address is sent to a public validator.
   validatorUrl: null,

@@ -77,7 +77,9 @@
     if (drawing) diagram.innerHTML = drawing;
     diagram.classList.toggle("tp-outdated", !drawing);
     const summary = problems.length ? `${problems.length} problem${problems.length > 1 ? "s" : ""}` : "Valid";
-    state.textContent = summary + (isUnsaved() ? ", not saved" : "");
+    // A screen reader would repeat it after every pause in typing.
+    const words = summary + (isUnsaved() ? ", not saved" : "");
+    if (state.textContent !== words) state.textContent = words;
     state.className = problems.length ? "tp-bad" : "tp-good";
   }
 

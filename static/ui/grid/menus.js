@@ -18,7 +18,7 @@ function placeByButton(menu) {
 
 function enter(menu) {
   if (matchMedia("(hover: none)").matches) return; // A touch screen's keyboard would cover the menu.
-  if (!menu.contains(document.activeElement)) menu.querySelector("input:not([type=hidden], [type=radio]), :checked")?.focus();
+  if (!menu.contains(document.activeElement)) menu.querySelector("input:not([type=hidden], [type=radio]), :checked, a[aria-current]")?.focus();
 }
 
 async function loadChoices(list) {
@@ -73,7 +73,7 @@ document.addEventListener("click", (event) => {
   event.stopPropagation();
 }, true);
 
-on("beforetoggle", "[data-grid] .tp-popover", opened, { capture: true });
+on("beforetoggle", ":is([data-grid], #changelist) .tp-popover", opened, { capture: true });
 document.addEventListener("scroll", () => document.querySelectorAll(".tp-popover:popover-open").forEach(placeByButton), true);
 on("input", "[data-narrow]", narrow);
 on("click", "[data-retry]", (button) => loadChoices(button.closest("fieldset").querySelector("[data-choices]")));
