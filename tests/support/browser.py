@@ -22,7 +22,8 @@ NO_BACKGROUND_TRAFFIC = [
 def browser():
     from playwright.sync_api import expect, sync_playwright
 
-    chromium = find_program("chromium", "chromium-browser", "google-chrome")
+    # The first loads a page for half the CPU time.
+    chromium = find_program("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
     expect.set_options(timeout=30_000)
     # Playwright leaves an event loop marked as running. Django then refuses queries unless told otherwise,
     # and keeps a second set of connections, so each set is closed before the other takes over.
