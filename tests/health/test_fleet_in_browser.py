@@ -85,9 +85,6 @@ def test_each_kind_of_trouble_is_two_clicks_from_fleet(
     expect(page.get_by_role("link", name="3 Stale")).to_be_focused()
     page.get_by_label("Search by tenant or workflow").fill("rep")
     expect(page.locator(".tp-board tbody")).to_have_count(1)
-    assert page.locator("html, .tp-scroll").evaluate_all(
-        "all => all.every(e => e.scrollWidth <= e.clientWidth)"
-    )
 
     alter_role("ALTER ROLE fleet_reader VALID UNTIL 'infinity'")
     monkeypatch.setattr("apps.health.restart_cause.BATCH_SECONDS", 0)

@@ -5,7 +5,7 @@
   const SLACK = 2; // pixels
   const root = document.querySelector(within);
   const page = document.documentElement;
-  const faults = new Set();
+  const faults = new Map(); // Of the many rows that share a fault, the first stands for all.
 
   const remember = (work, known = new Map()) => (key) => (known.has(key) ? known : known.set(key, work(key))).get(key);
   const styleOf = remember(getComputedStyle);
@@ -17,7 +17,8 @@
     const name = (one) => one.localName + (one.id ? `#${one.id}` : one.classList[0] ? `.${one.classList[0]}` : "");
     const region = element.parentElement?.closest("[id]");
     const words = (text ?? element.ariaLabel ?? element.textContent).trim().replace(/\s+/g, " ").slice(0, 40);
-    faults.add(`${fault}: ${name(element)} "${words}"${region ? ` in #${region.id}` : ""}`);
+    const kind = `${fault} ${name(element)}`.replace(/\d+/g, "");
+    if (!faults.has(kind)) faults.set(kind, `${fault}: ${name(element)} "${words}"${region ? ` in #${region.id}` : ""}`);
   }
 
   // The element and those around it that can cut it off, innermost first.
@@ -51,7 +52,7 @@
   }
 
   function checkScrolling() {
-    if (page.scrollWidth > page.clientWidth) faults.add(`The page scrolls sideways by ${page.scrollWidth - page.clientWidth} px`);
+    if (page.scrollWidth > page.clientWidth) faults.set("page", `The page scrolls sideways by ${page.scrollWidth - page.clientWidth} px`);
     for (const element of [root, ...root.querySelectorAll("*")]) {
       const excess = element.scrollWidth - element.clientWidth;
       if (excess > SLACK && scrolls(styleOf(element).overflowX) && isShown(element) && !element.closest(mayScroll)) {
@@ -146,5 +147,5 @@
   checkScrolling();
   checkText();
   checkControls(); // last, since it scrolls
-  return [...faults];
+  return [...faults.values()];
 }

@@ -10,20 +10,23 @@ MAY_SCROLL = "pre, textarea, .tp-editor-scroll, .tp-diagram, .tp-step-grid, .tp-
 COLOUR_RULES = ["color-contrast", "link-in-text-block"]
 
 MEASURE = Path(__file__).with_suffix(".js").read_text()
-RUN_AXE = """async ({ within, rules }) => {
-    const options = { resultTypes: ["violations"], preload: false, ...(rules && { runOnly: rules }) };
+RUN_AXE = """async ({ within, only, but }) => {
+    const rules = Object.fromEntries(but.map((name) => [name, { enabled: false }]));
+    const options = { resultTypes: ["violations"], preload: false, selectors: false, rules };
+    if (only) options.runOnly = only;
     const { violations } = await axe.run(within === "body" ? document : within, options);
     const explain = (node) => node.failureSummary.split("\\n")[1].trim();
     return violations.flatMap(({ id, impact, nodes }) =>
         nodes.map((node) => `${id} (${impact}): ${node.html.slice(0, 140)} ${explain(node)}`));
 }"""
-SETTLE = "document.fonts.ready.then(() => new Promise((done) => requestAnimationFrame(() => done())))"
+# Laying the page out is what asks for its fonts.
+SETTLE = "document.body.offsetWidth, document.fonts.ready.then(() => {})"
 
 
 def resize(page, size):
     if page.viewport_size != size:
         page.set_viewport_size(size)
-    page.evaluate(SETTLE)
+        page.evaluate("new Promise(requestAnimationFrame)")  # for the page's own handlers
 
 
 def set_theme(page, theme):
@@ -49,11 +52,11 @@ def read_axe():
     return files("axe_playwright_python").joinpath("axe.min.js").read_text(encoding="utf-8")
 
 
-def find_axe_faults(page, within="body", rules=None):
-    """Return what axe finds, of any impact, with all of its default rules unless some are named."""
+def find_axe_faults(page, within="body", only=None, but=()):
+    """Return what axe finds, of any impact. `only` and `but` choose among its default rules."""
     if not page.evaluate("'axe' in window"):
         page.evaluate(f"() => {{ {read_axe()} }}")
-    return page.evaluate(RUN_AXE, {"within": within, "rules": rules})
+    return page.evaluate(RUN_AXE, {"within": within, "only": only, "but": list(but)})
 
 
 def find_faults(page, within="body"):
