@@ -53,7 +53,9 @@ def test_what_a_release_stored_opens_whole_and_goes_on_loading(snapshot, kept, w
     check_answers(api, facts)
     check_access(server.url, facts)
     assert api.ask("GET", f"exports/{facts['export']}/file/").content == base64.b64decode(facts["workbook"])
+    assert read_health(api, facts["failed"]) == "failing"
     check_unfinished_runs(api, world, facts, is_restored=kept == "backup")
+    assert read_health(api, facts["failed"]) == "ok"
     check_rejected_rows(api, world, facts)
     [read] = api.run("read-notes")
     assert read["id"] > LAST_RUN or kept == "backup"
@@ -73,6 +75,10 @@ def test_what_a_release_stored_opens_whole_and_goes_on_loading(snapshot, kept, w
     api.run(*LOADS)
     check_targets(world)
     assert "Traceback" not in server.output
+
+
+def read_health(api, run):
+    return api.get(f"status/?workflow={run['workflow']}")["results"][0]["health"]
 
 
 def undo(api, run):
