@@ -40,7 +40,7 @@ class ConnectionAdmin(TryingAdmin):
     list_display: tuple[str, ...] = ("name", "tenant", "address", "description")
     list_select_related = ("tenant",)
     search_class = ConnectionSearch
-    search_fields: tuple[str, ...] = ("name", "host", "description", "tenant__name")
+    search_fields: tuple[str, ...] = ("name", "host", "description", "tenant__name", "tenant__slug")
     empty_hint = "A connection is a database or a folder that workflows read and write."
     delete_warning = (
         "Workflows that use it will fail until there is a connection of this name again. Its data stays."
@@ -156,7 +156,7 @@ class AllowanceAdmin(ServiceAdmin):
     fields = ("tenant", "kind", "value")
     list_display = ("value", "kind", "tenant")
     list_select_related = ("tenant",)
-    search_fields = ("value", "tenant__name")
+    search_fields = ("value", "tenant__name", "tenant__slug")
     search_labels = label_values("kind", Allowance.Kind.choices)
     ordering = ("tenant__name", "kind", "value")
     empty_hint = "Connections that a tenant adds reach only public addresses, unless you allow more here."

@@ -23,7 +23,7 @@ class WorkflowAdmin(ReadOnlyAdmin):
     list_select_related = ("tenant", "type")
     list_filter = ("type", "tenant")
     sortable_by = ("name",)
-    search_fields = ("name", "description", "tenant__name", "type__name")
+    search_fields = ("name", "description", "tenant__name", "tenant__slug", "type__name")
     search_help_text = "Name, description, tenant or type"
     fields = ("links", "tenant", "type", "description", "version", "created", "archived")
 

@@ -1,6 +1,7 @@
 // The log only ever gains lines, at either end, so what is being read or selected stays as it is.
 import { fetchPart } from "../ui/grid/state.js";
 import { catchUp } from "../ui/live.js";
+import { takeTurns } from "../ui/turns.js";
 
 const RETRY_MS = 1000;
 const TYPING_PAUSE_MS = 250;
@@ -15,6 +16,7 @@ const goToEnd = () => (box.scrollTop = box.scrollHeight);
 let node = list.dataset.path ? new URLSearchParams(location.search).get("node") : null;
 let generation = 0; // Responses to requests made under earlier filters are dropped.
 let timer;
+const inTurn = takeTurns();
 
 function makeQuery(more = {}) {
   const wanted = { node, level: find("level").value, q: find("q").value, ...more };
@@ -26,7 +28,7 @@ async function ask(more, show, retry) {
   const asked = generation;
   const page = document.createElement("template");
   try {
-    page.innerHTML = await fetchPart(`${document.getElementById("log").dataset.source}?${makeQuery(more)}`);
+    page.innerHTML = await inTurn(() => asked === generation && fetchPart(`${document.getElementById("log").dataset.source}?${makeQuery(more)}`));
   } catch (error) {
     if (asked !== generation) return;
     find("status").textContent = error.reason || (retry ? "Not updating. Trying again…" : "The lines could not be loaded.");

@@ -1,4 +1,6 @@
 // The Ctrl-K dialog. The focus stays in its box, and aria-activedescendant names the chosen result.
+import { takeTurns } from "./turns.js";
+
 const PAUSE_MS = 120;
 const TIMEOUT_MS = 30000;
 const dialog = document.getElementById("tp-search");
@@ -9,8 +11,9 @@ const status = dialog.querySelector("[role=status]");
 const isApple = /Mac|iPhone|iPad/.test(navigator.platform);
 
 let timer;
-let pending = null; // the AbortController of the newest text, until its results show
+let pending = null; // stands for the newest text, until its results show
 let whenShown = null; // an Enter that came before them
+const inTurn = takeTurns();
 
 const listOptions = () => [...list.querySelectorAll("[role=option]")];
 const findChosen = () => list.querySelector("[aria-selected=true]");
@@ -35,14 +38,14 @@ function show(groups, message) {
 
 function cancel() {
   clearTimeout(timer);
-  pending?.abort();
   pending = whenShown = null;
   list.removeAttribute("aria-busy");
 }
 
-async function fetchResults(signal) {
+async function fetchResults() {
   // The server refuses a long text, and says why. It need not be sent all of a pasted file for that.
   const query = new URLSearchParams({ q: box.value.trim().slice(0, 500) });
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
   const response = await fetch(`${dialog.dataset.url}?${query}`, { signal, headers: { "HX-Request": "true" } });
   if ([401, 403, 404].includes(response.status)) return [[], "You are signed out, or have lost access. Reload the page."];
   if (!response.ok) throw new Error(response.statusText);
@@ -52,11 +55,10 @@ async function fetchResults(signal) {
 
 function search(delay) {
   cancel();
-  const request = (pending = new AbortController());
+  const request = (pending = {});
   list.setAttribute("aria-busy", "true");
   timer = setTimeout(async () => {
-    timer = setTimeout(() => request.abort(), TIMEOUT_MS);
-    const answer = await fetchResults(request.signal).catch(() => [[], "The search did not answer. Press Enter to try again."]);
+    const answer = await inTurn(() => request === pending && fetchResults()).catch(() => [[], "The search did not answer. Press Enter to try again."]);
     if (request !== pending) return;
     const then = whenShown;
     cancel();

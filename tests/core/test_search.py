@@ -33,7 +33,8 @@ def test_a_match_is_what_python_finds_without_regard_to_case(prices):
             start = chance.randrange(10)
             piece = chance.choice(runs)[place][start : start + chance.randint(1, 3)].swapcase()
             for text in piece, draw(LETTERS + SIGNS * (field == "note"), 2):
-                expected = {run[0] for run in runs if text.casefold() in run[place].casefold()}
+                forms = text.casefold(), text.casefold().replace("\\", "\\\\")
+                expected = {run[0] for run in runs if any(one in run[place].casefold() for one in forms)}
                 assert find(field, text) == expected, (field, text)
 
 
@@ -51,6 +52,11 @@ def test_a_match_is_what_python_finds_without_regard_to_case(prices):
 def test_other_ways_to_write_the_same_letters(prices, stored, typed, is_found):
     add_run(prices, note=stored)
     assert bool(find("note", typed)) == is_found
+
+
+def test_a_windows_path_is_found_in_json(prices):
+    run = add_run(prices, parameters={"folder": r"C:\drop\Zürich"})
+    assert find("parameters", r"c:\drop") == find("parameters", r"drop\zÜrich") == {run.pk}
 
 
 def test_words_lose_only_the_punctuation_around_them():

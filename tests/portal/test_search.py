@@ -6,11 +6,13 @@ from html import unescape
 
 import pytest
 from click.testing import CliRunner
+from django.urls import reverse
 from django.utils import timezone
 from playwright.sync_api import expect
 
 from apps.ops.cli import main
 from apps.portal.web.search import Search
+from apps.tenants.models import Tenant
 from apps.workflows.models import TableUse, Workflow
 from tests.support.api import make_client, make_site_client
 from tests.support.pages import add_run, add_workflow, client_for, sign_in
@@ -74,7 +76,7 @@ def test_the_best_match_comes_first(acme, prices, viewer):
     assert search(client, "ORDERS") == [*workflows, str(new), str(old)]
     assert search(client, "orders eu") == ["orders-eu"]
     assert search(client, "night-7") == [str(old), str(new)]
-    assert search(client, f"run {old.pk}")[0] == search(client, f"#{old.pk}")[0] == str(old)
+    assert search(client, f"run {old.pk}")[0] == search(client, f"(#{old.pk}),")[0] == str(old)
     assert search(client, "before") == [str(noted)]
     assert search(client, "db old") == ["db: old_stock_levels"]
     assert search(client, "stock") == ["db: public.stock", "db: old_stock_levels"]
@@ -121,6 +123,19 @@ def test_connections_and_tenants_are_for_those_who_may_see_them(
     assert search(console, "acme ware", "/admin/") == ["warehouse"]
 
 
+def test_the_console_finds_only_what_it_can_open(acme, prices, site_admin):
+    run = add_run(prices)
+    Tenant.objects.filter(pk=acme.pk).update(name="Widgets")
+    console = client_for(site_admin)
+    assert {"Widgets", "prices", str(run), "warehouse"} <= set(search(console, "acme", "/admin/"))
+    # These are where "All that match" leads.
+    for name, row in ("workflows_workflow", "prices"), ("connections_connection", "warehouse"):
+        assert f">{row}<" in console.get(reverse(f"admin:{name}_changelist"), {"q": "acme"}).text
+
+    Tenant.objects.filter(pk=acme.pk).update(deleting_since=timezone.now())
+    assert search(console, "acme", "/admin/") == []
+
+
 def test_a_text_past_the_limits_is_refused_with_the_reason(viewer):
     client, api = client_for(viewer), make_client(viewer)
     for text, reason in ("x" * 201, "200 characters"), ("a " * 13, "12 words"), ("a\0b", "Null"):
@@ -139,6 +154,7 @@ def test_the_api_and_the_command_find_the_same(prices, viewer, site_admin):
     assert make_site_client(site_admin).get("/api/v1/site/search/?q=acme+room").json() == found
     assert json.loads(CliRunner().invoke(main, "search room --tenant acme --json").output) == found
     assert CliRunner().invoke(main, "search room").output.splitlines()[1].split()[:2] == ["run", "acme"]
+    assert CliRunner().invoke(main, ["search", "caf\udce9s"]).output == "Nothing matches.\n"
 
 
 def test_the_dialog_and_the_menu_in_a_browser(page, live_server, prices, tenant_admin):
@@ -159,15 +175,20 @@ def test_the_dialog_and_the_menu_in_a_browser(page, live_server, prices, tenant_
     page.keyboard.press("Escape")
     expect(menu.get_by_role("link", name="Runs")).to_be_focused()
 
-    # The answer for `cron` is held back until a later text has had its own.
-    held = []
+    # While the answer for `cron` is held back, nothing more is asked. Then only the last text is.
+    held, asked = [], []
+    page.clock.install()
     page.route("**/search/?q=cron", lambda route: held.append(route))
     page.get_by_role("button", name="Search everything").click()
     with page.expect_request("**/search/?q=cron"):
         box.fill("cron")
-    box.fill("onerror")
-    expect(chosen).to_contain_text(run.error)
+    page.on("request", lambda request: asked.extend(re.findall(r"/search/\?q=(.*)", request.url)))
+    for text in "one", "onerror":
+        box.fill(text)
+        page.clock.run_for(500)
     held[0].continue_()
+    expect(chosen).to_contain_text(run.error)
+    assert asked == ["onerror"]
     expect(page.locator("#tp-found img")).to_have_count(0)
     expect(page.get_by_role("listbox").get_by_role("option")).to_have_count(1)
 

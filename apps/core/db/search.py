@@ -38,6 +38,7 @@ def match_text(fields: Iterable[str], text: str) -> Q:
     forms = {text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)}
     if len(text.upper()) > len(text):
         forms.add(text.upper())
+    forms.add(text.replace("\\", "\\\\"))  # as JSON, and many errors, write a Windows path
     return reduce(or_, (Q((f"{field}__holds", form)) for field in fields for form in sorted(forms)), Q())
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -90,6 +91,7 @@ class Search:
         """Search what the member may see or, without one, the whole site."""
         if member is None and not is_site_admin:
             raise ValueError("Only a site admin may search the whole site.")
+        text = text.encode(errors="replace").decode()  # A command's argument may be no valid UTF-8.
         try:
             self.text: str = SearchFilter(fields=()).field.clean(text)
         except ValidationError as error:
@@ -117,7 +119,14 @@ class Search:
 
     def _restrict(self, model: Any) -> Rows:
         rows: Rows = model.objects.restrict(self.member) if self.member else model.objects.all()
-        return rows
+        return rows.exclude(Q((f"{model.ownership.tenant}__in", self._closed_tenants)))
+
+    @cached_property
+    def _closed_tenants(self) -> list[int]:
+        """Return the ids of those that are being deleted, whose pages no longer open."""
+        if self.member:
+            return []
+        return list(Tenant.objects.exclude(deleting_since=None).values_list("pk", flat=True))
 
     def _match(self, rows: Rows, *fields: str, tenant: str = "", first: Sequence[Any] = ()) -> Rows:
         """Return the rows that match in `name` or the other fields, the likeliest first."""
@@ -187,7 +196,7 @@ class Search:
     def _find_runs(self) -> Iterator[Hit]:
         """Yield the runs with this number or external id, and then the newest that match."""
         visible: Any = self._restrict(Run).select_related("tenant").defer("trace").order_by("-id")
-        number = read_id(self.text.lower().removeprefix("run").strip())
+        number = read_id(" ".join(self.words).lower().removeprefix("run").strip())
         exact = list(visible.filter(pk=number)) if number else []
         exact += fetch(visible, find_first_ids(visible.filter(external_id=self.text), SHOWN + 1)[0])
         others = []
