@@ -79,6 +79,7 @@ def test_the_browser_words_ages_and_durations_as_the_server_does(page, live_serv
         wanted[format_data_age(NOON - age)] = f"{format_age(age)} old"
         wanted[format_elapsed(NOON - age)] = format_duration(age)
     html = f'<script src="/static/ui/times.js" data-now="{NOON.isoformat()}"></script>{"".join(wanted)}'
+    html += f'<progress max="100" data-since="{(NOON - timedelta(seconds=40)).isoformat()}"></progress>'
     page.add_init_script(STOP_THE_CLOCK)
     page.route("**/times/", lambda route: route.fulfill(body=html, content_type="text/html"))
 
@@ -90,3 +91,4 @@ def test_the_browser_words_ages_and_durations_as_the_server_does(page, live_serv
     page.evaluate("() => { Date.now = () => 600_000; document.dispatchEvent(new Event('visibilitychange')) }")
     expect(page.locator("time").first).to_have_text("9 min ago")
     expect(page.locator("[data-show=elapsed]").first).to_have_text("0 s")
+    expect(page.locator("progress")).to_have_attribute("value", "40")
