@@ -2,7 +2,8 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
+from hashlib import blake2b
 from typing import Any
 
 import django_tables2
@@ -178,8 +179,11 @@ class Grid(Panel):
             cells = [(heading, row.get_cell(heading.name)) for heading in headings]
             return draw({"record": record, "url": self.get_row_url(record), "cells": cells})
 
-        # Pickling takes in the related rows and the details too.
-        return self.reuse(partial(pickle.dumps, record), render) if self.reuses_rows else render()
+        def make_key() -> bytes:
+            # Pickling takes in the related rows and the details too, which can be far longer than the row.
+            return blake2b(pickle.dumps(record)).digest()
+
+        return self.reuse(make_key, render) if self.reuses_rows else render()
 
     def _describe_filters(self, headings: Sequence[Heading]) -> dict[str, Any]:
         def url_without(*names: str) -> str:

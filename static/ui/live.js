@@ -17,6 +17,16 @@ let leftAt = -Infinity;
 let isAsking = false;
 let timer;
 
+const readToken = () => document.cookie.match(/(?:^|; )csrftoken=([^;]+)/)?.[1];
+let token = readToken();
+
+// Signing in again, in another tab, replaces the token that this page's forms were given.
+function renewTokens() {
+  if (readToken() === token || !readToken()) return;
+  token = readToken();
+  for (const input of document.getElementsByName("csrfmiddlewaretoken")) input.value = token;
+}
+
 const listPanels = () => [...document.querySelectorAll("[data-every]")];
 
 function getState(panel) {
@@ -60,6 +70,7 @@ async function ask(asked) {
 
 async function poll() {
   if (document.hidden) return;
+  renewTokens();
   const began = (askedAt = performance.now());
   // A panel that is nearly due comes along, so that panels keep in step.
   const due = listPanels().filter((panel) => findDue(panel) < began + SECOND / 2);

@@ -111,7 +111,7 @@ def test_a_slow_update_does_not_undo_what_the_user_asked_for(page, visit, prices
     assert page.locator("#jobs td .tp-status").all_inner_texts() == ["Failed"]
 
 
-def test_a_field_that_was_in_use_catches_up_when_it_is_left(page, visit, prices, operator):
+def test_a_field_catches_up_when_it_is_left_and_saves_after_a_new_sign_in(page, visit, prices, operator):
     run = add_run(prices, "running")
     visit("runs/?columns=id,status,note")
     page.locator(f"#note-{run.pk}").focus()
@@ -123,6 +123,15 @@ def test_a_field_that_was_in_use_catches_up_when_it_is_left(page, visit, prices,
     poll_now(page)
 
     expect(page.locator(f"#note-{run.pk}")).to_have_value("From a colleague")
+
+    # Signing in again, in another tab, replaces the CSRF token.
+    page.evaluate(f"document.cookie = 'csrftoken={'x' * 32}; path=/'")
+    with page.expect_response(lambda response: "towpath-live" in response.request.headers):
+        poll_now(page)
+    page.locator(f"#note-{run.pk}").fill("Mine")
+    with page.expect_response("**/note/") as saved:
+        page.keyboard.press("Enter")
+    assert saved.value.ok
 
 
 def test_a_hidden_tab_rests_and_catches_up_when_shown(page, visit, prices):

@@ -1,5 +1,6 @@
 """What a poll notices, what it costs, and whom it tells."""
 
+import pickle
 import re
 import time
 from datetime import timedelta
@@ -11,9 +12,12 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from apps.alerts.incidents import open_incident
+from apps.alerts.models import Kind, Mute
 from apps.execution.actions.delete import delete_run
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.undo import undo_run
+from apps.nodes.models import Node
 from apps.ops.tenants.suspension import suspend_tenant
 from apps.permissions.members import command_line_member, remove_member, set_member
 from apps.permissions.models import Role
@@ -209,6 +213,42 @@ def test_a_workflow_turns_stale_by_the_clock_and_the_backstop_finds_the_rest(
     change(run, error="Changed again")
     monkeypatch.setattr(polls, "time", later)
     assert "Changed again" in page.catch_up()
+
+
+def test_a_mute_that_runs_out_shows_at_once(prices, viewer):
+    now = timezone.now()
+    open_incident(prices, Kind.LATE, "It has not started.", now)
+    Mute.objects.create(workflow=prices, until=now + timedelta(hours=1))
+    page = open_page(viewer, "")
+    assert "It has not started." not in page.html
+
+    Mute.objects.update(until=now)
+
+    assert "It has not started." in page.catch_up()
+
+
+def test_a_change_that_comes_while_rendering_and_is_taken_back_does_not_stay(prices, viewer, monkeypatch):
+    run, draw = add_run(prices, "running"), Panel.draw
+    nodes = Node.objects.filter(pk=add_node(run, "brief_step", "running").pk)
+    page = open_page(viewer, "tasks/")
+    [panel] = page.panels.values()
+    panel.has_changed = True
+    add_run(prices)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Panel, "draw", lambda one: nodes.update(lease_until=timezone.now()) and draw(one))
+        assert "brief_step" in str(page.poll())
+    nodes.update(lease_until=None, status="success")
+
+    assert "Nothing is running" in page.catch_up()
+
+
+def test_what_is_kept_of_a_row_does_not_grow_with_its_record(prices, viewer):
+    add_run(prices, parameters={"ids": "7" * 100_000})
+    open_page(viewer, "runs/")
+
+    [rendering] = renderings.renderings._entries.values()
+    assert 0 < len(pickle.dumps(list(rendering.kept))) < 1000
 
 
 @on_postgresql

@@ -27,7 +27,7 @@ def get_actor(request: Any) -> services.Actor:
 class AlertGrid(Grid):
     template_name = "alerts/grid.html"
     button: tuple[str, str] | None = None  # its label, and the name of its page
-    watches = (watch.audit, watch.incidents, watch.deliveries)
+    watches = (watch.audit, watch.incidents, watch.mutes, watch.deliveries)
 
     def get_context(self) -> dict[str, Any]:
         button = self.button and (self.button[0], tables.page_url(self.request, self.button[1]))

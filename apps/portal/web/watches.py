@@ -131,6 +131,12 @@ def incidents(panel: Any) -> Iterator[Watch]:
     yield Watch(("id",), f"{table} WHERE {_among_newest(table)} AND {scope}", ids)
 
 
+def mutes(panel: Any) -> Iterator[Watch]:
+    """Mutes run out by the clock."""
+    scope, ids = _scope(panel, "(SELECT tenant_id FROM workflows_workflow WHERE id = workflow_id)")
+    yield Watch(("id",), f"alerts_mute WHERE until > %s AND {scope}", (timedelta(), *ids))
+
+
 def deliveries(panel: Any) -> Iterator[Watch]:
     scope, ids = _scope(panel, "(SELECT tenant_id FROM alerts_channel WHERE id = channel_id)")
     table = "alerts_delivery"

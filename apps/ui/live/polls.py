@@ -120,13 +120,15 @@ class Updater:
         may_reuse = earlier is not None and abs(self.now - earlier.kept_since) < BACKSTOP_SECONDS
         panel.start_reusing(earlier.kept if earlier and may_reuse else {}, self.stamp)
         pieces, watches = Pieces(panel.draw()), panel.list_watches()
+        # A lock that was taken meanwhile is shown, and releasing it would bring the first answer back.
+        steady = dict(read_stamp(watches).items() & self.stamp.items())
         rendering = Rendering(
             pieces,
             made_at=self.now,
             checked_at=self.now,
             max_age_seconds=panel.max_age_seconds if watches else 0,
             watches=watches,
-            stamp={watch: self.stamp[watch] for watch in watches if watch in self.stamp},
+            stamp=steady,
             kept=panel.kept,
             kept_since=earlier.kept_since if earlier and may_reuse else self.now,
         )
@@ -139,7 +141,6 @@ class Updater:
         """Return the request as if it were for one panel alone, and held no secret of the user's."""
         request = copy(self.request)
         request.META = {name: value for name, value in request.META.items() if name != "CSRF_COOKIE"}
-        request.META.pop("HTTP_TOWPATH_CHOICES", None)
         request.META["QUERY_STRING"], request.GET = query, QueryDict(query)
         return request
 

@@ -26,7 +26,7 @@ class Rendering:
     checked_at: float  # when it was last known to be current
     max_age_seconds: float
     watches: tuple[Watch, ...]
-    stamp: Stamp  # read before its rows, so that a change in between shows at the next poll
+    stamp: Stamp  # of the watches that answered alike before and after its rows were read
     kept: dict[Hashable, Any]  # see `Panel.reuse`
     kept_since: float
 
