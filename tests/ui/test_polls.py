@@ -358,6 +358,20 @@ def test_rendering_gives_way_to_other_requests(monkeypatch):
     assert count_turns_in_ten_seconds() == 100
 
 
+def test_a_lone_viewer_who_is_behind_goes_before_the_crowd(prices, viewer, monkeypatch):
+    run = add_run(prices, "running")
+    crowd, lone = open_page(viewer, "runs/"), open_page(viewer, "runs/?q=prices")
+    list(renderings.renderings._entries.values())[-1].checked_at -= 3600
+    monkeypatch.setattr(polls, "BEHIND_SECONDS", 1800)
+    monkeypatch.setattr(renderings, "RESERVED_SECONDS", 1800)
+    change(run, status="success")
+    with renderings.pace.take_turn(viewer.tenant_id):
+        assert lone.poll() == {"panels": {"jobs": {"behind": True}}}
+
+    assert crowd.poll() == {}
+    assert lone.poll()["panels"]["jobs"]["patches"]
+
+
 def test_cards_are_paged_and_found(acme, prices, viewer):
     workflows = [add_workflow(acme, f"orders-{number:02}") for number in range(13)]
     add_run(workflows[12], "running_error")

@@ -82,7 +82,9 @@ class Updater:
                 outdated.append(one)
         if outdated:
             tenant = getattr(self.request, "tenant", None)
-            with store.pace.take_turn(tenant and tenant.pk) as may_render:
+            # A log's next lines have no earlier rendering, and are not behind for that.
+            is_behind = any(one.digest and self._is_behind(found[one]) for one in outdated)
+            with store.pace.take_turn(tenant and tenant.pk, is_behind=is_behind) as may_render:
                 for one in outdated:
                     news[one.id] = (self._render if may_render else self._make_do)(found[one], one)
         return {name: one for name, one in news.items() if one}
@@ -105,8 +107,11 @@ class Updater:
             return True
         return age < SHARED_SECONDS
 
+    def _is_behind(self, earlier: Rendering | None) -> bool:
+        return earlier is None or self.now - earlier.checked_at > BEHIND_SECONDS
+
     def _make_do(self, earlier: Rendering | None, held: Copy) -> dict[str, Any]:
-        if earlier is None or self.now - earlier.checked_at > BEHIND_SECONDS:
+        if earlier is None or self._is_behind(earlier):
             return {"behind": True}
         return self._compare(earlier, held) if earlier.made_at >= held.made_by else {}
 

@@ -17,6 +17,7 @@ MAX_CHARACTERS = 8_000_000
 RENDERING_SHARE = 0.25
 BURST_SECONDS = 2.0  # A tenant may use this much of its share at once.
 YIELDING_SECONDS = 0.9  # While someone waits for another request, a tenant's turns are this far apart.
+RESERVED_SECONDS = 1.5  # A browser that is behind asks again within this time.
 
 
 @dataclass
@@ -73,6 +74,7 @@ class Pace:
         self._rendering: set[int | None] = set()
         self._next_turns: dict[int | None, float] = {}
         self._last_turns: dict[int | None, float] = {}
+        self._reserved_until: dict[int | None, float] = {}
         self._other_requests = 0
 
     @contextmanager
@@ -87,16 +89,23 @@ class Pace:
                 self._other_requests -= 1
 
     @contextmanager
-    def take_turn(self, tenant_id: int | None) -> Iterator[bool]:
-        """Yield whether the caller may render. It never waits, since that would hold a thread."""
+    def take_turn(self, tenant_id: int | None, *, is_behind: bool = False) -> Iterator[bool]:
+        """Yield whether the caller may render. It never waits, since that would hold a thread.
+
+        Callers that are behind go first, or a view that one person has open would lose to the popular ones.
+        """
         began = time.monotonic()
         with self._lock:
             due = self._next_turns.get(tenant_id, began - BURST_SECONDS)
             if self._other_requests and tenant_id in self._last_turns:
                 due = max(due, self._last_turns[tenant_id] + YIELDING_SECONDS)
+            if not is_behind:
+                due = max(due, self._reserved_until.get(tenant_id, due))
             if is_granted := due <= began and tenant_id not in self._rendering:
                 self._rendering.add(tenant_id)
                 self._last_turns[tenant_id] = began
+            elif is_behind:
+                self._reserved_until[tenant_id] = began + RESERVED_SECONDS
         try:
             yield is_granted
         finally:
