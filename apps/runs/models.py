@@ -36,7 +36,7 @@ SEARCH_FIELDS = ("workflow_name", "started_by", "note", "external_id", "paramete
 # Each has an index, for the list's sorts and filters.
 LISTED_FIELDS = (
     *("workflow_name", "started_at", "finished_at", "duration", "execution_type", "for_date", "restarts"),
-    *("external_id", "note", "started_by", "trigger", "agent"),
+    *("external_id", "note", "started_by", "loaded", "trigger", "agent"),
 )
 MAX_NOTE_LENGTH = 500
 
