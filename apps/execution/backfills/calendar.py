@@ -7,7 +7,7 @@ from django.db.models import Min
 from apps.core.db.locks import database_now
 from apps.core.errors import Invalid, Refused
 from apps.execution.backfills.history import Attempt, is_past_retention, read_history
-from apps.execution.backfills.progress import Day, DayStatus
+from apps.execution.backfills.progress import PARTLY_UNDONE, Day, DayStatus
 from apps.execution.backfills.traits import READS_NO_DATE, find_traits
 from apps.execution.orchestration.same_work import uses_date
 from apps.permissions.actions import Action
@@ -124,6 +124,8 @@ def _describe_runs(day: date, attempts: list[Attempt]) -> Day:
             same = (one for one in attempts if one.work_key == key and one.status in SUCCEEDED)
             load = max((one for one in same if not one.has_no_rows), key=lambda one: one.run_id, default=None)
             status = _read_status(load.status) if load else DayStatus.NO_ROWS
+        if last.is_partly_undone:
+            status, note = DayStatus.WARNING, PARTLY_UNDONE
         days.append(Day(day, status, None if last.is_deleted else last.run_id, note))
     return min(days, key=lambda one: (WORST_FIRST.index(one.status), -(one.run_id or 0)))
 

@@ -37,6 +37,7 @@ class Attempt:
     work_key: str
     is_deleted: bool = False
     has_no_rows: bool = False  # it succeeded, and its copies read nothing
+    is_partly_undone: bool = False  # It counts, since another load would double the rows that are left.
     call: Node | None = None  # the node that nested the workflow in another's run
 
 
@@ -153,9 +154,10 @@ def _summarise_runs(runs: QuerySet[Run], traits: Traits) -> Iterator[tuple[date,
     counted = runs.filter(scope=Scope.WORKFLOW, window__isnull=True, undone_at=None)
     counted = counted.exclude(status=Status.SKIPPED).order_by()
     counted = counted.annotate(is_empty=Case(When(match_no_rows(), then=True), default=False))
-    groups = counted.values_list("for_date", "status", "work_key", "is_empty")
-    for day, status, key, is_empty, pk, ended in groups.annotate(Max("pk"), Max("finished_at")):
-        attempt = Attempt(pk, status, ended, _find_old_key(pk) if key is None else key)
+    groups = counted.values_list("for_date", "status", "work_key", "is_empty", "undo_status")
+    for day, status, key, is_empty, undone, pk, ended in groups.annotate(Max("pk"), Max("finished_at")):
+        key = _find_old_key(pk) if key is None else key
+        attempt = Attempt(pk, status, ended, key, is_partly_undone=bool(undone))
         yield day, _note_no_rows(attempt, traits, is_empty)
 
 

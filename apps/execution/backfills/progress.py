@@ -19,16 +19,22 @@ from apps.execution.wait_reasons import STARTING, explain_run_waits
 from apps.nodes.nested_workflows import reveal_errors
 from apps.permissions.models import Member
 from apps.runs.backfills import Backfill, BackfillDay, DayState
+from apps.runs.figures import IS_UNDONE
 from apps.runs.models import Run
-from apps.runs.status import ACTIVE, ENDED_BADLY, ENDED_WELL, Status
+from apps.runs.status import ACTIVE, ENDED_BADLY, ENDED_WELL, Status, UndoStatus
 from apps.workflows.models import Workflow
+
+PARTLY_UNDONE = "Its run is partly undone."
 
 
 class DayStatus(models.TextChoices):
     """A day as it is shown, in a back-fill or in a workflow's calendar."""
 
     LOADED = "loaded"
-    WARNING = "warning", "With warnings"  # loaded, but it rejected rows or a step warned
+    WARNING = (
+        "warning",
+        "With warnings",
+    )  # loaded, but it rejected rows, a step warned, or it is partly undone
     NO_ROWS = "no_rows", "No rows"
     FAILED = "failed"
     RUNNING = "running"
@@ -108,6 +114,7 @@ def find_days(*backfills: Backfill) -> QuerySet[Any]:
     status = Case(
         When(Q(run=None) | Q(state__in=[DayState.PENDING, DayState.SKIPPED]), then=F("state")),
         When(run__undone_at__isnull=False, then=Value(DayStatus.UNDONE.value)),
+        When(run__undo_status=UndoStatus.PARTLY_UNDONE, then=Value(DayStatus.WARNING.value)),
         When(run__status__in=ACTIVE, then=Value(DayStatus.RUNNING.value)),
         When(ended_well & match_no_rows("run__"), then=Value(DayStatus.NO_ROWS.value)),
         When(run__status=Status.WARNING, then=Value(DayStatus.WARNING.value)),
@@ -130,9 +137,9 @@ def list_days(member: Member, backfill: Backfill) -> list[Day]:
     """Return a back-fill's days, with those of their runs that the member may see."""
     runs = Run.objects.restrict(member).filter(backfill_days__backfill=backfill)
     visible = set(runs.values_list("pk", flat=True))
-    troubled = list(runs.filter(status__in=[*ENDED_BADLY, Status.WARNING]).defer("trace"))
+    troubled = list(runs.filter(Q(status__in=[*ENDED_BADLY, Status.WARNING]) | IS_UNDONE).defer("trace"))
     reveal_errors(member, troubled)
-    problems = {run.pk: run.error or run.warning for run in troubled}
+    problems = {run.pk: PARTLY_UNDONE if run.undo_status else run.error or run.warning for run in troubled}
     return [
         Day(
             day,

@@ -11,6 +11,7 @@ from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.actions.undo import undo_run
 from apps.execution.backfills.calendar import read_calendar
+from apps.execution.backfills.progress import list_days
 from apps.execution.backfills.service import retry_backfill, stop_backfill
 from apps.execution.models import RunChange
 from apps.ops.retention import work_on_retention
@@ -121,6 +122,21 @@ def test_an_undone_or_truncated_day_is_loaded_again(daily):
     delete_run(member=daily.member, run=reset)
     daily.fill(1, 2)
     assert daily.loaded == [1, 2]
+
+
+def test_a_partly_undone_day_has_a_warning_and_is_not_loaded_twice(daily):
+    backfill = daily.fill(1, 2)
+    Run.objects.filter(for_date=march(2)).update(undone_in=["warehouse"], undo_status="partly_undone")
+
+    for days in (
+        list_days(daily.member, backfill),
+        read_calendar(daily.member, daily.workflow, march(1), march(2)),
+    ):
+        assert [(day.status, day.note) for day in days] == [
+            ("loaded", ""),
+            ("warning", "Its run is partly undone."),
+        ]
+    assert daily.list_statuses(daily.fill(1, 3)) == ["skipped", "skipped", "loaded"]
 
 
 def test_a_day_whose_file_had_not_come_is_tried_again(daily):
