@@ -23,6 +23,9 @@ DISPLAY_STATUS = MostlyField("status", exceptions=IS_UNDONE, then=F("undo_status
 TIMED_FROM = Coalesce("shifted_start", "started_at")
 ELAPSED = MostlyField("duration", exceptions=Q(status__in=ACTIVE), then=Now() - TIMED_FROM)
 RECORDS_LOADED = F("loaded") - F("sql_loaded")
+# The API's `duration_seconds`, which includes the pause before a restart. Only `restarts` has an index.
+IS_RESUMED = Q(restarts__gt=0, shifted_start__isnull=False)
+WALL_TIME = MostlyField("duration", exceptions=IS_RESUMED, then=F("finished_at") - F("started_at"))
 
 
 def match_display_status(values: list[str], *, or_stored: bool = False) -> Q:

@@ -59,7 +59,7 @@ def test_an_export_has_exactly_the_lists_rows_order_and_columns(acme, orders, vi
         *([n, "Failed", "2025-01-01 12:00:00+09:00"] for n in "321"),
     ]
     one = client.post(URL, {"query": "status=success", "format": "json", "columns": "id,duration"})
-    assert json.loads(b"".join(one.streaming_content)) == [{"id": passed.pk, "duration": 2}]
+    assert json.loads(b"".join(one.streaming_content)) == [{"id": passed.pk, "duration": 2, "elapsed": 2}]
     page = {"format": "csv", "columns": "records", "rows": "page", "ids": f"{runs[2].pk},{runs[0].pk}"}
     assert read_text(client.post(URL, page)) == [["Records"], ["1"], ["2"]]
     rows = read_text(make_client(viewer).get("/api/v1/runs/export.csv?status=failed", HTTP_ACCEPT="text/csv"))

@@ -1,5 +1,6 @@
 """A tenant whose history is made of real executions of every kind."""
 
+import json
 from datetime import timedelta
 from uuid import uuid4
 
@@ -7,8 +8,11 @@ from django.utils import timezone
 
 from apps.execution.actions.reload_rejects import reload_rejects
 from apps.execution.actions.restart.service import restart_run
+from apps.execution.actions.stop import stop_run
 from apps.execution.actions.undo import undo_run
 from apps.execution.actions.verify import repair_differences, start_verify
+from apps.execution.worker.dispatch import claim_node
+from apps.execution.worker.execute import work_on
 from apps.portal.demo.backdate import backdate
 from tests.support.cast import Warehouse, apply, connect, reload
 from tests.support.openlineage import make_event, send
@@ -58,9 +62,22 @@ MIRROR = """
       - id: shop
         replicate: {from: {connection: shop, tables: ["*"]}, to: {connection: warehouse, prefix: m_}}
 """
+SPLIT = """
+    name: split
+    type: warehouse
+    undo: 1
+    steps:
+      - id: baskets
+        copy:
+          from: {connection: drop, path: baskets.jsonl}
+          to: {connection: warehouse, table: baskets, mode: merge, key: [id]}
+          children: [{array: items, table: items}]
+      - id: keep
+        copy: {from: {connection: hr, table: customers}, to: {connection: archive, table: kept, mode: append}}
+"""
 EVENTS = (
     *("load", "run_one_step", "fail", "restart", "load_again", "undo", "test", "nest", "fail_nested"),
-    *("replicate", "undo_replication", "lose_source", "repair", "report"),
+    *("replicate", "undo_replication", "lose_source", "repair", "report", "restart_twice", "undo_in_part"),
 )
 
 
@@ -74,8 +91,10 @@ class History:
         warehouse.query(f"INSERT INTO tally VALUES {', '.join(['(0)'] * 10)}")
         for name in ("shop", "hr"):
             connect(member.tenant, name, f"sqlite:///{self.shop.path}")
-        self.orders, _, self.outer, self.mirror = (
-            apply(member.tenant, one) for one in (ORDERS, PAYROLL, OUTER, MIRROR)
+        connect(member.tenant, "drop", inbox.as_uri())
+        connect(member.tenant, "archive", f"sqlite:///{inbox.parent}/archive.db")
+        self.orders, _, self.outer, self.mirror, self.split = (
+            apply(member.tenant, one) for one in (ORDERS, PAYROLL, OUTER, MIRROR, SPLIT)
         )
         self._deliver()
 
@@ -115,6 +134,13 @@ class History:
         backdate(run := self.fail(), PAUSE)
         return self._finish(restart_run(member=self.member, run=run))
 
+    def restart_twice(self):
+        backdate(run := self.fail(), PAUSE)
+        self.warehouse.query("INSERT INTO blocked VALUES (1)")
+        self._finish(restart_run(member=self.member, run=run), "failed")
+        self.warehouse.query("DELETE FROM blocked")
+        self._finish(restart_run(member=self.member, run=reload(run)))
+
     def load_again(self):
         run = self._run(self.orders, "warning", taken=self.random.randint(1, 2))
         self.warehouse.query("DELETE FROM orders WHERE id = 0")
@@ -124,6 +150,16 @@ class History:
         run = self.random.choice([self.load, self.load_again])()
         self._finish(undo_run(member=self.member, run=run))
         return reload(run)
+
+    def undo_in_part(self):
+        """Load child tables and a second database, and stop the undo between the two databases."""
+        basket = {"id": self.last_id, "items": [{"n": n} for n in range(self.random.randint(1, 5))]}
+        (self.inbox / "baskets.jsonl").write_text(json.dumps(basket))
+        undo = undo_run(member=self.member, run=(run := self._run(self.split)))
+        while not reload(run).undone_in:
+            work_on(claim_node("default"))
+        stop_run(member=self.member, run=undo)
+        assert reload(run).display_status == "partly_undone"
 
     def test(self):
         self._run(self.orders, scope="test")

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from datetime import timedelta
 from importlib import import_module
+from io import StringIO
 from random import Random
 
 import pytest
@@ -15,6 +16,7 @@ from django.db.models import F
 
 from apps.execution.models import TableLoad
 from apps.monitoring.models import Rollup, Share
+from apps.monitoring.prometheus import render_metrics
 from apps.monitoring.rollups import update_rollups
 from apps.nodes.models import Node
 from apps.ops.cli import main
@@ -35,6 +37,10 @@ DASHBOARD = "/t/acme/monitoring/"
 
 def read(cells, labels=FIGURES):
     return [int(cells[label].split()[0].replace(",", "")) for label in labels]
+
+
+def read_csv(response):
+    return [*csv.DictReader(StringIO(response.getvalue().decode("utf-8-sig")))]
 
 
 def add_up(rows):
@@ -62,7 +68,8 @@ def check_dashboard(member, query):
         make_client(member).get(f"/api/v1/monitoring/{query}").json(),
     )
     assert [read(line) for line in page.rows] == [read_api(line) for line in answer["results"]]
-    totals = [read_api(answer["total"]), add_up(map(read_api, answer["chart"])), add_up(map(read, page.rows))]
+    sums = answer["filtered"]
+    totals = [read_api(sums["total"]), add_up(map(read_api, sums["chart"])), add_up(map(read, page.rows))]
     assert totals == [read(page.facts, CARDS)] * 3
     runs = [run for line in page.rows for run in follow(browser, line)]
     return {run["id"]: add_up(read(one) for one in runs if one["id"] == run["id"]) for run in runs}
@@ -74,8 +81,8 @@ def check_runs(member):
     runs = {one["id"]: one for one in api.get("/api/v1/runs/").json()["results"]}
     columns = "columns=id,status,records,duration,error"
     listed = Page(browser.get(f"/t/acme/runs/?all_scopes=1&size=100&{columns},workflow")).rows
-    file = api.get(f"/api/v1/runs/export.csv?{columns},display_status").getvalue().decode("utf-8-sig")
-    exported = {int(row["id"]): row for row in csv.DictReader(file.splitlines())}
+    file = api.get(f"/api/v1/runs/export.csv?{columns},display_status,records_loaded,elapsed")
+    exported = {int(row["id"]): row for row in read_csv(file)}
     assert [row["id"] for row in listed] == [*exported] == [*runs]
     for row in listed:
         run, saved = runs[row["id"]], exported[row["id"]]
@@ -86,9 +93,17 @@ def check_runs(member):
             run["display_status"],
             run["error"],
         ]
-        assert read(row, ["Records"]) == [int(saved["records"])] == [records["loaded"]]
+        assert read(row, ["Records"]) == [int(saved["records_loaded"])] == [records["loaded"]]
         assert read(facts, ["Records"]) == [records["received"]]
-        assert float(saved["duration"] or 0) == pytest.approx(run["elapsed_seconds"] or 0, abs=0.01)
+        assert int(saved["records"]) == run["rows"]["loaded"]
+        for name in ("duration", "elapsed"):
+            assert float(saved[name] or 0) == pytest.approx(run[f"{name}_seconds"] or 0, abs=0.01)
+        if run["scope"] in COUNTED and run["version"]:
+            steps = read_csv(browser.get(f"{row['link']}metrics.csv"))
+            sums = [
+                sum(int(one[name]) for one in steps) for name in ("Extracted", "Loaded", "Written by SQL")
+            ]
+            assert sums == [records[name] for name in ("received", "loaded", "sql_rows")]
         assert row["Duration"] == facts.get("Took", "—")
     output = CliRunner().invoke(main, "runs --limit 100 --tenant acme", catch_exceptions=False).output
     printed = re.findall(r"^ *(\d+) +\S+ +\S+ +(\S+) +\S+ \S+ +(\d+)", output, re.M)
@@ -102,12 +117,20 @@ def check_sorts_and_filters(api, runs):
     def find(query):
         return [one["id"] for one in api.get(f"/api/v1/runs/?{query}").json()["results"]]
 
-    loaded = {pk: run["records"]["loaded"] for pk, run in runs.items()}
-    assert find("sort=records") == sorted(runs, key=lambda pk: (loaded[pk], -pk))
-    assert find("records_from=1&records_to=25") == [pk for pk in runs if 1 <= loaded[pk] <= 25]
+    for name, field in (("records", "rows"), ("records_loaded", "records")):
+        loaded = {pk: run[field]["loaded"] for pk, run in runs.items()}
+        assert find(f"sort={name}") == sorted(sorted(runs, reverse=True), key=loaded.get)
+        assert find(f"{name}_from=1&{name}_to=25") == [pk for pk in runs if 1 <= loaded[pk] <= 25]
+    for name in ("duration", "elapsed"):
+        seconds = [runs[pk][f"{name}_seconds"] or 0 for pk in find(f"sort=-{name}")]
+        assert seconds == sorted(seconds, reverse=True)
+    for name in ("status", "display_status"):
+        assert find(f"sort={name}") == sorted(runs, key=lambda pk: (runs[pk][name], -pk))
+        assert find(f"{name}=success") == [pk for pk in runs if runs[pk][name] == "success"]
     assert find("status=undone") == [pk for pk in runs if runs[pk]["undone_at"]]
-    assert find("status=success") == [pk for pk in runs if runs[pk]["status"] == "success"]
-    assert find("duration_from=3600") == []
+    assert find("duration_from=3600") == [pk for pk in runs if runs[pk]["restarts"]]
+    assert find("duration_to=3600") == [pk for pk in runs if 0 < (runs[pk]["duration_seconds"] or 0) < 3600]
+    assert find("elapsed_from=3600") == []
 
 
 def take_picture():
@@ -168,7 +191,13 @@ def test_each_line_of_the_dashboard_is_the_sum_of_the_runs_that_it_opens_on(
         assert (
             0 < sum(map(sum, check_dashboard(tenant_admin, query).values())) < sum(map(sum, counted.values()))
         )
+        whole = api.get(f"/api/v1/monitoring/{query}").json()
+        assert read_api(whole["total"]) == add_up(map(read_api, whole["chart"])) == add_up(counted.values())
     check_sorts_and_filters(api, runs)
+    gauges = dict(
+        re.findall(r'^towpath_rows_24h{outcome="(\w+)",tenant="acme"} (\d+)', render_metrics().decode(), re.M)
+    )
+    assert [*map(int, read_api(gauges, "loaded"))] == add_up(counted.values())
     site = make_site_client(site_admin)
     assert [{**run, "tenant": "acme"} for run in runs.values()] == site.get("/api/v1/site/runs/").json()[
         "results"
@@ -192,10 +221,9 @@ def test_each_line_of_the_dashboard_is_the_sum_of_the_runs_that_it_opens_on(
     ] == ["shop"]
     for run in runs.values():
         assert run["rows"]["loaded"] == run["records"]["loaded"] + run["records"]["sql_rows"]
-        assert (
-            timedelta(seconds=(run["duration_seconds"] or 0) - (run["elapsed_seconds"] or 0)) // PAUSE
-            == run["restarts"]
-        )
+        assert timedelta(
+            seconds=(run["duration_seconds"] or 0) - (run["elapsed_seconds"] or 0)
+        ) // PAUSE == bool(run["restarts"])
 
     # A nested workflow of a hidden type gives the dashboard no figure and no source.
     seen = {

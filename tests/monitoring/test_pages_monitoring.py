@@ -1,9 +1,11 @@
 import json
+from datetime import timedelta
 
 import pytest
 from playwright.sync_api import expect
 
 from apps.permissions.roles import save_role
+from apps.portal.demo.backdate import backdate
 from tests.support.api import make_client
 from tests.support.cast import PRICES, apply, connect, join
 from tests.support.pages import client_for, sign_in
@@ -30,17 +32,25 @@ ARCHIVE = """
       - id: tidy
         sql: {connection: warehouse, run: SELECT 1}
 """
+READ_RATE = """() => {
+    const chart = Chart.getChart(document.querySelector(".tp-chart canvas"));
+    const at = chart.data.datasets.findIndex(({ label }) => label === "Ingested rate");
+    const rates = chart.data.datasets[at].data;
+    return chart.getDatasetMeta(at).dataset.segments.map(({ start, end }) => rates.slice(start, end + 1));
+}"""
 
 
 @pytest.mark.both_stacks
 def test_the_dashboard_leads_to_a_rejected_rows_reason(live_server, page, prices, inbox, operator):
-    run_now(prices)
+    backdate(run_now(prices), timedelta(hours=3))
     (inbox / "prices.csv").write_text(PRICES + "A-4,Cleat,1.00,surplus\n")
     failed = run_now(prices)
     [reason] = [cause[2] for part in failed.reject_parts.all() for cause in part.causes]
 
     sign_in(page, f"{live_server.url}/t/acme/monitoring/", operator)
     page.wait_for_function("Chart.getChart(document.querySelector('.tp-chart canvas'))")
+    # The rate's line is in two pieces, since no rate was measured in the hours between the two runs.
+    assert page.evaluate(READ_RATE) == [[100], [0]]
     sums = ["7", "3", "0", "1", "42.8%"]
     expect(page.locator(".tp-totals dd")).to_have_text([*sums, "1"])
     expect(page.get_by_role("row", name="inbox").locator("td.tp-number")).to_have_text([*sums, "1 failed"])

@@ -63,8 +63,8 @@ def test_a_long_list_sorts_and_filters_by_what_its_rows_show(acme, warehouse, vi
         assert [*find(f"status={status}")] == [one for one in runs if one.display_status == status] != []
 
     # An active run's duration grows between two pages of the API, and it still comes once.
-    for key in ("duration", "-duration", "status"):
-        url, found = f"/api/v1/runs/?sort={key}&limit=3", []
+    for key, name in {"duration": "elapsed", "-duration": "-elapsed", "status": "display_status"}.items():
+        url, found = f"/api/v1/runs/?sort={name}&limit=3", []
         while url and len(found) <= len(runs):
             answer = api.get(url).json()
             url, found = answer["next"], [*found, *(one["id"] for one in answer["results"])]

@@ -15,10 +15,10 @@ from apps.core.errors import Invalid
 from apps.execution.agents import check_health, check_site, list_processes, remove_agent
 from apps.execution.models import ProcessHeartbeat
 from apps.permissions.api.base import SiteView, SiteViewSet, require_tenants
+from apps.runs.api.filters import SiteApiRunFilterSet
 from apps.runs.api.site import SiteRunSerializer, list_runs
 from apps.runs.models import Run
 from apps.runs.status import Status
-from apps.runs.web.filters import SiteRunFilterSet
 from apps.ui.api.base import InputSerializer, read
 from apps.ui.api.schema import describe_filters
 from apps.workflows.agents import find_agents
@@ -99,7 +99,7 @@ class SiteAgentViewSet(SiteViewSet):
 
     @extend_schema(
         summary="List an agent's runs",
-        parameters=describe_filters(SiteRunFilterSet),
+        parameters=describe_filters(SiteApiRunFilterSet),
         responses=SiteRunSerializer(many=True),
     )
     @action(detail=True, has_own_filters=True)

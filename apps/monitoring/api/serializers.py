@@ -55,12 +55,16 @@ class WorkflowLineSerializer(LineSerializer):
     last_failed_run = serializers.IntegerField(allow_null=True)
 
 
-@extend_schema_serializer(many=False)
-class DashboardSerializer(serializers.Serializer[Any]):
-    start = serializers.DateTimeField()
-    end = serializers.DateTimeField()
+class SumsSerializer(serializers.Serializer[Any]):
     total = TotalSerializer()
     chart = BarSerializer(many=True)
+
+
+@extend_schema_serializer(many=False)
+class DashboardSerializer(SumsSerializer):
+    start = serializers.DateTimeField()
+    end = serializers.DateTimeField()
+    filtered = SumsSerializer(help_text="As on the page: of the lines that the filters find.")
     results = PolymorphicProxySerializer(
         component_name="DashboardLine",
         serializers=[SourceLineSerializer, WorkflowLineSerializer],

@@ -26,7 +26,7 @@ from apps.monitoring.api.serializers import (
     TableDetailSerializer,
     TableSerializer,
 )
-from apps.monitoring.figures import Dashboard, Figures, Line, MemberDashboard
+from apps.monitoring.figures import Bar, Dashboard, Figures, Line, MemberDashboard
 from apps.monitoring.models import NO_SOURCE
 from apps.monitoring.periods import Period
 from apps.monitoring.rollups import update_rollups
@@ -51,6 +51,13 @@ def _serialize(figures: Figures, *more: str) -> dict[str, Any]:
     names = (*more, "received", "ingested", "skipped", "failed", "undone")
     rate = figures.ingested / figures.received if figures.received else None
     return {**{name: getattr(figures, name) for name in names}, "rate": rate, "ingested_rate": figures.rate}
+
+
+def _serialize_sums(total: Line, bars: list[Bar]) -> dict[str, Any]:
+    return {
+        "total": _serialize(total, "failed_workflows"),
+        "chart": [_serialize(bar, "start") for bar in bars],
+    }
 
 
 def _serialize_line(line: Line) -> dict[str, Any]:
@@ -90,11 +97,15 @@ def describe_dashboard(
     if dashboard.names_tenants:
         for line, result in zip(shown, results, strict=True):
             result["tenant"] = line.tenant and line.tenant.slug
+    whole = make(period, asked["source"], "") if asked["category"] else dashboard
+    sums = filtered = _serialize_sums(whole.summarise(), whole.list_bars())
+    if form.is_filtered:
+        filtered = _serialize_sums(dashboard.summarise(lines), dashboard.list_bars(lines))
     return {
         "start": period.edges[0].astimezone(period.zone),
         "end": period.edges[-1].astimezone(period.zone),
-        "total": _serialize(dashboard.summarise(lines), "failed_workflows"),
-        "chart": [_serialize(bar, "start") for bar in form.list_bars(dashboard, lines)],
+        **sums,
+        "filtered": filtered,
         "results": results,
         "next": link_next_page(request, end) if len(lines) > end else None,
     }

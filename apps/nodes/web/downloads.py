@@ -23,7 +23,7 @@ from apps.ui.writers import CONTENT_TYPES, stream_text
 BATCH_ROWS = 1000
 METRIC_HEADER = (
     *("Workflow", "Step", "Executions", "Start", "End", "Duration (s)", "Extracted", "Loaded"),
-    *("Status", "Watermark", "Warning or exception"),
+    *("Status", "Watermark", "Warning or exception", "Written by SQL"),
 )
 FILE_COLUMNS = {
     "Time": "at",
@@ -46,7 +46,8 @@ def download_metrics(run: Run, member: Member, search: str) -> StreamingHttpResp
     rows = (
         (
             *(one.workflow, one.step, one.executions, one.started_at, one.finished_at, one.duration),
-            *(one.extracted, one.loaded, LABELS[one.display_status], one.watermark, one.error or one.warning),
+            *(one.records.received, one.records.loaded, LABELS[one.display_status]),
+            *(one.watermark, one.error or one.warning, one.records.sql_rows),
         )
         for one in FlatMetrics(run, member, search)
     )

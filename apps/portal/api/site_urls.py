@@ -19,9 +19,9 @@ from apps.permissions.api.site import SiteWorkflowTypeViewSet, UserViewSet
 from apps.permissions.web.exports import AuditSource
 from apps.permissions.web.filters import SiteAuditFilterSet
 from apps.portal.api.search import SiteSearchView
+from apps.runs.api.filters import SiteApiRunFilterSet
 from apps.runs.api.site import SiteRunViewSet
 from apps.runs.web.exports import RunSource
-from apps.runs.web.filters import SiteRunFilterSet
 from apps.signin.api.site import SiteAuditViewSet, SiteMemberViewSet, SiteTokenViewSet
 from apps.tenants.api.site import SiteTenantViewSet
 from apps.workflows.api.site import SiteScheduleViewSet, SiteWorkflowViewSet
@@ -55,7 +55,7 @@ router.register("alert-deliveries", alerts.SiteDeliveryViewSet, basename="api-si
 urlpatterns = [
     path(
         "runs/export.<slug:extension>",
-        serve_export("site runs", RunSource, SiteRunFilterSet, StartSiteExport),
+        serve_export("site runs", RunSource, SiteApiRunFilterSet, StartSiteExport),
         name="api-site-run-export",
     ),
     path(

@@ -20,9 +20,9 @@ from apps.portal.api.layouts import PageViewSet, WebPartViewSet
 from apps.portal.api.search import SearchView
 from apps.runs.api.actions import RunActionViewSet
 from apps.runs.api.backfills import BackfillViewSet, WorkflowDaysViewSet
+from apps.runs.api.filters import ApiRunFilterSet
 from apps.runs.api.views import RunViewSet, StartViewSet
 from apps.runs.web.exports import RunSource
-from apps.runs.web.filters import RunFilterSet
 from apps.signin.api.views import AuditViewSet, InvitationViewSet, MemberViewSet, TokenViewSet
 from apps.tenants.api.views import AllowanceViewSet, TenantView
 from apps.ui.api.base import refuse_unknown_path
@@ -72,7 +72,9 @@ router.register("runs", RunViewSet, basename="api-run")
 urlpatterns = [
     path("site/", include("apps.portal.api.site_urls")),
     path(
-        "runs/export.<slug:extension>", serve_export("runs", RunSource, RunFilterSet), name="api-run-export"
+        "runs/export.<slug:extension>",
+        serve_export("runs", RunSource, ApiRunFilterSet),
+        name="api-run-export",
     ),
     path(
         "audit/export.<slug:extension>",

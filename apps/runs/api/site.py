@@ -12,10 +12,10 @@ from apps.permissions.api.base import SiteViewSet, with_tenant
 from apps.permissions.members import act_as
 from apps.permissions.models import Member
 from apps.runs.api.actions import add_bulk_endpoint
+from apps.runs.api.filters import SiteApiRunFilterSet
 from apps.runs.api.serializers import ListedRunSerializer, RunDetailSerializer
 from apps.runs.api.views import describe_run
 from apps.runs.models import Run, RunQuerySet
-from apps.runs.web.filters import SiteRunFilterSet
 from apps.ui.api.base import PAGE_PARAMETERS
 
 SiteRunSerializer = with_tenant(ListedRunSerializer)
@@ -24,9 +24,7 @@ SiteRunSerializer = with_tenant(ListedRunSerializer)
 def list_runs(view: SiteViewSet, runs: RunQuerySet) -> Response:
     """Respond with a page of these runs, after the filters of All Job Histories."""
     history = runs.history().select_related("tenant", "version").defer("trace", "version__source")
-    filters = SiteRunFilterSet(
-        view.request.query_params, history, user_id=view.admin.user.pk, every_scope=True
-    )
+    filters = SiteApiRunFilterSet(view.request.query_params, history, user_id=view.admin.user.pk)
     page = view.paginate_queryset(filters.require_rows(also_known=PAGE_PARAMETERS)) or []
     reveal_errors(None, page)
     attach_waits(Audience.SITE, page)
@@ -35,7 +33,7 @@ def list_runs(view: SiteViewSet, runs: RunQuerySet) -> Response:
 
 class SiteRunViewSet(SiteViewSet):
     serializer_class = SiteRunSerializer
-    filterset_class = SiteRunFilterSet
+    filterset_class = SiteApiRunFilterSet
 
     def get_queryset(self) -> QuerySet[Run]:
         return Run.objects.select_related("tenant")

@@ -24,6 +24,7 @@ from apps.nodes.nested_workflows import reveal_errors
 from apps.permissions.actions import Action
 from apps.permissions.api.authentication import get_member
 from apps.permissions.models import Member
+from apps.runs.api.filters import ApiRunFilterSet
 from apps.runs.api.serializers import (
     HolderSerializer,
     ListedRunSerializer,
@@ -37,7 +38,6 @@ from apps.runs.models import Run, RunQuerySet, Scope
 from apps.runs.notes import set_note
 from apps.runs.progress import attach_progress
 from apps.runs.targets import list_targets
-from apps.runs.web.filters import RunFilterSet
 from apps.ui.api.base import PAGE_PARAMETERS, InputSerializer, read
 from apps.ui.api.schema import IDEMPOTENCY_KEY, describe_filters
 from apps.workflows.api.serializers import ConfirmationSerializer, StartSerializer
@@ -80,12 +80,12 @@ class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
 
     @extend_schema(
         summary="List runs, newest first",
-        parameters=describe_filters(RunFilterSet),
+        parameters=describe_filters(ApiRunFilterSet),
         responses=ListedRunSerializer(many=True),
     )
     def list(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         member, history = get_member(request), self.get_queryset().history()
-        filters = RunFilterSet(request.query_params, history, member=member, every_scope=True)
+        filters = ApiRunFilterSet(request.query_params, history, member=member)
         runs = self.paginate_queryset(filters.require_rows(also_known=PAGE_PARAMETERS)) or []
         reveal_errors(member, runs)
         attach_waits(member, runs)

@@ -5,24 +5,30 @@ from itertools import product
 from typing import Any
 
 from django.db.models import Case, F, QuerySet, When
+from django.db.models.functions import Now
 from django.http import QueryDict
 
 from apps.core.errors import Invalid
 from apps.exports.sources import Column, Source
 from apps.nodes.nested_workflows import NESTED_FAILED, reveal_errors
 from apps.permissions.actions import Action
-from apps.runs.figures import DISPLAY_STATUS, ELAPSED, RECORDS_LOADED
+from apps.runs.api.filters import ApiRunFilterSet, SiteApiRunFilterSet
+from apps.runs.figures import DISPLAY_STATUS, ELAPSED, RECORDS_LOADED, WALL_TIME
 from apps.runs.models import ExecutionType, Run, Scope, Trigger
-from apps.runs.status import LABELS
+from apps.runs.status import ACTIVE, LABELS
 from apps.runs.web.filters import RunFilterSet, SiteRunFilterSet
 from apps.ui.pagination import among
 
+RECORDS, STORED_RECORDS = (Case(When(is_counted=True, then=one)) for one in (RECORDS_LOADED, F("loaded")))
+WALL_TIME_SO_FAR = Case(When(status__in=ACTIVE, then=Now() - F("started_at")), default=WALL_TIME)
+# For scripts, these three columns have the stored value, and the page's is under another name.
+AS_SHOWN = {"status": "display_status", "records": "records_loaded", "duration": "elapsed"}
 COLUMNS = {
     "id": Column("Job ID", "id"),
     "workflow": Column("Workflow Name", "workflow_name"),
     "started": Column("Start Date", "started_at", is_time=True),
     "status": Column("Status", DISPLAY_STATUS, LABELS, script_value="status"),
-    "duration": Column("Duration (seconds)", ELAPSED),
+    "duration": Column("Duration (seconds)", ELAPSED, script_value=WALL_TIME_SO_FAR),
     "execution_type": Column("Execution Type", "execution_type", dict(ExecutionType.choices)),
     "scope": Column("Run Scope", "scope", dict(Scope.choices)),
     "for_date": Column("Current Date", "for_date"),
@@ -34,9 +40,11 @@ COLUMNS = {
     "error": Column("Error Stack", "error"),
     "note": Column("Note", "note"),
     "started_by": Column("Started By", "started_by"),
-    "records": Column("Records", Case(When(is_counted=True, then=RECORDS_LOADED))),
+    "records": Column("Records", RECORDS, script_value=STORED_RECORDS),
     "trigger": Column("Trigger", "trigger", dict(Trigger.choices)),
     "display_status": Column("Status", DISPLAY_STATUS, LABELS),
+    "records_loaded": Column("Records", RECORDS),
+    "elapsed": Column("Duration (seconds)", ELAPSED),
     "sql_rows": Column("Rows Written by SQL", "sql_loaded"),
 }
 
@@ -52,10 +60,11 @@ class RunSource(Source):
         return (Run.objects.restrict(self.member, "view") if self.member else Run.objects.all()).history()
 
     def find_rows(self, query: QueryDict, *, for_scripts: bool) -> QuerySet[Any]:
-        kind = RunFilterSet if self.member else SiteRunFilterSet
-        filters = kind(
-            query, self.get_rows(), member=self.member, user_id=self.user.pk, every_scope=for_scripts
+        own, site = (
+            (ApiRunFilterSet, SiteApiRunFilterSet) if for_scripts else (RunFilterSet, SiteRunFilterSet)
         )
+        kind = own if self.member else site
+        filters = kind(query, self.get_rows(), member=self.member, user_id=self.user.pk)
         if not for_scripts and filters.errors:
             raise Invalid(" ".join(filters.list_problems()))
         # A page's address also holds its page number and columns.
@@ -67,7 +76,7 @@ class RunSource(Source):
         return columns if self.member else tenant | columns
 
     def complete_for_json(self, names: list[str]) -> list[str]:
-        return list(dict.fromkeys([*names, "display_status"])) if "status" in names else names
+        return list(dict.fromkeys([*names, *(AS_SHOWN[name] for name in names if name in AS_SHOWN)]))
 
     def correct(self, rows: dict[int, list[Any]], names: Sequence[str]) -> None:
         """Give the errors of nested workflows of other types to those who may view them, as the list does."""

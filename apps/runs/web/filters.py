@@ -113,26 +113,26 @@ class ElapsedFilter(filters.DurationFilter):
     def match(self, value: Any) -> Q:
         now = timezone.now()
         latest, earliest = (None if end is None else now - timedelta(seconds=end) for end in value)
-        return super().match(value) | Q(_match_between(TIMED_FROM, earliest, latest), status__in=ACTIVE)
+        return super().match(value) | Q(match_between(TIMED_FROM, earliest, latest), status__in=ACTIVE)
 
 
 class RecordsFilter(filters.RangeFilter):
     def match(self, value: Any) -> Q:
-        return Q(_match_between(RECORDS_LOADED, *value), is_counted=True)
+        return Q(match_between(RECORDS_LOADED, *value), is_counted=True)
 
 
-def _match_between(value: Any, low: object, high: object) -> Q:
+def match_between(value: Any, low: object, high: object) -> Q:
     ends = ((GreaterThanOrEqual, low), (LessThanOrEqual, high))
     return Q(*(compare(value, end) for compare, end in ends if end is not None))
 
 
 class DisplayStatusFilter(filters.ValueListFilter):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(choices=DISPLAY_CHOICES, **options)
+    def __init__(self, *, or_stored: bool = False, **options: Any) -> None:
+        super().__init__("status", choices=DISPLAY_CHOICES, **options)
+        self.or_stored = or_stored
 
     def match(self, value: list[str]) -> Q:
-        # To a script, `status` means the API's field of that name, which stays as it was after an undo.
-        return match_display_status(value, or_stored=self.parent.every_scope)
+        return match_display_status(value, or_stored=self.or_stored)
 
 
 class RestartedFilter(filters.ValueListFilter):
@@ -156,6 +156,8 @@ def _find_tenants(runs: Runs) -> QuerySet[Any]:
 
 
 class RunFilterSet(filters.FilterSet):
+    every_scope = False  # Without it, only `LISTED_SCOPES` show until `all_scopes` or `scope` is given.
+
     q = RunSearch(placeholder="Search jobs")
     id = filters.NumberFilter("pk", column="id", label="Job ID")
     workflow = filters.ValueListFilter(
@@ -195,10 +197,8 @@ class RunFilterSet(filters.FilterSet):
     routine = filters.SwitchFilter(label="Routine stream runs", method="filter_nothing")
     sort = filters.SortFilter(SORT_KEYS, default="-id")
 
-    def __init__(self, *args: Any, every_scope: bool = False, user_id: int | None = None, **options: Any):
-        """Unless `every_scope`, only `LISTED_SCOPES` show until `all_scopes` or `scope` is given."""
+    def __init__(self, *args: Any, user_id: int | None = None, **options: Any):
         super().__init__(*args, **options)
-        self.every_scope = every_scope
         actor = self.member.user_id if self.member else self.request and self.request.user.pk
         self.user_id = user_id or actor
 

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing
+from dataclasses import astuple
 
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -20,6 +21,7 @@ from apps.runs.status import Status
 from apps.verification.models import SchemaChange
 from tests.execution.cdc.conftest import STREAM
 from tests.execution.replicate.test_run_page import read
+from tests.monitoring.test_agreement import check_dashboard
 from tests.support.api import make_client
 from tests.support.cast import apply, reload
 from tests.support.running import list_statuses, run_now, start, work_off
@@ -62,6 +64,9 @@ def test_changed_tables_show_as_if_they_had_loaded_alone(
     undo_run(member=tenant_admin, run=run, foreground=False)
     work_off()
     assert warehouse.query("SELECT count(*) FROM orders") == [(4,)]
+    assert reload(run).display_status == run.nodes.get(path=ORDERS).display_status == "undone"
+    records = {one.pk: [*astuple(reload(one).records)[:4]] for one in (first, run)}
+    assert check_dashboard(tenant_admin, "") == records
 
 
 def test_each_table_keeps_its_rejected_rows_and_loads_them_again(acme, shop, warehouse, editor):

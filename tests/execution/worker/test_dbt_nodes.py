@@ -12,6 +12,7 @@ from apps.execution.actions.restart.service import explain_no_restart
 from apps.execution.actions.undo import preview_undo
 from apps.nodes.metrics.hierarchy import Folding, Hierarchy
 from apps.nodes.models import Node
+from tests.monitoring.test_agreement import check_dashboard
 from tests.support import after
 from tests.support.api import make_client
 from tests.support.cast import apply, connect
@@ -52,6 +53,7 @@ def test_the_page_the_api_and_the_alert_name_the_model(install, tenant_admin):
         assert text in drawn
     api = make_client(tenant_admin).get(f"/api/v1/runs/{run.pk}/nodes/").json()["results"]
     assert [(one["name"], one["kind"], one["needs"]) for one in api][-1] == ("c", "model", ["<b>"])
+    assert check_dashboard(tenant_admin, "") == {run.pk: [0] * 4}  # A model's rows are not records.
     failed = run.nodes.get(step="<b>")
     page = client.get(f"/t/acme/runs/{run.pk}/nodes/{failed.pk}/exception/")
     assert "Model &lt;b&gt; failed" in page.text
