@@ -29,6 +29,7 @@ from tests.support.site_api import SITE, pick, read_all
 from tests.support.slots import add_subscription
 
 LISTS = [route for method, route, *_ in SITE_API if method == "GET" and re.fullmatch(r"[\w-]+/", route)]
+LISTS.remove("search/")  # It needs words to look for.
 OF_TENANTS = [
     *("members", "connections", "allowances", "workflows", "status", "schedules", "runs", "nodes"),
     *("tasks", "locks", "lags", "slots", "alerts", "audit"),
