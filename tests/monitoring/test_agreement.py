@@ -209,7 +209,7 @@ def test_each_line_of_the_dashboard_is_the_sum_of_the_runs_that_it_opens_on(
     [line] = api.get("/api/v1/monitoring/?source=inbox").json()["results"]
     [table] = [one for one in api.get("/api/v1/tables/").json()["results"] if one["name"].endswith(" orders")]
     inserted = Counter()
-    for load in Page(client_for(tenant_admin).get(f"/t/acme/tables/{table['id']}/")).rows:
+    for load in Page(client_for(tenant_admin).get(f"/t/acme/tables/{table['id']}/?loads-size=100")).rows:
         inserted[load["Status"] == "Undone"] += read(load, ["Inserted"])[0]
     assert (
         (line["ingested"] - line["undone"], line["undone"])
