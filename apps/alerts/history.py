@@ -49,7 +49,8 @@ def list_successes(run: Run) -> list[Success]:
 
 def _find_successes(workflow_id: int, before: datetime) -> QuerySet[Run, Any]:
     runs = Run.objects.regular().filter(workflow=workflow_id, status__in=SUCCEEDED, found_no_work=False)
-    return runs.filter(started_at__lt=before).values_list("started_at", *Success._fields[1:])
+    kept = runs.filter(started_at__lt=before, undo_status=None)  # An undone load was a wrong one.
+    return kept.values_list("started_at", *Success._fields[1:])
 
 
 @prepared

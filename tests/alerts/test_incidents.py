@@ -163,6 +163,13 @@ def test_the_rows_of_sql_count_only_where_nothing_is_copied(prices, copied, sql,
     assert said in Incident.objects.get(kind="no_rows").reason
 
 
+def test_undone_loads_are_no_baseline(prices):
+    add_history(prices, range(43, 85), received=1000, loaded=1000)
+    add_history(prices, range(1, 43), received=9000, loaded=9000, undo_status="undone")
+    end(prices, received=9000, loaded=9000, started_at=ago())
+    assert "loaded about 1,000" in Incident.objects.get(kind="more_rows").reason
+
+
 def test_a_run_that_reported_no_counts_is_not_an_empty_load(prices):
     add_history(prices, range(1, 43), loaded=1000)
     end(prices, is_counted=False, started_at=ago())
