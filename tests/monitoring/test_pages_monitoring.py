@@ -57,6 +57,7 @@ def test_the_dashboard_leads_to_a_rejected_rows_reason(live_server, page, prices
     page.get_by_label("Source category").select_option("database")
     expect(page.locator(".tp-totals dd")).to_have_text(["0", "0", "0", "0", "—", "0"])
     page.get_by_label("Source category").select_option("")
+    expect(page.locator("canvas")).to_have_count(1)
     page.get_by_role("link", name="Hide chart").click()
     expect(page.locator("canvas")).to_have_count(0)
     page.get_by_label("Period").select_option("7d")
