@@ -9,7 +9,8 @@ const listByTag = (Operations, { React }) => (props) =>
   });
 
 // Swagger UI puts its title in no landmark, and no heading between that and the tags' third-level ones.
-const addLandmark = (Info, { React }) => (props) => React.createElement("header", null, React.createElement(Info, props));
+const addLandmark = (Info, { React }) => (props) =>
+  React.createElement("section", { "aria-label": "About the API" }, React.createElement(Info, props));
 const addHeading = (Operations, { React }) => (props) =>
   React.createElement(React.Fragment, null, React.createElement("h2", null, "Operations"), React.createElement(Operations, props));
 

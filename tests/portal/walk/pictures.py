@@ -8,14 +8,13 @@ from pathlib import Path
 
 from tests.support.layout import PHONE, set_theme
 
-PER_SHEET = 12
 SHEET = """<!DOCTYPE html><style>
     body { display: grid; grid-template-columns: repeat(%d, minmax(0, 1fr)); gap: 10px; background: #888 }
     figure { max-height: %dpx; margin: 0; overflow: hidden }
     figcaption { height: 2.4em; overflow: hidden; overflow-wrap: anywhere; font: 13px/1.2 sans-serif }
     img { width: 100%% }
 </style>"""
-SHAPES = {"phone": (6, 980), "desktop": (3, 500)}  # a sheet's columns, and the height of its rows
+SHAPES = {"phone": (6, 2), "desktop": (2, 3)}  # a sheet's columns and rows
 
 
 class Pictures:
@@ -43,13 +42,15 @@ class Pictures:
         with browser.new_context(viewport={"width": 2000, "height": 500}) as context:
             page, source = context.new_page(), self.folder / f"{self.name}.html"
             for look, taken in self.taken.items():
-                for start in range(0, len(taken), PER_SHEET):
+                columns, rows = SHAPES[look.partition("-")[0]]
+                count = columns * rows
+                for start in range(0, len(taken), count):
                     figures = "".join(
                         f"<figure><figcaption>{escape(title)}</figcaption><img src={path.as_uri()}></figure>"
-                        for title, path in taken[start : start + PER_SHEET]
+                        for title, path in taken[start : start + count]
                     )
-                    source.write_text(SHEET % SHAPES[look.partition("-")[0]] + figures)
+                    source.write_text(SHEET % (columns, 2000 // rows) + figures)
                     page.goto(source.as_uri())
-                    sheet = self.folder / f"{look}-{self.name}-{start // PER_SHEET + 1}.png"
+                    sheet = self.folder / f"{look}-{self.name}-{start // count + 1}.png"
                     page.screenshot(path=sheet, full_page=True)
             source.unlink()
