@@ -1,16 +1,17 @@
 """The main jobs, done with no pointer, and what a screen reader is told meanwhile."""
 
 import csv
+import re
 from datetime import timedelta
 
 import pytest
 from playwright.sync_api import expect
 
 from apps.runs.models import Run
-from tests.support.cast import PASSWORD, reload
+from tests.support.cast import PASSWORD, apply, reload
 from tests.support.full_site import OTHER_TENANT, send_invoices
 from tests.support.layout import PHONE
-from tests.support.pages import add_run, sign_in
+from tests.support.pages import add_node, add_run, client_for, sign_in
 from tests.support.running import work_off
 
 MAX_TABS = 150
@@ -224,3 +225,19 @@ def test_updates_keep_the_focus_and_say_only_what_matters(page, keys, live_serve
 
     run.delete()
     expect(page.get_by_role("button", name="Refresh")).to_be_focused()
+
+
+def test_the_diagram_says_in_words_what_its_arrows_show(acme, warehouse, editor):
+    query = "sql: {connection: warehouse, run: SELECT 1}"
+    steps = f"[{{id: a, {query}}}, {{id: b, {query}, on_error: [{{id: c, {query}}}]}}]"
+    run = add_run(apply(acme, f"{{name: two, steps: {steps}}}"), "failed")
+    add_node(run, "a", "failed")
+
+    drawing = client_for(editor).get(f"/t/acme/runs/{run.pk}/?view=diagram").text
+
+    assert re.findall("<title>(.*)</title>", drawing)[1:] == [
+        "a (sql): Failed. First.",
+        "b (sql): Not run. After a.",
+        "b on error (handler): Not run. Handles errors of b.",
+        "c (sql): Not run. First. Within b on error.",
+    ]
