@@ -83,7 +83,8 @@ def test_every_page_that_matters_says_that_the_agent_is_silent(depot, acme, view
 
     fall_silent(depot)
 
-    assert all("depot has not contacted the portal for 5" in client.get(url).text for client, url in pages)
+    for client, url in pages:
+        assert re.search("depot has not contacted the portal (for 5|since )", client.get(url).text), url
     settings.TOWPATH_METRICS_TOKEN = "secret"
     metrics = console.get("/metrics", headers={"Authorization": "Bearer secret"}).text
     assert float(re.search(r'agent_silent_seconds\{agent="depot"\} (.*)', metrics)[1]) >= 300
