@@ -233,7 +233,7 @@ API = [
     *(("POST", f"workflows/{{workflow}}/{verb}/", editors()) for verb in ("archive", "restore")),
     ("GET", "workflows/{workflow}/", everyone()),
     ("POST", "workflows/{workflow}/run/", operators(202)),
-    ("POST", "workflows/{workflow}/alter/", editors(202), {**CHANGE, "when_free": True}),
+    ("POST", "workflows/{workflow}/alter/", editors(202), {**CHANGE, "when_free": True, "force": True}),
     ("POST", "workflows/{workflow}/schedule/", operators(), {"enabled": True}),
     ("POST", "workflows/{workflow}/listener/", operators(409)),
     ("GET", "workflows/{workflow}/reset/", editors(), {"truncate": "true"}),
