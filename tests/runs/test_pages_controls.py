@@ -123,9 +123,9 @@ def test_a_test_for_a_date_reports_and_writes_nothing(prices, warehouse, operato
 
 
 def test_a_connection_is_tested_by_a_worker(inbox, editor, worker):
-    client, url = client_for(editor), f"/t/acme/connections/{Connection.objects.get().pk}/"
-    assert f"{url}test/" in client.get(f"{url}change/").text
+    client, connection = client_for(editor), Connection.objects.get()
+    url, typed = f"/t/acme/connections/{connection.pk}/change/", {"url": inbox.as_uri(), "_test": ""}
 
-    assert "The connection works" in client.post(f"{url}test/", follow=True).text
+    assert "The connection works" in client.post(url, typed).text
     inbox.rmdir()
-    assert "tp-message tp-error" in client.post(f"{url}test/", follow=True).text
+    assert "tp-message tp-error" in client.post(url, typed).text
