@@ -30,7 +30,9 @@ def browser():
     connections.close_all()
     with pytest.MonkeyPatch.context() as patch, sync_playwright() as playwright:
         patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "true")
-        yield playwright.chromium.launch(executable_path=chromium, args=NO_BACKGROUND_TRAFFIC)
+        # With hinting, the shell would space letters otherwise than a user's browser does.
+        arguments = [*NO_BACKGROUND_TRAFFIC, "--font-render-hinting=none"]
+        yield playwright.chromium.launch(executable_path=chromium, args=arguments)
         connections.close_all()
 
 
