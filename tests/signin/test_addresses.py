@@ -79,7 +79,9 @@ def test_an_open_session_or_a_stolen_password_is_not_enough(acme, viewer, mail):
 
 
 @on_postgresql
-def test_single_sign_on_takes_no_look_alike_address_for_its_own(viewer, operator, provider):
+def test_single_sign_on_takes_no_look_alike_address_for_its_own(viewer, operator, provider, monkeypatch):
+    # A prepared statement cannot follow a column's change of collation, and would outlive the test.
+    monkeypatch.setitem(connection.settings_dict, "DISABLE_SERVER_SIDE_CURSORS", True)
     connection.check_constraints()
     with connection.cursor() as cursor:  # The tests' server has no locale, unlike most.
         cursor.execute('ALTER TABLE auth_user ALTER email TYPE varchar(254) COLLATE "und-x-icu"')

@@ -122,7 +122,8 @@ def test_more_rows_cost_no_more_queries(acme, prices, operator, tenant_admin, si
         for client, url in visits:
             with CaptureQueriesContext(connection) as queries:
                 assert client.get(url).status_code == 200
-            counts[url] = len(queries)
+            # On SQLite, reading the database's clock takes no query.
+            counts[url] = sum(one["sql"] != "SELECT clock_timestamp()" for one in queries)
         return counts
 
     add_rows("first")
