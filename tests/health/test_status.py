@@ -1,9 +1,12 @@
 import json
+import re
 from datetime import timedelta
+from html import unescape
 
 import pytest
 from click.testing import CliRunner
 from django.utils import timezone
+from django.utils.html import strip_tags
 
 from apps.execution.orchestration.freshness import record_end
 from apps.ops.cli import main
@@ -73,6 +76,15 @@ def test_the_api_filters_and_pages(fleet, tenant_admin):
     second = api.get(first["next"]).json()
     assert [one["workflow"] for one in first["results"] + second["results"]] == ["prices", "secret"]
     assert (second["next"], api.get("/api/v1/status/?health=bad").status_code) == (None, 400)
+
+
+def test_a_row_gives_its_cause_though_its_last_run_succeeded(fleet, tenant_admin):
+    page = client_for(tenant_admin).get("/t/acme/workflows/").text
+    notes = re.findall(r'class="tp-note.*?<td colspan="\d+">(.*?)</td>', page, re.S)
+    [stale] = json.loads(status("--tenant acme --unhealthy --json", 1))[1:]
+
+    assert len(notes) == 2 and "Refused" in notes[1]
+    assert unescape(strip_tags(notes[0])) == stale["reason"].replace("`", "")
 
 
 def test_the_pages_link_to_the_cause_whatever_the_homes_layout(fleet, tenant_admin):
