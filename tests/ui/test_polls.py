@@ -3,6 +3,7 @@
 import pickle
 import re
 import time
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -356,6 +357,20 @@ def test_rendering_gives_way_to_other_requests(monkeypatch):
     with pace.give_way():
         assert 10 <= count_turns_in_ten_seconds() <= 12
     assert count_turns_in_ten_seconds() == 100
+
+
+def test_only_so_many_polls_wait_for_another_request_and_only_so_long(monkeypatch):
+    pace = renderings.Pace()
+    with pace.give_way():
+        pace.hold_poll()  # It returns, though the request goes on.
+
+    monkeypatch.setattr(renderings, "HELD_SECONDS", 60)
+    with ThreadPoolExecutor(20) as threads:
+        with pace.give_way():
+            held = [threads.submit(pace.hold_poll) for _ in range(renderings.MAX_HELD_POLLS + 1)]
+            _, waiting = wait(held, 30, FIRST_COMPLETED)
+            assert len(waiting) == renderings.MAX_HELD_POLLS
+        assert not wait(held, 30).not_done
 
 
 def test_a_lone_viewer_who_is_behind_goes_before_the_crowd(prices, viewer, monkeypatch):

@@ -17,6 +17,8 @@ MAX_CHARACTERS = 8_000_000
 RENDERING_SHARE = 0.25
 BURST_SECONDS = 2.0  # A tenant may use this much of its share at once.
 YIELDING_SECONDS = 0.9  # While someone waits for another request, a tenant's turns are this far apart.
+HELD_SECONDS = 0.2  # A poll waits this long at most for other requests to end.
+MAX_HELD_POLLS = 12  # Each holds one of the web process's 20 threads.
 RESERVED_SECONDS = 1.5  # A browser that is behind asks again within this time.
 
 
@@ -70,12 +72,12 @@ class Pace:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._rendering: set[int | None] = set()
         self._next_turns: dict[int | None, float] = {}
         self._last_turns: dict[int | None, float] = {}
         self._reserved_until: dict[int | None, float] = {}
-        self._other_requests = 0
+        self._other_requests = self._held_polls = 0
 
     @contextmanager
     def give_way(self) -> Iterator[None]:
@@ -87,6 +89,15 @@ class Pace:
         finally:
             with self._lock:
                 self._other_requests -= 1
+                self._lock.notify_all()
+
+    def hold_poll(self) -> None:
+        """Wait briefly for other requests, which would queue for Python's lock behind the poll."""
+        with self._lock:
+            if self._held_polls < MAX_HELD_POLLS:
+                self._held_polls += 1
+                self._lock.wait_for(lambda: not self._other_requests, HELD_SECONDS)
+                self._held_polls -= 1
 
     @contextmanager
     def take_turn(self, tenant_id: int | None, *, is_behind: bool = False) -> Iterator[bool]:

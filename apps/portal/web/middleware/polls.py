@@ -25,6 +25,7 @@ class PollMiddleware:
         if not is_poll(request):
             with renderings.pace.give_way():
                 return self.get_response(request)
+        renderings.pace.hold_poll()
         response = self.get_response(request)
         # One answer for every refusal tells nothing of whether the tenant exists.
         if response.status_code in REFUSALS:
