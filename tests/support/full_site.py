@@ -13,7 +13,7 @@ from apps.connections.services import add_connection
 from apps.execution.actions.undo import undo_run
 from apps.execution.actions.verify import start_verify
 from apps.execution.models import ProcessHeartbeat
-from apps.execution.restores.ids import set_last_id
+from apps.execution.restores.ids import read_last_id, set_last_id
 from apps.execution.worker.dispatch import claim_node
 from apps.monitoring.rollups import update_rollups
 from apps.permissions.members import command_line_member, set_member
@@ -154,8 +154,10 @@ def add_worker():
 
 
 @pytest.fixture
-def full_site(transactional_db, acme, inbox, warehouse, tenant_admin, site_admin, tmp_path):
+def full_site(request, transactional_db, acme, inbox, warehouse, tenant_admin, site_admin, tmp_path):
     """Nothing works on it afterwards, so the running run stays running until the test calls `work_off`."""
+    last_id = read_last_id(Run)
+    request.addfinalizer(lambda: set_last_id(Run, last_id or 1))
     set_last_id(Run, 1_234_000)  # Long numbers need room, and earlier tests must not decide how much.
     crm = Warehouse(tmp_path / "customer_relations_production.db")
     for statement in CRM.strip().splitlines():
