@@ -111,6 +111,7 @@ globals().update(TOWPATH_MAIL)
 
 ROOT_URLCONF = "config.urls"
 WSGI_APPLICATION = "config.wsgi.application"
+USE_I18N = False
 USE_TZ = True
 TIME_ZONE = "UTC"
 

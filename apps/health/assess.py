@@ -39,6 +39,7 @@ DIFFERENCES, INVALID = "differences", "invalid_definition"
 SCHEDULER_DELAY = timedelta(seconds=30)  # past this, a slot that was not started is the cause
 CLOSED = {"suspended": reasons.SUSPENDED, "deleting": reasons.DELETING}
 MAX_NAMED_IDS = 2_000
+LARGE_TENANT = 200  # workflows. Naming its id is then quicker than naming theirs.
 
 Cause = tuple[str, int | None, str]  # the reason, the run and the error code
 
@@ -84,7 +85,11 @@ def classify(workflows: QuerySet[Workflow], now: datetime) -> list[Assessment]:
     flag = Case(When(is_planned | Q(freshness=None), then=Value("")), default=Value("outdated"))
     fields = ("pk", "name", "tenant", "freshness__data_as_of", "freshness__last_outcome", state, flag)
     rows = list(workflows.filter(archived_at=None).values_list(*fields))
-    failing = _find_failing(_name([row[0] for row in rows]))
+    tenants = {row[2] for row in rows}
+    is_large_tenant = len(tenants) == 1 and len(rows) > LARGE_TENANT
+    failing = _find_failing(
+        Q(workflow__tenant__in=tenants) if is_large_tenant else _name([row[0] for row in rows])
+    )
     healths = {health.value: health for health in Health} | dict.fromkeys(CLOSED, Health.PAUSED)
     found: list[Assessment] = []
     outdated = {}
@@ -160,7 +165,11 @@ def _name(ids: list[int]) -> Q:
 
 def assess_for(member: Member, now: datetime, only: Q | None = None) -> list[Assessment]:
     """Assess the workflows that a member may see, and say nothing of the runs that they may not."""
-    found = assess(Workflow.objects.restrict(member).filter(only or Q()), now)
+    return explain_to(member, classify(Workflow.objects.restrict(member).filter(only or Q()), now), now)
+
+
+def explain_to(member: Member, assessments: Sequence[Assessment], now: datetime) -> list[Assessment]:
+    found = explain(assessments, now)
     if member.role.is_admin:
         return found
     if member.sees_only_own_runs:

@@ -1,9 +1,7 @@
 """The grid that renders every list. A list declares a table, a filter set and a restricted queryset."""
 
-import pickle
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from hashlib import blake2b
 from typing import Any
 
 import django_tables2
@@ -33,7 +31,7 @@ class Grid(Panel):
     fixed_columns: Sequence[str] = ()  # buttons and links, which are neither hidden nor exported
     toolbar_filters: Sequence[str] = ("q",)  # they have a place of their own, so no menu or chip
     is_dense = False
-    reuses_rows = False  # Set it if a row depends on its record alone: polls then render only changed rows.
+    reuses_rows = False  # Set it if a row depends on its record alone. Only changed rows are then rendered.
     page_size = 50
     shared_page_size = 10
     empty_title = "Nothing here yet"
@@ -179,11 +177,8 @@ class Grid(Panel):
             cells = [(heading, row.get_cell(heading.name)) for heading in headings]
             return draw({"record": record, "url": self.get_row_url(record), "cells": cells})
 
-        def make_key() -> bytes:
-            # Pickling takes in the related rows and the details too, which can be far longer than the row.
-            return blake2b(pickle.dumps(record)).digest()
-
-        return self.reuse(make_key, render) if self.reuses_rows else render()
+        # The record's related rows and details are part of the key too.
+        return self.reuse(record, render) if self.reuses_rows else render()
 
     def _describe_filters(self, headings: Sequence[Heading]) -> dict[str, Any]:
         def url_without(*names: str) -> str:

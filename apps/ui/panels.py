@@ -1,16 +1,22 @@
 """A panel is a part of a page that can be rendered again on its own, which is how pages update themselves."""
 
+import pickle
 import re
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any, TypeVar, cast
 
+from django.core.cache.backends.locmem import LocMemCache
 from django.http import HttpRequest, QueryDict
 from django.middleware.csrf import get_token
 from django.template.loader import render_to_string
 from django.utils.safestring import SafeString
+from django.utils.timezone import get_current_timezone_name
 
 from apps.ui.live.pieces import Pieces
+from apps.ui.live.rights import name_audience
 from apps.ui.live.watches import Stamp, Watch
 
 BUSY_REFRESH_SECONDS = 1
@@ -22,6 +28,8 @@ NO_VERSION = ' data-version=""'
 
 T = TypeVar("T")
 Watcher = Callable[[Any], Iterable[Watch]]  # It is given the panel.
+
+fragments = LocMemCache("fragments", {"TIMEOUT": BACKSTOP_SECONDS, "OPTIONS": {"MAX_ENTRIES": 4000}})
 
 
 class Panel:
@@ -36,7 +44,7 @@ class Panel:
     # How soon it is rendered again though no watch has changed. Lower it if the panel follows the clock.
     max_age_seconds: float = BACKSTOP_SECONDS
 
-    _earlier: dict[Hashable, Any] | None = None
+    stamp: Stamp | None = None  # what its watches answered, if it is being rendered for a poll
 
     def __init__(self, request: HttpRequest, *, whole_page: bool = False) -> None:
         self.request = request
@@ -73,19 +81,17 @@ class Panel:
     def list_watches(self, watchers: Sequence[Watcher] | None = None) -> tuple[Watch, ...]:
         return tuple(watch for watcher in watchers or self.watches for watch in watcher(self))
 
-    def start_reusing(self, earlier: dict[Hashable, Any], stamp: Stamp) -> None:
-        """Prepare to render for a poll. `earlier` is what the rendering before it had `kept`."""
-        self._earlier, self.stamp = earlier, stamp
-        self.kept: dict[Hashable, Any] = {}
+    @cached_property
+    def _scope(self) -> tuple[object, ...]:
+        own, shared = name_audience(self.request)
+        address = (self.request.path, self.id, self.get_state().urlencode())
+        return own if self.is_personal else shared, address, get_current_timezone_name()
 
-    def reuse(self, make_key: Callable[[], Hashable], make: Callable[[], T]) -> T:
-        """Return what `make` does, or in a poll what it did last time if the key is the same."""
-        if self._earlier is None:
-            return make()
-        key = make_key()
-        value: T = self._earlier[key] if key in self._earlier else make()
-        self.kept[key] = value
-        return value
+    def reuse(self, key: object, make: Callable[[], T]) -> T:
+        """Return what `make` does, or what it lately did for an equal key, this address and these rights."""
+        # The key can be far longer than the value, so only its digest is kept.
+        digest = blake2b(pickle.dumps((self._scope, key))).hexdigest()
+        return cast(T, fragments.get_or_set(digest, make))
 
     def draw(self) -> str:
         """Return HTML that lacks the user's CSRF token, and so is the same until the rows change."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from html import unescape
 from urllib.parse import urlsplit
 
-from apps.ui.live import renderings
+from apps.ui.live import pace, renderings
+from apps.ui.panels import fragments
 
 SECTION = re.compile(r'<section id="([^"]+)"[^>]*>')
 LINES = re.compile(r'<div data-lines data-cursor="(\d+)"[^>]*>')
@@ -78,4 +79,5 @@ class OpenPage:
 
 def forget_renderings():
     """Rows get the same ids in each test, so one test's renderings could pass for the next one's."""
-    renderings.renderings, renderings.pace = renderings.Renderings(), renderings.Pace()
+    renderings.renderings, pace.pace = renderings.Renderings(), pace.Pace()
+    fragments.clear()

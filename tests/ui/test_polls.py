@@ -6,12 +6,14 @@ import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from django.contrib.auth.models import User
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
+from django_tables2.rows import BoundRow
 
 from apps.alerts.incidents import open_incident
 from apps.alerts.models import Kind, Mute
@@ -25,8 +27,9 @@ from apps.permissions.models import Role
 from apps.runs.models import Run
 from apps.runs.notes import set_note
 from apps.tenants.models import Tenant
+from apps.ui.live import pace as pacing
 from apps.ui.live import polls, renderings
-from apps.ui.panels import BACKSTOP_SECONDS, Panel
+from apps.ui.panels import BACKSTOP_SECONDS, Panel, fragments
 from apps.workflows.models import Freshness
 from apps.workflows.services import apply_workflow
 from tests.support.cast import LOAD_PRICES, apply, connect, join
@@ -40,7 +43,7 @@ from tests.support.running import run_now, start, work_off
 def unpaced(monkeypatch):
     forget_renderings()
     monkeypatch.setattr(polls, "SHARED_SECONDS", 0)
-    monkeypatch.setattr(renderings, "RENDERING_SHARE", 1e9)
+    monkeypatch.setattr(pacing, "RENDERING_SHARE", 1e9)
 
 
 @pytest.fixture
@@ -236,8 +239,8 @@ def test_a_change_that_comes_while_rendering_and_is_taken_back_does_not_stay(pri
     panel.has_changed = True
     add_run(prices)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Panel, "draw", lambda one: nodes.update(lease_until=timezone.now()) and draw(one))
+    with monkeypatch.context() as patches:
+        patches.setattr(Panel, "draw", lambda one: nodes.update(lease_until=timezone.now()) and draw(one))
         assert "brief_step" in str(page.poll())
     nodes.update(lease_until=None, status="success")
 
@@ -248,8 +251,26 @@ def test_what_is_kept_of_a_row_does_not_grow_with_its_record(prices, viewer):
     add_run(prices, parameters={"ids": "7" * 100_000})
     open_page(viewer, "runs/")
 
-    [rendering] = renderings.renderings._entries.values()
-    assert 0 < len(pickle.dumps(list(rendering.kept))) < 1000
+    assert 0 < len(pickle.dumps(fragments._cache)) < 10_000
+
+
+@pytest.mark.parametrize("address", ["runs/", ""])
+def test_a_page_renders_only_the_rows_that_changed_for_its_role(acme, prices, viewer, operator, address):
+    runs, get_cell = [add_run(prices) for _ in range(3)], BoundRow.get_cell
+
+    def load(member):
+        with patch.object(BoundRow, "get_cell", autospec=True, side_effect=get_cell) as spy:
+            html = client_for(member).get(f"/t/acme/{address}").text
+        return {call.args[0].record for call in spy.call_args_list}, html
+
+    everything, _ = load(viewer)
+    assert everything >= set(runs)
+    assert load(join(acme, "second-viewer", "viewer"))[0] == set()
+    assert load(operator)[0] == everything
+
+    Run.objects.filter(pk=runs[0].pk).update(status="failed", error="Unwatched, yet shown")
+    drawn, html = load(viewer)
+    assert (drawn - {prices}, "Unwatched, yet shown" in html) == ({runs[0]}, True)
 
 
 @on_postgresql
@@ -321,7 +342,7 @@ def test_without_a_turn_a_poll_renders_nothing_and_says_so_in_time(prices, viewe
     change(run, status="success")
     drawn.clear()
 
-    with renderings.pace.take_turn(viewer.tenant_id):
+    with pacing.pace.take_turn(viewer.tenant_id):
         monkeypatch.setattr(polls, "BEHIND_SECONDS", 3600)
         assert page.poll() == {}
         monkeypatch.setattr(polls, "BEHIND_SECONDS", 0)
@@ -330,9 +351,9 @@ def test_without_a_turn_a_poll_renders_nothing_and_says_so_in_time(prices, viewe
 
 
 def test_rendering_keeps_to_its_share_which_tenants_split(monkeypatch):
-    clock, used, pace = [0.0], {1: 0.0, 2: 0.0}, renderings.Pace()
-    monkeypatch.setattr(renderings, "RENDERING_SHARE", 0.25)
-    monkeypatch.setattr(renderings, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    clock, used, pace = [0.0], {1: 0.0, 2: 0.0}, pacing.Pace()
+    monkeypatch.setattr(pacing, "RENDERING_SHARE", 0.25)
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     for tick in range(40_000):
         tenant, cost = (2, 0.02) if tick % 10 == 0 else (1, 0.5)  # The first asks far more, for far more.
         with pace.take_turn(tenant) as may_render:
@@ -343,8 +364,8 @@ def test_rendering_keeps_to_its_share_which_tenants_split(monkeypatch):
 
 
 def test_rendering_gives_way_to_other_requests(monkeypatch):
-    clock, pace = [0.0], renderings.Pace()
-    monkeypatch.setattr(renderings, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    clock, pace = [0.0], pacing.Pace()
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: clock[0]))
 
     def count_turns_in_ten_seconds():
         turns = 0
@@ -360,16 +381,16 @@ def test_rendering_gives_way_to_other_requests(monkeypatch):
 
 
 def test_only_so_many_polls_wait_for_another_request_and_only_so_long(monkeypatch):
-    pace = renderings.Pace()
+    pace = pacing.Pace()
     with pace.give_way():
         pace.hold_poll()  # It returns, though the request goes on.
 
-    monkeypatch.setattr(renderings, "HELD_SECONDS", 60)
+    monkeypatch.setattr(pacing, "HELD_SECONDS", 60)
     with ThreadPoolExecutor(20) as threads:
         with pace.give_way():
-            held = [threads.submit(pace.hold_poll) for _ in range(renderings.MAX_HELD_POLLS + 1)]
+            held = [threads.submit(pace.hold_poll) for _ in range(pacing.MAX_HELD_POLLS + 1)]
             _, waiting = wait(held, 30, FIRST_COMPLETED)
-            assert len(waiting) == renderings.MAX_HELD_POLLS
+            assert len(waiting) == pacing.MAX_HELD_POLLS
         assert not wait(held, 30).not_done
 
 
@@ -378,9 +399,9 @@ def test_a_lone_viewer_who_is_behind_goes_before_the_crowd(prices, viewer, monke
     crowd, lone = open_page(viewer, "runs/"), open_page(viewer, "runs/?q=prices")
     list(renderings.renderings._entries.values())[-1].checked_at -= 3600
     monkeypatch.setattr(polls, "BEHIND_SECONDS", 1800)
-    monkeypatch.setattr(renderings, "RESERVED_SECONDS", 1800)
+    monkeypatch.setattr(pacing, "RESERVED_SECONDS", 1800)
     change(run, status="success")
-    with renderings.pace.take_turn(viewer.tenant_id):
+    with pacing.pace.take_turn(viewer.tenant_id):
         assert lone.poll() == {"panels": {"jobs": {"behind": True}}}
 
     assert crowd.poll() == {}

@@ -12,7 +12,7 @@ from django.utils.html import format_html
 
 from apps.core.db.locks import database_now
 from apps.core.formats import format_data_age
-from apps.health.assess import Assessment, Health, assess_for
+from apps.health.assess import Assessment, Health, assess_for, classify, explain_to
 from apps.portal.web import watches as watch
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
@@ -28,14 +28,16 @@ LOOKS = {
     Health.OK: ("good", "check_circle"),
 }
 MAX_NAMED = 3
+MAX_EXPLAINED = 25  # of each health, which covers the first page of the grid below the line
 
-_found_by_line: WeakKeyDictionary[TenantRequest, list[Assessment]] = WeakKeyDictionary()
+_found_by_line: WeakKeyDictionary[TenantRequest, dict[int, Assessment]] = WeakKeyDictionary()
 
 
 def assess_rows(request: TenantRequest, ids: Collection[int]) -> dict[int, Assessment]:
     """Assess a grid's workflows by id, unless the home page's line has just done it."""
-    found = _found_by_line.get(request) or assess_for(request.member, database_now(), Q(pk__in=ids))
-    return {one.workflow_id: one for one in found}
+    if (found := _found_by_line.get(request, {})).keys() >= set(ids):
+        return found
+    return {one.workflow_id: one for one in assess_for(request.member, database_now(), Q(pk__in=ids))}
 
 
 def render_health(health: Health, url: str, *, text: str = "", title: str = "") -> str:
@@ -56,10 +58,13 @@ class HealthLine(Panel):
     watches = watch.HEALTH
 
     def get_context(self) -> dict[str, Any]:
-        found = _found_by_line[self.request] = assess_for(self.request.member, database_now())
+        member, now = self.request.member, database_now()
+        found = classify(Workflow.objects.restrict(member), now)
         groups = defaultdict(list)
         for one in found:
             groups[one.health].append(one)
+        first = [one for group in groups.values() for one in group[:MAX_EXPLAINED]]
+        _found_by_line[self.request] = {one.workflow_id: one for one in explain_to(member, first, now)}
         dated = [(one.data_as_of, one.workflow_name) for one in found if one.data_as_of]
         as_of, oldest = min(dated, default=(None, ""))
         return {
@@ -72,7 +77,8 @@ class HealthLine(Panel):
     def _describe(self, health: Health, found: list[Assessment]) -> dict[str, Any]:
         url = reverse("tenant:workflows", query={"health": health})
         label = health.label if health == Health.OK else health.label.lower()
-        named = found[:MAX_NAMED] if health not in (Health.OK, Health.NEVER_RUN) else []
+        first = found[:MAX_NAMED] if health not in (Health.OK, Health.NEVER_RUN) else []
+        named = [_found_by_line[self.request][one.workflow_id] for one in first]
         return {
             "badge": render_health(health, url, text=f"{len(found):,} {label}"),
             "named": [(one, one.find_url(self.request.tenant.slug)) for one in named],

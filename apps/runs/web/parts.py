@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from django.db.models import QuerySet
@@ -115,10 +116,10 @@ class TenantRuns(RunGrid):
 class Runs(TenantRuns):
     def get_context(self) -> dict[str, Any]:
         search = self.get_parameter("card").replace("\0", "")[:MAX_TEXT_LENGTH]
-        cards = self.reuse(
-            lambda: tuple(self.stamp.get(one) for one in self.list_watches(watch.RUNS)),
-            lambda: find_cards(self.request.member, search, self.get_parameter("cards")),
-        )
+        find = partial(find_cards, self.request.member, search, self.get_parameter("cards"))
+        # Moving counts render the grid again, but do not change the cards.
+        stamp = self.stamp and [self.stamp.get(one) for one in self.list_watches(watch.RUNS)]
+        cards = self.reuse(stamp, find) if stamp else find()
         chosen = [name for name, _ in self.controls["workflow"].chosen]
         links = [
             (

@@ -10,12 +10,13 @@ from typing import Any
 from django.core.exceptions import BadRequest
 from django.http import HttpRequest, QueryDict
 
+from apps.ui.live import pace as pacing
 from apps.ui.live import renderings as store
 from apps.ui.live.pieces import Pieces
 from apps.ui.live.renderings import Rendering
 from apps.ui.live.rights import name_audience
 from apps.ui.live.watches import Watch, read_stamp
-from apps.ui.panels import BACKSTOP_SECONDS, Panel, fill_in_tokens, write_version
+from apps.ui.panels import Panel, fill_in_tokens, write_version
 
 HEADER = "Towpath-Live"
 MAX_PANELS = 40
@@ -84,7 +85,7 @@ class Updater:
             tenant = getattr(self.request, "tenant", None)
             # A log's next lines have no earlier rendering, and are not behind for that.
             is_behind = any(one.digest and self._is_behind(found[one]) for one in outdated)
-            with store.pace.take_turn(tenant and tenant.pk, is_behind=is_behind) as may_render:
+            with pacing.pace.take_turn(tenant and tenant.pk, is_behind=is_behind) as may_render:
                 for one in outdated:
                     news[one.id] = (self._render if may_render else self._make_do)(found[one], one)
         return {name: one for name, one in news.items() if one}
@@ -122,8 +123,7 @@ class Updater:
             self.stamp |= read_stamp(set(first.list_watches()) - self.stamp.keys())
         if (panel := self.find_panel(request, held.id)) is None:
             return {"gone": True}
-        may_reuse = earlier is not None and abs(self.now - earlier.kept_since) < BACKSTOP_SECONDS
-        panel.start_reusing(earlier.kept if earlier and may_reuse else {}, self.stamp)
+        panel.stamp = self.stamp
         pieces, watches = Pieces(panel.draw()), panel.list_watches()
         # A lock that was taken meanwhile is shown, and releasing it would bring the first answer back.
         steady = dict(read_stamp(watches).items() & self.stamp.items())
@@ -134,8 +134,6 @@ class Updater:
             max_age_seconds=panel.max_age_seconds if watches else 0,
             watches=watches,
             stamp=steady,
-            kept=panel.kept,
-            kept_since=earlier.kept_since if earlier and may_reuse else self.now,
         )
         own, shared = self._list_keys(held)
         store.renderings.drop(own)

@@ -4,6 +4,8 @@ from typing import Any
 
 from django.http import HttpRequest
 
+from apps.ui.live.pieces import make_digest
+
 SITE_ADMIN, ADMIN, ALL_RUNS = "site-admin", "admin", "runs/all"
 
 
@@ -20,6 +22,12 @@ def list_rights(request: HttpRequest) -> list[str]:
         return [*rights, ADMIN]
     grants = sorted(f"{action}/{name}" for action, name in member.grants)
     return [*rights, *[ALL_RUNS] * (not member.sees_only_own_runs), *grants]
+
+
+def describe_rights(request: HttpRequest) -> tuple[str, str]:
+    """Return the rights as one text, and the short digest of it that each poll sends."""
+    rights = " ".join(list_rights(request))
+    return rights, make_digest(rights)
 
 
 def name_audience(request: HttpRequest) -> tuple[tuple[object, ...], tuple[object, ...]]:

@@ -4,8 +4,7 @@ from django.utils.html import format_html
 
 from apps.core import formats
 from apps.ui.admin_table import make_table
-from apps.ui.live.pieces import make_digest
-from apps.ui.live.rights import list_rights
+from apps.ui.live.rights import describe_rights
 
 register = template.Library()
 
@@ -29,9 +28,8 @@ def icon(name: str) -> str:
 @register.simple_tag(takes_context=True)
 def rights_meta(context: template.RequestContext) -> str:
     """Tell static/ui/live.js whom the page was made for."""
-    rights = " ".join(list_rights(context["request"]))
     markup = '<meta id="tp-rights" name="towpath-rights" content="{}" data-digest="{}">'
-    return format_html(markup, rights, make_digest(rights))
+    return format_html(markup, *describe_rights(context["request"]))
 
 
 class GridRow(template.Node):
@@ -49,7 +47,7 @@ class GridRow(template.Node):
 
 @register.tag
 def gridrow(parser: Parser, token: Token) -> GridRow:
-    """Surround the HTML of a grid's `record`, so that a poll can skip rendering it."""
+    """Surround the HTML of a grid's `record`, so that it can be reused."""
     content = parser.parse(("endgridrow",))
     parser.delete_first_token()
     return GridRow(content)

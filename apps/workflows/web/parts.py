@@ -47,6 +47,7 @@ class DataTransforms(Grid):
     filterset_class = WorkflowFilterSet
     default_sort = "name"
     is_dense = True
+    reuses_rows = True
     empty_title = "No workflows yet"
     no_match_title = "No workflows found"
     shows_archived = False

@@ -6,10 +6,9 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
-from apps.ui.live import renderings
-from apps.ui.live.pieces import make_digest
+from apps.ui.live import pace as pacing
 from apps.ui.live.polls import is_poll, read_poll
-from apps.ui.live.rights import list_rights
+from apps.ui.live.rights import describe_rights
 from apps.ui.views import Page
 
 REFUSALS = (HTTPStatus.FOUND, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
@@ -23,13 +22,13 @@ class PollMiddleware:
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
         if not is_poll(request):
-            with renderings.pace.give_way():
+            with pacing.pace.give_way():
                 return self.get_response(request)
-        renderings.pace.hold_poll()
+        pacing.pace.hold_poll()
         response = self.get_response(request)
         # One answer for every refusal tells nothing of whether the tenant exists.
         if response.status_code in REFUSALS:
-            response = _tell_rights("")
+            response = JsonResponse({"rights": "", "digest": ""})
         response["Cache-Control"] = "no-store"
         return response
 
@@ -39,12 +38,8 @@ class PollMiddleware:
             return None
         if not request.user.is_authenticated:
             return HttpResponse(status=HTTPStatus.UNAUTHORIZED)
-        poll, rights = read_poll(request), " ".join(list_rights(request))
-        if make_digest(rights) != poll.rights:
-            return _tell_rights(rights)
+        poll, (rights, digest) = read_poll(request), describe_rights(request)
+        if digest != poll.rights:
+            return JsonResponse({"rights": rights, "digest": digest})
         has_panels = poll.copies and issubclass(getattr(view, "view_class", object), Page)
         return None if has_panels else HttpResponse(status=HTTPStatus.NO_CONTENT)
-
-
-def _tell_rights(rights: str) -> HttpResponse:
-    return JsonResponse({"rights": rights, "digest": make_digest(rights)})
