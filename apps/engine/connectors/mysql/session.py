@@ -149,7 +149,7 @@ class Session:
             if error.code != "table_too_wide" or not sql.startswith((b"CREATE", b"ALTER")):
                 raise
             try:
-                # A row that is really too large is still refused. MySQL lets only some users set this.
+                # A row that is really too large is still refused. MySQL 8 needs SESSION_VARIABLES_ADMIN.
                 self.send(b"SET SESSION innodb_strict_mode = OFF")
             except StepError:
                 raise error from None

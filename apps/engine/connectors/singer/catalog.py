@@ -81,6 +81,7 @@ class CatalogEntry:
         if follow and (self.forced_method == FULL_TABLE or (offered and follow not in offered)):
             advice = f"Use {' or '.join(offered)}." if offered else "Remove `replication_key`."
             raise StepError("bad_source", f"The tap cannot follow {follow} in {self.id}. {advice}")
+        # LOG_BASED is never chosen: a tap that consumes a log would lose records to a failed run.
         if is_incremental and key and not self.forced_method and (follow or method == FULL_TABLE):
             method = INCREMENTAL
         self.about["replication-method"] = self.entry["replication_method"] = method
