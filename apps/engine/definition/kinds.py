@@ -27,7 +27,14 @@ class Requirement:
 
 @dataclass(frozen=True)
 class StepKind:
-    name: str  # its key in YAML, and the kind of its nodes
+    """A kind of step. docs/extending.md has an example.
+
+    `job.endpoints` holds the connections that the spec's `connections` names. To lock tables, return
+    `database.identify(name)` for each from `find_tables`. The keys `run`, `query`, `where` and `compute` hold
+    SQL, so their placeholders are not filled in: bind `job.parameters` there.
+    """
+
+    name: str  # its key in YAML, and the kind of its nodes. Runs store it, so it must never change.
     spec: type[StepSpec]
     # The module that has `run(spec, job)` and, if the step takes locks, `find_tables(spec, job)`.
     module: str

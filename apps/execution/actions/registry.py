@@ -22,19 +22,20 @@ _registered: dict[str, "RunAction"] = {}
 
 @dataclass(kw_only=True)
 class RunAction:
-    """Something that a member can do to one run. docs/extending.md describes the fields."""
+    """Something that a member can do to one run. docs/extending.md has an example."""
 
-    name: str
-    label: str
-    done: str
-    icon: str
-    order: int
-    permission: Action
-    explain_state: Callable[..., str]
-    explanation: str
-    bulk_explanation: str = ""
-    is_destructive: bool = False
-    applies_to: Callable[[Run], bool] = lambda run: True
+    name: str  # the last part of its URLs, so it must differ from a run's others, such as `log` and `note`
+    label: str  # the verb on its buttons
+    done: str  # that verb's past participle, for messages
+    icon: str  # a Material Symbol
+    order: int  # its place in the menu: Restart is 10, Stop 20, Undo 30 and Delete 40
+    permission: Action  # what the member's role must grant on the run's workflow type
+    explain_state: Callable[..., str]  # returns why the run's state forbids the action, or ""
+    explanation: str  # the text of its confirmation dialog
+    bulk_explanation: str = ""  # the same for several runs; without it there is no bulk action
+    is_destructive: bool = False  # makes the dialog's button red
+    applies_to: Callable[[Run], bool] = lambda run: True  # whether a run's menu lists it at all
+    # A digest of what the dialog showed. `check` refuses if it has changed since.
     fingerprint: Callable[[Run], str] = lambda run: ""
     service: Callable[..., Run | None] = field(init=False)
 
