@@ -8,7 +8,7 @@ from typing import Any
 from celery import Celery, Task, signals
 from django.conf import settings
 
-from config.redis_url import read_redis_url
+from apps.core.temp_folders import claim_scratch_folder
 
 # Celery would let these, left in the shell by another project, send our messages to that project's broker.
 for _name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND", "CONFIG_MODULE"):
@@ -56,7 +56,7 @@ app.conf.update(
 
 if settings.TOWPATH_REDIS_URL:
     app.conf.update(
-        **read_redis_url(settings.TOWPATH_REDIS_URL),
+        **settings.TOWPATH_REDIS_OPTIONS,
         broker_transport_options={
             "socket_connect_timeout": 2,
             "socket_timeout": 10,
@@ -71,6 +71,9 @@ else:
         broker_transport="apps.core.embedded_broker:Transport",
         broker_transport_options={"folder": str(settings.TOWPATH_PRIVATE / "broker")},
     )
+
+# A pool process that is killed is replaced at once, and the new one removes its temporary files.
+signals.worker_process_init.connect(claim_scratch_folder)
 
 
 @signals.setup_logging.connect

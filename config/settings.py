@@ -11,6 +11,7 @@ from django.conf import global_settings
 from config.environment import SQLITE, parse_database_url, read_file_storage, read_programs, read_seconds
 from config.keys import read_encryption_keys, read_keys
 from config.logs import configure_logging
+from config.redis_url import read_redis_url
 from config.site import read_mail, read_providers, read_proxies, read_site_url
 
 # Lets annotations such as ModelAdmin[Run] be evaluated at run time.
@@ -55,6 +56,7 @@ TOWPATH_SEALED_FIELDS = [
 
 _database_url = env.str("DATABASE_URL", "")
 TOWPATH_REDIS_URL = env.str("REDIS_URL", "")
+TOWPATH_REDIS_OPTIONS = read_redis_url(TOWPATH_REDIS_URL)
 TOWPATH_PORTAL_URLS = [url for url in (_database_url, TOWPATH_REDIS_URL) if url]
 
 if _database_url:

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from celery import current_app
-
 TIMEOUT_SECONDS = 1.0
 # After a failure, a process backs off for this many times as long as the failure took. So a broker that hangs
 # costs a tenth of the time, and a broker that refuses at once is soon tried again.
@@ -29,7 +27,7 @@ def send(task: str, queue: str, agent: str, count: int) -> None:
 
     def publish(producer: Any) -> None:
         for _ in range(count):
-            current_app.send_task(name, [agent], queue=queue, producer=producer, retry=False)
+            _load_app().send_task(name, [agent], queue=queue, producer=producer, retry=False)
 
     _call(publish)
 
@@ -63,6 +61,12 @@ def _call(request: Callable[[Any], T]) -> T | None:
     return answer
 
 
+def _load_app() -> Any:
+    from config.celery import app  # Most commands send nothing, and need not wait for Celery.
+
+    return app
+
+
 def _connect() -> Any:
     # Each thread has its own connection, and a forked process must not use its parent's.
     if getattr(_local, "pid", None) != os.getpid():
@@ -71,7 +75,7 @@ def _connect() -> Any:
             "socket_connect_timeout": TIMEOUT_SECONDS,
             "max_retries": 0,
         }
-        _local.connection = current_app.connection_for_write(transport_options=limits)
+        _local.connection = _load_app().connection_for_write(transport_options=limits)
         _local.producer = _local.connection.Producer(_local.connection.default_channel, auto_declare=False)
         _local.pid = os.getpid()
     return _local.producer

@@ -13,6 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.errors import StepError
+from apps.engine.without_pandas import hide_pandas_from_arrow
+
+hide_pandas_from_arrow()
 
 # Where at most one value in this many changes, copying the runs between them is faster than filtering each.
 SPARSE = 200

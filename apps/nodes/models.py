@@ -1,19 +1,21 @@
 import logging
 from dataclasses import replace
 from datetime import date
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from django.db import models
 
 from apps.core.db.indexes import TrigramIndex
-from apps.engine.definition.step import Step
-from apps.engine.definition.workflow import Definition
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.runs.figures import Records
 from apps.runs.models import DRY_SCOPES, Run, Tracked
 from apps.storage.services import discard_on_delete
 from apps.tenants.models import Tenant
 from apps.workflows.models import Version, Workflow
+
+if TYPE_CHECKING:
+    from apps.engine.definition.step import Step
+    from apps.engine.definition.workflow import Definition
 
 THROUGH_RUN = Ownership(tenant="run__tenant", type="run__type", starter="run__starter", node="node__")
 NODE_SEARCH_FIELDS = (
@@ -157,16 +159,16 @@ class Node(Tracked):
         return self.version.workflow if self.version and self.is_nested else self.run.workflow
 
     @property
-    def definition(self) -> Definition:
+    def definition(self) -> "Definition":
         return self.version.definition if self.version else self.run.definition
 
     @property
-    def inner_definition(self) -> Definition:
+    def inner_definition(self) -> "Definition":
         """Return the definition that the steps of the node's children belong to."""
         return self.callee.definition if self.callee else self.definition
 
     @property
-    def spec(self) -> Step:
+    def spec(self) -> "Step":
         """Return the step that the node executes. A handler and a probe have none."""
         return self.definition.steps_by_id[self.step]
 

@@ -1,21 +1,15 @@
-from importlib import import_module
 from typing import Any
 
 from django.apps import AppConfig
 from django.db.backends.signals import connection_created
 
 from apps.core.db.search import add_sqlite_functions
-from apps.core.temp_folders import claim_scratch_folder
 
 
 class OpsConfig(AppConfig):
     name = "apps.ops"
 
     def ready(self) -> None:
-        # Not in config/__init__.py, as is usual, because `towpath --help` should not wait for Celery.
-        import_module("config.celery")
-        # A pool process that is killed is replaced at once, and the new one removes its temporary files.
-        import_module("celery.signals").worker_process_init.connect(claim_scratch_folder)
         connection_created.connect(adapt_to_pooler)
         connection_created.connect(speed_up_timestamps)
         connection_created.connect(add_sqlite_functions)

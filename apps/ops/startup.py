@@ -1,5 +1,8 @@
+import atexit
 import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from apps.core.temp_folders import claim_scratch_folder
 
@@ -14,8 +17,17 @@ def set_up_django() -> None:
     claim_scratch_folder()
     # Not setdefault: the shell may still name the settings of the user's own Django project.
     os.environ["DJANGO_SETTINGS_MODULE"] = "config.settings"
-    # Importing makes many objects and little garbage, so collecting only slows the start.
+    with importing():
+        django.setup()
+    atexit.register(gc.freeze)  # Python would walk every object several times as it exits.
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Hide what this block makes from the garbage collector. Importing makes many objects, which last."""
     gc.disable()
-    django.setup()
-    gc.freeze()
-    gc.enable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -11,9 +11,6 @@ from apps.core.db.indexes import TrigramIndex
 from apps.core.db.prepared import insert
 from apps.core.db.time_of_day import UtcTime
 from apps.core.errors import Refused
-from apps.engine.definition.alter import name_operation
-from apps.engine.definition.system_steps import load_system_steps
-from apps.engine.definition.workflow import Definition
 from apps.engine.monitor import Counts
 from apps.permissions.models import WorkflowType
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
@@ -25,6 +22,7 @@ from apps.tenants.models import Tenant
 from apps.workflows.models import RUNS_ELSEWHERE, Version, Workflow
 
 if TYPE_CHECKING:
+    from apps.engine.definition.workflow import Definition
     from apps.execution.wait_reasons import WaitReason
     from apps.runs.progress import Progress
 
@@ -307,7 +305,9 @@ class Run(Tracked):
         return max(self.version.undo if self.version else 0, int(self.scope == Scope.REPAIR))
 
     @property
-    def definition(self) -> Definition:
+    def definition(self) -> "Definition":
+        from apps.engine.definition.system_steps import load_system_steps
+
         if self.version is None:
             raise Refused(RUNS_ELSEWHERE)
         return load_system_steps(self.system_steps) if self.system_steps else self.version.definition
@@ -338,6 +338,8 @@ class Run(Tracked):
         if self.scope == Scope.SINGLE_NODE:
             return "Runs only the chosen steps."
         if self.scope == Scope.SCHEMA:
+            from apps.engine.definition.alter import name_operation
+
             change = self.system_steps[0]["alter"]
             verb = name_operation(change["operation"])
             return f"Schema change: {verb} the column {change['column']} of {change['table']}."

@@ -1,15 +1,19 @@
+from typing import TYPE_CHECKING
+
 from django.core.validators import RegexValidator
 from django.db import models
 
 from apps.core.errors import Refused
 from apps.engine.definition.document import DefinitionError
-from apps.engine.definition.parser import load_definition
-from apps.engine.definition.schedule import ScheduleSpec
-from apps.engine.definition.workflow import Definition
 from apps.permissions.models import WorkflowType
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
 from apps.tenants.models import Tenant
 from apps.workflows.validity import get_valid_definition
+
+# Definitions are slow to import, and many commands read none. So models import them where they are used.
+if TYPE_CHECKING:
+    from apps.engine.definition.schedule import ScheduleSpec
+    from apps.engine.definition.workflow import Definition
 
 DEFAULT_AGENT = "default"
 EXTERNAL_TYPE = "external"
@@ -57,7 +61,7 @@ class Workflow(models.Model):
         return self.version_id is None
 
     @property
-    def definition(self) -> Definition:
+    def definition(self) -> "Definition":
         if self.version is None:
             raise Refused(RUNS_ELSEWHERE)
         return self.version.definition
@@ -98,7 +102,9 @@ class Version(models.Model):
         return f"v{self.number}" if self.number else "draft"
 
     @property
-    def definition(self) -> Definition:
+    def definition(self) -> "Definition":
+        from apps.engine.definition.parser import load_definition
+
         try:
             return load_definition(self.source)
         except DefinitionError as error:
@@ -143,7 +149,9 @@ class Schedule(models.Model):
         return "inputs" not in self.rule
 
     @property
-    def spec(self) -> ScheduleSpec:
+    def spec(self) -> "ScheduleSpec":
+        from apps.engine.definition.schedule import ScheduleSpec
+
         return ScheduleSpec.model_validate(self.rule)
 
 

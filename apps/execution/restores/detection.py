@@ -21,8 +21,6 @@ from apps.core.db.prepared import execute, prepared
 from apps.execution.models import SiteState
 from apps.execution.restores import witnesses
 from apps.execution.restores.location import has_moved, is_standby, read_location
-from apps.execution.restores.reconcile import ADVICE, reconcile
-from apps.execution.worker import queue
 from apps.workflows.models import DEFAULT_AGENT
 
 UNDEFINED_TABLE = "42P01"
@@ -88,6 +86,10 @@ def _find_current(positions: dict[str, int]) -> SiteState | None:
 
 def recover() -> None:
     """Reconcile the database, or record its location if it is known to lack nothing."""
+    # Every command checks for a restore, and need not wait for these.
+    from apps.execution.restores.reconcile import ADVICE, reconcile
+    from apps.execution.worker import queue
+
     if not connection.in_atomic_block:
         connection.close()  # It may still lead to a SQLite file that has been replaced.
     positions = witnesses.read_positions()

@@ -101,6 +101,7 @@ def _preload() -> None:
     tasks = (f"apps.{app}.tasks" for app in ("execution", "alerts", "cdc", "ops"))
     steps = (kind.module for kind in load_step_kinds().values())
     for module in (
+        "config.celery",
         "celery.apps.worker",
         "celery.concurrency.prefork",
         "celery.worker.consumer",
