@@ -1,7 +1,7 @@
 """Format times, durations and counts for pages."""
 
 import re
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 
 from django.utils import timezone
 from django.utils.html import escape
@@ -21,6 +21,11 @@ def _render_time(moment: datetime, show: str = "", lead: str = "") -> str:
 
 def format_time(moment: datetime) -> str:
     return _render_time(moment)
+
+
+def spell_time(moment: datetime, zone: tzinfo | None = None) -> str:
+    """Write a time as plain text for a sentence, by default in the page's time zone."""
+    return f"{timezone.localtime(moment, zone):%Y-%m-%d %H:%M:%S %Z}"
 
 
 def format_ago(moment: datetime) -> str:

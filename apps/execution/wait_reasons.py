@@ -16,6 +16,7 @@ from zoneinfo import ZoneInfo
 from django.db.models import Count, Min, Q
 
 from apps.core.db.locks import database_now
+from apps.core.formats import spell_time
 from apps.execution.agents import (
     Health,
     check_health,
@@ -99,7 +100,7 @@ class _Facts(NamedTuple):
     tenant__time_zone: str
 
     def format_time(self, moment: datetime) -> str:
-        return f"{moment.astimezone(ZoneInfo(self.tenant__time_zone)):%Y-%m-%d %H:%M:%S %Z}"
+        return spell_time(moment, ZoneInfo(self.tenant__time_zone))
 
 
 class _Steps(NamedTuple):

@@ -11,15 +11,21 @@ from unittest.mock import patch
 import pytest
 from django.contrib.auth.models import User
 from django.db import connection, transaction
+from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from django_tables2.rows import BoundRow
 
+from apps.agents.tokens import set_remote
 from apps.alerts.incidents import open_incident
 from apps.alerts.models import Kind, Mute
+from apps.cdc.models import Subscription
 from apps.execution.actions.delete import delete_run
 from apps.execution.actions.restart.service import restart_run
 from apps.execution.actions.undo import undo_run
+from apps.execution.agents import LOST_AFTER
+from apps.execution.models import ProcessHeartbeat
+from apps.exports.models import Export
 from apps.nodes.models import Node
 from apps.ops.tenants.suspension import suspend_tenant
 from apps.permissions.members import command_line_member, remove_member, set_member
@@ -30,13 +36,17 @@ from apps.tenants.models import Tenant
 from apps.ui.live import pace as pacing
 from apps.ui.live import polls, renderings
 from apps.ui.panels import BACKSTOP_SECONDS, Panel, fragments
-from apps.workflows.models import Freshness
+from apps.workflows.agents import save_agent
+from apps.workflows.models import Agent, Freshness
 from apps.workflows.services import apply_workflow
+from tests.portal.test_access import WORKFLOW, add_export, ids  # noqa: F401
 from tests.support.cast import LOAD_PRICES, apply, connect, join
+from tests.support.full_site import add_worker
 from tests.support.open_page import OpenPage, forget_renderings
 from tests.support.pages import add_log, add_node, add_run, add_workflow, client_for
 from tests.support.races import held, on_postgresql
 from tests.support.running import run_now, start, work_off
+from tests.support.slots import add_subscription
 
 
 @pytest.fixture(autouse=True)
@@ -66,23 +76,101 @@ def change(run, **values):
     Run.objects.filter(pk=run.pk).update(**values)
 
 
-@pytest.mark.django_db(transaction=True)
-def test_a_quiet_poll_of_any_page_renders_nothing(prices, tenant_admin, site_admin, drawn):
-    run = run_now(prices)
-    table = re.search(r'href="/t/acme/(tables/\w+/)"', client_for(tenant_admin).get("/t/acme/tables/").text)[
-        1
-    ]
-    routes = ["", "runs/", f"runs/{run.pk}/?runs=1", "workflows/", "workflows/prices/", "monitoring/", table]
-    pages = [open_page(tenant_admin, route) for route in (*routes, "alerts/", "locks/", "tasks/", "audit/")]
-    pages += [open_page(site_admin, route, "/admin/") for route in ("", "runs/", "alerts/", "locks/")]
+LIVE_PAGES = {
+    "/t/acme/": (
+        *("pages/{page}/", "audit/", "exports/{export}/", "tables/{table}/", "monitoring/workflows/prices/"),
+        *("workflows/prices/", "runs/backfills/{backfill}/", "runs/{run}/?runs=1", "runs/{active_run}/"),
+    ),
+    "/admin/": ("", "runs/", "alerts/", "locks/", "tasks/", "schedules/", "monitoring/", "agents/"),
+}
 
-    for page in pages:
+
+def list_subclasses(kind):
+    return {one for child in kind.__subclasses__() for one in (child, *list_subclasses(child))}
+
+
+def test_a_quiet_poll_of_any_panel_renders_nothing(request, acme, site_admin, monkeypatch):
+    keys, client = request.getfixturevalue("ids"), client_for(site_admin)
+    Export.objects.update(state="writing", owner=site_admin)
+    apply(acme, WORKFLOW.replace("schedule: {every: 1h}", "after: {workflows: [prices]}") % ("next", "lake"))
+    add_worker()
+    # The clock moves only by a panel's own pause, which its rendering must outlast.
+    now, pause, kinds, polled, draw = time.time() + 3600, 0, [], set(), Panel.draw
+    monkeypatch.setattr(polls, "time", SimpleNamespace(time=lambda: now + pause))
+    monkeypatch.setattr(Panel, "draw", lambda panel: kinds.append(type(panel)) or draw(panel))
+
+    for url in (site + route.format(**keys) for site, routes in LIVE_PAGES.items() for route in routes):
+        page, pause = OpenPage(client.get, url), 0
         page.catch_up()
-        drawn.clear()
-        with CaptureQueriesContext(connection) as queries:
-            assert page.poll() == {}, page.path
-        assert (bool(page.panels), drawn, len(queries) <= 5) == (True, [], True), page.path
-        assert len(page.response.serialize()) < 800
+        polled.update(kinds)
+        kinds.clear()
+        ProcessHeartbeat.objects.update(seen_at=F("seen_at") + timedelta(seconds=5))
+        for name, panel in page.panels.items():
+            pause = panel.every
+            with CaptureQueriesContext(connection) as queries:
+                assert (page.poll([name]), kinds) == ({}, []), url
+            assert len(queries) <= 5, url
+            assert len(page.response.serialize()) < 800
+
+    # The other panels have the watches of one of these. Leftovers never polls.
+    ours = {kind for kind in list_subclasses(Panel) if kind.__module__.startswith("apps.")}
+    tried = {kind.watches for kind in polled}
+    assert {kind.__name__ for kind in ours if kind.watches not in tried} == {"Grid", "Leftovers"}
+
+
+def test_agents_and_health_follow_processes_and_queues(acme, prices, viewer, site_admin):
+    add_worker()
+    agents = open_page(viewer, "agents/")
+    processes, health = (open_page(site_admin, route, "/admin/") for route in ("agents/", "monitoring/"))
+
+    far = save_agent(name="far", tenants=[acme])
+    set_remote(agent=far, is_remote=True)
+    assert "Not started" in agents.catch_up()
+    later = timezone.now() + timedelta(hours=1)
+    Agent.objects.filter(pk=far.pk).update(seen_at=later)
+    assert "far has not contacted" in agents.catch_up()
+    save_agent(name="far", tenants=[])
+    assert "agents-row" in (sent := agents.catch_up()) and "far" not in sent
+
+    start(prices)
+    nodes = Node.objects.exclude(ready_at=None)
+    nodes.update(ready_at=later)
+    health.catch_up()
+    nodes.update(ready_at=timezone.now())
+    assert "1 ready" in health.catch_up()
+    nodes.update(ready_at=None, lease_until=later)
+    assert "1 of 4 at once" in health.catch_up()
+
+    agents.catch_up(), processes.catch_up()
+    ProcessHeartbeat.objects.update(seen_at=timezone.now() - LOST_AFTER)
+    assert "Not answering" in agents.catch_up()
+    assert processes.catch_up().count("Not answering") == 2
+    assert "None" in health.catch_up()
+    ProcessHeartbeat.objects.all().delete()
+    assert "No worker or scheduler is running" in processes.catch_up()
+
+
+def test_a_slot_shows_what_its_guard_finds(prices, viewer):
+    add_subscription(prices)
+    pages = [open_page(viewer, route) for route in ("workflows/prices/", "tasks/")]
+
+    Subscription.objects.update(retained=7_000_000, measured_at=timezone.now())
+
+    assert all("7 MB of 10 GB" in page.catch_up() for page in pages)
+
+
+def test_an_exports_progress_goes_to_its_owner_alone(acme, prices, operator):
+    add_run(prices)
+    export = add_export(operator)
+    Export.objects.update(state="writing", total=9)
+    page = open_page(operator, f"exports/{export.pk}/")
+
+    Export.objects.update(written=4)
+    assert "Written 4 of 9 rows" in page.catch_up()
+
+    colleague = open_page(join(acme, "colleague", "operator"), "")
+    page.get, page.rights = colleague.get, colleague.rights
+    assert page.poll() == {"go": "/t/acme/"}
 
 
 @pytest.mark.django_db(transaction=True)

@@ -3,6 +3,7 @@ from typing import Any
 from django.db.models.functions import Coalesce
 
 from apps.cdc.models import Subscription, SubscriptionQuerySet
+from apps.portal.web import watches as watch
 from apps.ui.panels import IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 from apps.ui.sites import tenant_url
@@ -29,6 +30,7 @@ class WorkflowLog(Panel):
     id = "capture"
     title = "Change data capture"
     template_name = "cdc/workflow.html"
+    watches = (watch.audit, watch.subscriptions)
 
     def __init__(self, request: TenantRequest, workflow: Workflow) -> None:
         super().__init__(request)

@@ -4,6 +4,7 @@ from typing import Any
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
+from apps.core.formats import spell_time
 from apps.execution.agents import (
     check_health,
     explain_absence,
@@ -13,6 +14,7 @@ from apps.execution.agents import (
 )
 from apps.execution.models import ProcessHeartbeat
 from apps.execution.web.tables import AgentTable, ProcessTable, SiteAgentTable, health_badge
+from apps.portal.web import watches as watch
 from apps.runs.models import RunQuerySet
 from apps.runs.status import Status
 from apps.runs.web.parts import AllJobHistories, TenantRuns
@@ -30,6 +32,7 @@ class AgentGrid(Grid):
     template_name = "execution/agent_grid.html"
     default_sort = "name"
     shared_page_size = 25
+    watches = (watch.audit, *watch.AGENTS)
 
     def __init__(self, request: HttpRequest, *, whole_page: bool = False, only: str = "") -> None:
         super().__init__(request, whole_page=whole_page)
@@ -41,7 +44,7 @@ class AgentGrid(Grid):
         health = check_health(records, getattr(self.request, "member", None))
         for agent in records:
             agent.health = health[agent.name]
-            agent.problem = explain_absence(agent, agent.health) if agent.seen_at else ""
+            agent.problem = explain_absence(agent, agent.health, spell_time) if agent.seen_at else ""
             agent.command = write_start_command(agent, self.request.build_absolute_uri("/"))
 
     def is_busy(self, record: Any) -> bool:
@@ -75,6 +78,7 @@ class Processes(Grid):
     shared_page_size = 25
     empty_title = "No worker or scheduler is running"
     empty_hint = "Start them with towpath worker and towpath beat, or both with towpath up."
+    watches = (watch.processes, watch.silences)
 
     def get_queryset(self) -> QuerySet[ProcessHeartbeat]:
         return list_processes()

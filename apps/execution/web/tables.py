@@ -1,7 +1,11 @@
+from datetime import datetime
+
 import django_tables2 as tables
 from django.urls import reverse
+from django.utils import timezone
 from django.utils.html import format_html
 
+from apps.execution.agents import LOST_AFTER
 from apps.execution.models import ProcessHeartbeat
 from apps.ui.columns import CountColumn, NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.templatetags.ui import render_badge
@@ -20,6 +24,13 @@ def health_badge(status: str, label: str = "") -> str:
     return render_badge(tone, symbol, label or word)
 
 
+class ContactColumn(TimeColumn):
+    """A heartbeat's time. It is left out while they keep coming, or each one would change the panel."""
+
+    def render(self, value: datetime) -> str:
+        return "just now" if value > timezone.now() - LOST_AFTER else super().render(value)
+
+
 class AgentTable(tables.Table):  # type: ignore[misc]
     name = NameColumn("Name")
     description = TextColumn("Description")
@@ -31,7 +42,7 @@ class AgentTable(tables.Table):  # type: ignore[misc]
     concurrency = CountColumn("Concurrency", accessor="health__concurrency", orderable=False)
     running = CountColumn("Running", accessor="health__running", orderable=False)
     queued = CountColumn("Queued", accessor="health__queued", orderable=False)
-    seen = TimeColumn("Last Contact", accessor="health__seen_at", orderable=False)
+    seen = ContactColumn("Last Contact", accessor="health__seen_at", orderable=False)
     links = tables.Column("Links", empty_values=(), orderable=False, attrs=styled("tp-action"))
 
     def render_kind(self, record: Agent) -> str:
@@ -76,7 +87,7 @@ class ProcessTable(tables.Table):  # type: ignore[misc]
     health = tables.Column("Health", accessor="is_living", orderable=False, attrs=styled("tp-status-cell"))
     concurrency = CountColumn("Concurrency")
     started = TimeColumn("Started", accessor="started_at")
-    seen = TimeColumn("Last Seen", accessor="seen_at")
+    seen = ContactColumn("Last Seen", accessor="seen_at")
 
     def render_kind(self, value: str, record: ProcessHeartbeat) -> str:
         return "Remote agent" if record.version else value

@@ -13,6 +13,7 @@ from apps.execution.worker.queue import wake_for_exports
 from apps.exports.models import Export, State
 from apps.exports.services import Stream, find_export, open_file, start_export
 from apps.exports.sources import Source
+from apps.portal.web import watches as watch
 from apps.ui.panels import BUSY_REFRESH_SECONDS, Panel
 from apps.ui.views import Page, go_back
 from apps.ui.writers import CONTENT_TYPES
@@ -70,6 +71,8 @@ class ExportProgress(Panel):
     id = "export"
     title = "Export"
     template_name = "exports/progress.html"
+    watches = (watch.exports,)
+    is_personal = True
 
     def __init__(self, request: HttpRequest, export: Export) -> None:
         super().__init__(request, whole_page=True)

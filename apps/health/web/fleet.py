@@ -9,6 +9,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import reverse
 
 from apps.core.db.locks import database_now
+from apps.core.formats import spell_time
 from apps.execution.agents import check_health, explain_absence, is_scheduler_running
 from apps.health.assess import Health, classify, explain
 from apps.health.causes import Cause, group_failures
@@ -44,7 +45,8 @@ def list_outages() -> list[str]:
         outages.append(f"Runs are waiting for agents that have no worker: {', '.join(unserved)}.")
     # One that has never called is still being set up, unless runs wait for it.
     started = [agent for agent in agents if agent.is_remote and (agent.seen_at or health[agent.name].queued)]
-    if absent := [reason for agent in started if (reason := explain_absence(agent, health[agent.name]))]:
+    reasons = (explain_absence(agent, health[agent.name], spell_time) for agent in started)
+    if absent := list(filter(None, reasons)):
         more = f" Other agents like this: {len(absent) - MAX_AGENTS_NAMED:,}."
         outages.append(" ".join(absent[:MAX_AGENTS_NAMED]) + more * (len(absent) > MAX_AGENTS_NAMED))
     return outages

@@ -143,6 +143,7 @@ class Health(Panel):
     id = "health"
     title = "Health"
     template_name = "monitoring/health.html"
+    watches = watch.AGENTS
 
     def get_context(self) -> dict[str, Any]:
         site = check_site()
@@ -157,7 +158,7 @@ class Health(Panel):
             "running": site.running,
             "places": site.concurrency,
             "queued": site.queued,
-            "wait": site.oldest_queued_at and timezone.now() - site.oldest_queued_at,
+            "queued_since": site.oldest_queued_at,
             "refresh_seconds": IDLE_REFRESH_SECONDS,
         }
 

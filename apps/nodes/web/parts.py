@@ -216,7 +216,7 @@ class AllTasks(Panel):
     title = "Running tasks"
     template_name = "nodes/tasks.html"
     shows_tenant = True
-    watches = (*watch.RUNS, watch.steps, watch.counts)
+    watches = (*watch.RUNS, watch.steps, watch.counts, watch.subscriptions)
 
     def get_nodes(self) -> QuerySet[Node]:
         return Node.objects.all()
@@ -228,8 +228,8 @@ class AllTasks(Panel):
         # A stream's polls are too short to read, so its lag stands for them.
         context = _list_tasks(self, self.get_nodes().filter(run__is_routine=False))
         context |= list_lags(self.get_subscriptions())
-        if context["tasks"] or context["subscriptions"]:
-            self.max_age_seconds = IDLE_REFRESH_SECONDS  # Rates and lags follow the clock.
+        if context["tasks"]:
+            self.max_age_seconds = IDLE_REFRESH_SECONDS  # Rates follow the clock.
         seconds = BUSY_REFRESH_SECONDS if context["tasks"] else IDLE_REFRESH_SECONDS
         return {**context, "refresh_seconds": seconds}
 

@@ -23,6 +23,10 @@ NEWEST_RUNS = 50  # Runs are created one at a time, and an older one that change
 IS_ACTIVE = f"status IN {tuple(map(str, ACTIVE))}"
 RUN_STATE = ("id", "status", "started_at", "finished_at", "restarts", "is_routine", "error_code", "warning")
 NODE_STATE = ("id", "status", "activity", "lost_at")
+SUBSCRIPTION_STATE = (
+    *("id", "step", "has_slot", "is_stray", "retired_at", "synced_at"),
+    *("retained", "max_retained", "measured_at", "problem", "released_at"),
+)
 HAS_STARTED = f"status IN {tuple(str(status) for status in ACTIVE if status != Status.QUEUED)}"
 HELD_NODES = "nodes_node WHERE lease_until IS NOT NULL"
 # They do not show, or change only with other columns.
@@ -123,6 +127,41 @@ def processes(panel: Any) -> Iterator[Watch]:
     yield Watch(("id",), "execution_pulse WHERE seen_at > %s ORDER BY id", (LOST_AFTER,))
 
 
+def silences(panel: Any) -> Iterator[Watch]:
+    """When the others were last heard. The times of the living are left out, since each beat moves them."""
+    for table in "execution_pulse", "workflows_agent":
+        yield Watch(("id", "seen_at"), f"{table} WHERE seen_at <= %s ORDER BY id", (LOST_AFTER,))
+
+
+def agents(panel: Any) -> Iterator[Watch]:
+    """The agents and their tenants. Changes to them go into the site's audit trail, and not a tenant's."""
+    scope, ids = _scope(panel)
+    columns = ("id", "name", "description", "is_remote", "version", "seen_at IS NULL")
+    yield Watch(columns, "workflows_agent ORDER BY id")
+    yield Watch(("id",), f"workflows_agent_tenants WHERE {scope} ORDER BY id", ids)
+
+
+def queues(panel: Any) -> Iterator[Watch]:
+    """The nodes that each agent holds or could take. A retry becomes ready by the clock."""
+    scope, ids = _scope(panel, "tenant_id + 0")
+    ready = f"nodes_node WHERE ready_at <= %s AND {scope} GROUP BY agent ORDER BY agent"
+    yield Watch(("agent", "count(*)", "min(ready_at)"), ready, (timedelta(), *ids))
+    scope, ids = _scope(panel)
+    yield Watch(("id",), f"{HELD_NODES} AND {scope}", ids)
+
+
+def subscriptions(panel: Any) -> Iterator[Watch]:
+    """The steps that follow a log: those of the panel's workflow, if it has one."""
+    workflow = getattr(panel, "workflow", None)
+    scope, ids = ("workflow_id = %s", (workflow.pk,)) if workflow else _scope(panel)
+    yield Watch(SUBSCRIPTION_STATE, f"cdc_subscription WHERE {scope} ORDER BY id", ids)
+
+
+def exports(panel: Any) -> Iterator[Watch]:
+    """The user's own exports."""
+    yield Watch(("id", "state", "written"), "exports_export WHERE owner_id = %s", (panel.request.user.pk,))
+
+
 def incidents(panel: Any) -> Iterator[Watch]:
     # As in `run`, the sum leaves the database only the small index to choose.
     scope, ids = _scope(panel, "tenant_id + 0")
@@ -153,3 +192,4 @@ def backfills(panel: Any) -> Iterator[Watch]:
 
 RUNS = (audit, runs)
 HEALTH = (*RUNS, staleness)
+AGENTS = (agents, processes, silences, queues)

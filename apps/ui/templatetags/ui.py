@@ -10,6 +10,7 @@ register = template.Library()
 
 register.filter("moment", formats.format_time)
 register.filter("ago", formats.format_ago)
+register.filter("elapsed", formats.format_elapsed)
 register.filter("name", formats.format_name)
 register.filter("watermark", formats.format_watermark)
 register.filter("duration", formats.format_duration)
