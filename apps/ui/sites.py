@@ -29,6 +29,7 @@ class MenuEntry:
     is_permitted: bool = True  # This only hides the entry: the page checks the permission itself.
     is_listed: bool = True  # If not, only the search offers it.
     args: tuple[str, ...] = ()
+    covers: tuple[str, ...] = ()  # It is marked on the pages under these routes, as on those under its own.
 
     @property
     def url(self) -> str:
@@ -101,8 +102,16 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
             (group, {one.url: one for one in group.entries if one.is_permitted and one.is_listed})
             for group in self.make_menu(request)
         ]
-        around = (url for _, links in groups for url in links if request.path.startswith(url))
-        current = max(around, key=len, default="")
+        home = reverse(f"{self.name}:index")
+        starts = {
+            start: url
+            for _, links in groups
+            for url, entry in links.items()
+            for start in (url, *(home + route for route in entry.covers))
+            # Every address begins as the home page's does.
+            if request.path == start or (start != home and request.path.startswith(start))
+        }
+        current = starts[max(starts, key=len)] if starts else ""
         return [
             {"group": group, "links": links.items(), "current": current if current in links else ""}
             for group, links in groups

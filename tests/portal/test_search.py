@@ -44,6 +44,17 @@ def test_the_menu_has_only_groups_with_something_permitted(viewer, tenant_admin)
     assert search(admin, "night") == ["Night shift"]
 
 
+def test_the_menu_marks_the_entry_that_a_page_belongs_to(tenant_admin, viewer):
+    def find_marked(member, route):
+        links = client_for(member).get(f"/t/acme/{route}").text.partition('class="tp-links"')[2]
+        return re.findall(r'href="/t/acme/([^"]*)" aria-current', links.partition("tp-account")[0])
+
+    entries = {"": "", "editor/": "new/", "archive/": "workflows/", "members/invite/": "members/"}
+    for route, entry in entries.items():
+        assert find_marked(tenant_admin, route) == [entry]
+    assert find_marked(viewer, "uploads/") == []
+
+
 def test_pages_are_found_by_their_usual_words_if_permitted(viewer, tenant_admin, site_admin):
     client, admin = client_for(viewer), client_for(tenant_admin)
     assert search(client, "workflows")[0] == "Data Transforms"

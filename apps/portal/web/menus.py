@@ -44,21 +44,26 @@ def make_tenant_menu(request: TenantRequest) -> list[MenuGroup]:
     member = request.member
     is_admin, may_edit, may_view_objects = member.is_admin, member.may("edit"), member.may("view_objects")
     _, *pages = list_shown_pages(request)
+    home = MenuEntry("Home", "tenant:index", "home", "overview health freshness")
     investigate = [
         *_list_shared("tenant", "Alerts"),
-        MenuEntry("Runs", "tenant:runs", "history", RUN_KEYWORDS),
+        MenuEntry("Runs", "tenant:runs", "history", RUN_KEYWORDS, covers=("exports/",)),
         *_list_shared("tenant", "Monitoring"),
         MenuEntry("Tables", "tenant:tables", "table", "lineage targets datasets verified"),
     ]
+    transforms = MenuEntry(
+        "Data Transforms", "tenant:workflows", "account_tree", "workflows pipelines etl dags"
+    )
     operate = [
-        MenuEntry("Data Transforms", "tenant:workflows", "account_tree", "workflows pipelines etl dags"),
+        replace(transforms, covers=("archive/",)),
         MenuEntry("Archived workflows", "tenant:archived_workflows", "archive", is_listed=False),
         *_list_shared("tenant", "Running tasks", "Locks", "Schedules", "Agents"),
     ]
     own = [MenuEntry(page.title, "tenant:page", "dashboard", args=(page.slug,)) for page in pages]
     editor = MenuEntry("Write a workflow in YAML", "tenant:write_workflow", "code", "editor new", may_edit)
+    new = MenuEntry("New workflow", "tenant:wizard_source", "add_circle", "create wizard replicate", may_edit)
     build = [
-        MenuEntry("New workflow", "tenant:wizard_source", "add_circle", "create wizard replicate", may_edit),
+        replace(new, covers=("editor/",)),
         replace(editor, is_listed=False),
         *_list_shared("tenant", "Connections", is_permitted=may_view_objects),
         MenuEntry("Uploads", "tenant:uploads", "upload_file", "files csv excel", may_view_objects),
@@ -73,7 +78,7 @@ def make_tenant_menu(request: TenantRequest) -> list[MenuGroup]:
     ]
     tokens = MenuEntry("Tokens", "tenant:permissions_token_changelist", "key", TOKEN_KEYWORDS)
     return [
-        MenuGroup("", [MenuEntry("Home", "tenant:index", "home", "overview health freshness"), *ACCOUNT]),
+        MenuGroup("", [replace(home, covers=("page-admin/",)), *ACCOUNT]),
         MenuGroup("Investigate", investigate),
         MenuGroup("Operate", operate),
         MenuGroup("Pages", own, is_folded=len(own) > MAX_UNFOLDED_PAGES),
@@ -86,7 +91,7 @@ def make_tenant_menu(request: TenantRequest) -> list[MenuGroup]:
 def make_console_menu(request: HttpRequest) -> list[MenuGroup]:
     fleet = MenuEntry("Fleet", "admin:index", "grid_view", "home overview health freshness stale causes")
     investigate = [
-        MenuEntry("All Job Histories", "admin:runs", "history", RUN_KEYWORDS),
+        MenuEntry("All Job Histories", "admin:runs", "history", RUN_KEYWORDS, covers=("exports/",)),
         *_list_shared("admin", "Alerts", "Monitoring"),
     ]
     set_up = [
@@ -110,7 +115,7 @@ def make_console_menu(request: HttpRequest) -> list[MenuGroup]:
         MenuEntry("Leftover slots", "admin:leftover_slots", "database", "replication cdc wal"),
     ]
     return [
-        MenuGroup("", [fleet, *ACCOUNT]),
+        MenuGroup("", [replace(fleet, covers=("causes/",)), *ACCOUNT]),
         MenuGroup("Investigate", investigate),
         MenuGroup("Operate", _list_shared("admin", "Running tasks", "Locks", "Schedules", "Agents")),
         MenuGroup("Set up", set_up),
