@@ -8,6 +8,14 @@ from django.utils.html import escape
 from django.utils.safestring import mark_safe
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_QUOTED_OR_MARKED = re.compile(
+    r"""
+    “[^”]* | (?<!\w) (?: "[^"\n]*" | '[^'\n]*' ) (?!\w)
+    # Our marks stand around whole words. Any other backtick is part of a name or value.
+    | (?<![\w`]) ` (?!\s) ( (?: (?!\s`) . ){1,500}? ) ` (?![\w`])
+    """,
+    re.VERBOSE,
+)
 _LONG_WORD = re.compile(r"[\w.]{25,}")
 
 
@@ -105,12 +113,14 @@ def _picture_control(found: re.Match[str]) -> str:
 
 
 def format_prose(message: object) -> str:
-    """Show a message's `backticked` words as code. It is escaped first, so the only markup is ours.
+    """Show a message's `backticked` words as code. All of it is escaped, so the only markup is ours.
 
-    What it “quotes” is a user's or another program's text, and stays as it was written.
+    What it quotes is a user's or another program's text, and stays as it was written.
     """
-
-    def mark(found: re.Match[str]) -> str:
-        return f'<code class="tp-word">{found[1]}</code>' if found[1] else found[0]
-
-    return mark_safe(re.sub(r"“[^”]*|`([^`\n]+)`", mark, escape(show_controls(message))))
+    text, done = show_controls(message), 0
+    parts: list[str] = []
+    for found in _QUOTED_OR_MARKED.finditer(text):
+        if found[1]:
+            parts += escape(text[done : found.start()]), f'<code class="tp-word">{escape(found[1])}</code>'
+            done = found.end()
+    return mark_safe("".join(parts) + escape(text[done:]))

@@ -1,8 +1,10 @@
+import re
 from datetime import timedelta
+from html import unescape
 
 import pytest
 
-from apps.core.formats import format_duration
+from apps.core.formats import format_duration, format_prose
 
 
 @pytest.mark.parametrize(
@@ -19,3 +21,21 @@ from apps.core.formats import format_duration
 )
 def test_durations_round_into_the_next_unit(seconds, text):
     assert format_duration(timedelta(seconds=seconds)) == text
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        (
+            "Set `mode: 'a'` (or `<b>`), as the step's `key` isn't.",
+            "Set [mode: 'a'] (or [<b>]), as the step's [key] isn't.",
+        ),
+        ("O`Neil d`Arc has no `key`.", "O`Neil d`Arc has no [key]."),
+        ("No column `id in it. Use `rename`.", "No column `id in it. Use [rename]."),
+        ("Column `a`b` and ``id`` are missing.", "Column [a`b] and [`id`] are missing."),
+        ("""Bad: "`a`", '`b`' and “`c`”. See `cast`.""", """Bad: "`a`", '`b`' and “`c`”. See [cast]."""),
+    ],
+)
+def test_only_a_messages_own_backticks_mark_code(message, shown):
+    marked = re.sub("<code[^>]*>([^<]*)</code>", r"[\1]", format_prose(message))
+    assert ("<" in marked, unescape(marked)) == (False, shown)
