@@ -245,18 +245,20 @@ def _give_up_backfills(member: Member, incident: Incident) -> None:
     backfills.update(is_unresolved=False)
 
 
+def check_dismissable(incident: Incident) -> None:
+    if incident.closed_at:
+        raise Refused("This alert has already closed.")
+    if not incident.can_be_dismissed:
+        raise Refused("This kind of alert closes by itself. You can mute it.")
+
+
 def dismiss(*, member: Member, incident: Incident, shown_run: str | None = None) -> None:
     """Close an incident whose work nobody will redo. `shown_run` is the run that a confirmation named."""
     member.require(Action.RUN, incident)
     # The tenant's lock keeps a restarted run from failing again while its old failure is dismissed.
     with lock_tenant(member.tenant_id), lock_alerts() as now:
         incident = Incident.objects.get(pk=incident.pk)
-        if not incident.can_be_dismissed:
-            raise Refused(
-                "This alert has already closed."
-                if incident.closed_at
-                else "This kind of alert closes by itself. You can mute it."
-            )
+        check_dismissable(incident)
         if shown_run not in (None, str(incident.run_id)):
             raise Refused(
                 "Another run has ended since this page was opened. Check the alert, and confirm again."

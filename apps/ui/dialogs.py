@@ -39,6 +39,9 @@ class Dialog(View):
         """Return the context. Cancel leads to the last page of `trail`; a `refusal` replaces the form."""
         raise NotImplementedError
 
+    def check_applies(self) -> None:
+        """Raise `Refused` if there is nothing to confirm, as when the address is opened again later."""
+
     def act(self, form: forms.Form) -> HttpResponse:
         raise NotImplementedError
 
@@ -64,4 +67,8 @@ class Dialog(View):
         # Taken first, so that a change made during rendering does not count as confirmed.
         context: dict[str, Any] = {"confirmation": self.fingerprint()}
         context |= {"dialog": self, "title": self.title, "form": form, **self.get_context()}
+        try:
+            self.check_applies()
+        except Refused as refusal:
+            context["refusal"] = str(refusal)
         return render_page(self.request, self.template_name, context)

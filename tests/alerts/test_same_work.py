@@ -322,6 +322,7 @@ def test_a_day_that_will_never_load_is_dismissed(daily, operator, look):
 
     pages.post(address, {"confirmation": wednesday.pk})
     assert look(daily) == ("success", [])
+    assert "has already closed" in pages.get(address).text
 
 
 def test_days_that_an_outage_skipped_stay_open_until_each_is_loaded(acme, inbox, warehouse, look):

@@ -219,6 +219,9 @@ class Dismiss(Dialog):
             "more": max(failures.count() - RUNS_LISTED, 0),
         }
 
+    def check_applies(self) -> None:
+        services.check_dismissable(self.incident)
+
     def act(self, form: Any) -> HttpResponse:
         services.dismiss(member=self.request.member, incident=self.incident, shown_run=self.confirmation)
         messages.success(self.request, "The alert was dismissed.")

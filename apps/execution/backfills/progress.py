@@ -31,10 +31,8 @@ class DayStatus(models.TextChoices):
     """A day as it is shown, in a back-fill or in a workflow's calendar."""
 
     LOADED = "loaded"
-    WARNING = (
-        "warning",
-        "With warnings",
-    )  # loaded, but it rejected rows, a step warned, or it is partly undone
+    # It is loaded, but rejected rows, had a step warn, or is partly undone.
+    WARNING = "warning", "With warnings"
     NO_ROWS = "no_rows", "No rows"
     FAILED = "failed"
     RUNNING = "running"

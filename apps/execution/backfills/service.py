@@ -108,8 +108,7 @@ def stop_backfill(*, member: Member, backfill: Backfill) -> Backfill:
     member.require(Action.STOP, backfill)
     with lock_tenant(member.tenant_id) as now:
         backfill = Backfill.objects.get(pk=backfill.pk)
-        if not backfill.is_active:
-            raise Refused("This back-fill has already ended.")
+        check_stoppable(backfill)
         _record(member, "stop", backfill)
         halt(backfill, now)
         running = backfill.days.filter(state=DayState.RUNNING).values("run")
@@ -127,15 +126,7 @@ def retry_backfill(
     with lock_tenant(member.tenant_id) as now:
         backfill = Backfill.objects.get(pk=backfill.pk)
         workflow = reload_for(member, Action.RUN, backfill.workflow)
-        check_startable(workflow)
-        traits = find_traits(workflow)
-        if reason := traits.refusal or _explain_no_retry(backfill, foreground, bool(traits.no_reload)):
-            raise Refused(reason)
-        resume = resume or backfill.stop_on_error or bool(traits.in_order or backfill.error)
-        wanted = [DayStatus.FAILED, DayStatus.STOPPED] if resume else [DayStatus.FAILED]
-        days = list(find_days(backfill).filter(status__in=wanted).values_list("pk", flat=True))
-        if not days:
-            raise Refused(f"No day of this back-fill has failed{' or was stopped' * resume}.")
+        days = plan_retry(backfill, workflow, resume=resume, foreground=foreground)
         if not backfill.is_active:
             _check_room(workflow)
             lease = lease_from(now) if foreground else None
@@ -143,6 +134,27 @@ def retry_backfill(
         BackfillDay.objects.filter(pk__in=days).update(state=DayState.PENDING, note="")
         _record(member, "retry", backfill, days=len(days))
         return _advance(backfill, now)
+
+
+def check_stoppable(backfill: Backfill) -> None:
+    if not backfill.is_active:
+        raise Refused("This back-fill has already ended.")
+
+
+def plan_retry(
+    backfill: Backfill, workflow: Workflow, *, resume: bool, foreground: bool = False
+) -> list[int]:
+    """Return the ids of the days that a retry would run, or refuse it."""
+    check_startable(workflow)
+    traits = find_traits(workflow)
+    if reason := traits.refusal or _explain_no_retry(backfill, foreground, bool(traits.no_reload)):
+        raise Refused(reason)
+    resume = resume or backfill.stop_on_error or bool(traits.in_order or backfill.error)
+    wanted = [DayStatus.FAILED, DayStatus.STOPPED] if resume else [DayStatus.FAILED]
+    days = list(find_days(backfill).filter(status__in=wanted).values_list("pk", flat=True))
+    if not days:
+        raise Refused(f"No day of this back-fill has failed{' or was stopped' * resume}.")
+    return days
 
 
 def count_days(count: int) -> str:

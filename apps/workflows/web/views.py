@@ -98,6 +98,10 @@ class Archive(WorkflowDialog):
     def get_context(self) -> dict[str, Any]:
         return {**super().get_context(), "slots": describe_release(self.workflow)}
 
+    def check_applies(self) -> None:
+        if self.workflow.archived_at:
+            raise Refused(f"{self.workflow} is archived already.")
+
     def act(self, form: Any) -> HttpResponse:
         check_confirmation(self.confirmation, self.fingerprint())
         self.service(member=self.request.member, workflow=self.workflow)
@@ -107,6 +111,10 @@ class Archive(WorkflowDialog):
 class Restore(Archive):
     title = verb = "Restore"
     service = staticmethod(restore_workflow)
+
+    def check_applies(self) -> None:
+        if not self.workflow.archived_at:
+            raise Refused(f"{self.workflow} is not archived.")
 
 
 @require_GET

@@ -80,6 +80,9 @@ def test_the_pages_backfill_the_missing_days_and_retry_a_failed_one(daily, opera
     finish()
 
     assert "3 of 3 days ended" in client.get(progress).text
+    for verb, refusal in {"stop": "has already ended", "retry": "No day of", "resume": "No day of"}.items():
+        dialog = client.get(f"{progress}{verb}/").text.partition("tp-dialog")[2]
+        assert (refusal in dialog, "<button" in dialog) == (True, False)
     assert daily.loaded == [2, 1, 3]
     assert Run.objects.first().starter == operator.user
     events = AuditEvent.objects.filter(actor="operator").order_by("pk")

@@ -134,6 +134,9 @@ class Stop(BackfillDialog):
         "Loaded days stay, and Resume can carry on from there."
     )
 
+    def check_applies(self) -> None:
+        service.check_stoppable(self.backfill)
+
     def act(self, form: Any) -> HttpResponse:
         service.stop_backfill(member=self.request.member, backfill=self.backfill)
         return redirect("tenant:backfill", self.backfill.pk)
@@ -147,6 +150,9 @@ class Retry(BackfillDialog):
         "Each failed day's run is restarted from its failures, with the newest definition. "
         "Its finished steps, and the days that are loaded, stay as they are."
     )
+
+    def check_applies(self) -> None:
+        service.plan_retry(self.backfill, self.backfill.workflow, resume=self.resume)
 
     def act(self, form: Any) -> HttpResponse:
         service.retry_backfill(member=self.request.member, backfill=self.backfill, resume=self.resume)
