@@ -22,13 +22,15 @@ document.addEventListener("input", ({ target }) => {
 
 {
   // A double click must not send a form twice. The pause is limited, since the user may give up on a slow answer.
+  // Its other buttons stay usable, since a download leaves the page open.
   const PAUSE_MS = 10000;
   let sentAt = new WeakMap();
   document.addEventListener("submit", (event) => {
     const form = event.target;
     if (form.method !== "post" || event.defaultPrevented || "repeatable" in form.dataset) return;
-    if (event.timeStamp - sentAt.get(form) < PAUSE_MS) event.preventDefault();
-    else sentAt.set(form, event.timeStamp);
+    const sender = event.submitter ?? form;
+    if (event.timeStamp - sentAt.get(sender) < PAUSE_MS) event.preventDefault();
+    else sentAt.set(sender, event.timeStamp);
   });
   window.addEventListener("pageshow", () => (sentAt = new WeakMap()));
 }

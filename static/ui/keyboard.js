@@ -36,7 +36,7 @@ document.querySelector(".tp-skip").addEventListener("click", (event) => {
     const isLost = document.activeElement === document.body || document.activeElement === element;
     if (!isLost || (isShown(element) && !element.disabled)) return;
     const choices = [document.getElementById(element.id), grid?.querySelector("[data-refresh]"), title];
-    choices.find((one) => isShown(one) && !one.disabled).focus({ preventScroll: true });
+    choices.find((one) => isShown(one) && !one.disabled)?.focus({ preventScroll: true });
   }
 
   // Of a list's many changes, only those of the row that the user is in are read out.

@@ -71,8 +71,8 @@ on("click", "[data-refresh]", (button) => {
 
 // It is read out when the user has changed the list, and not when the list changes by itself.
 function describeRows(grid) {
-  const count = grid.querySelectorAll("tbody[data-id], #history-runs > [id^=history-run]").length;
-  const shown = grid.querySelector(".tp-pager > span")?.textContent ?? `${count} row${count === 1 ? "" : "s"}`;
+  const count = grid.querySelectorAll(".tp-scroll > table > tbody, #history-runs > [id^=history-run]").length;
+  const shown = grid.querySelector(":not(.tp-card-tools) > .tp-pager > span")?.textContent ?? `${count} row${count === 1 ? "" : "s"}`;
   const sorted = grid.querySelector("th[aria-sort]");
   return `${grid.ariaLabel}: ${shown}${sorted && count ? `, by ${sorted.textContent.trim()}, ${sorted.ariaSort}` : ""}`;
 }

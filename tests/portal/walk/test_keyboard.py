@@ -126,6 +126,7 @@ def test_from_signing_in_to_a_rejected_row_and_retry(page, keys, live_server, fu
     assert reload(failed).status == "success"
 
     keys.use("button", "Menu")
+    expect(page.get_by_role("link", name="Runs", exact=True).first).to_be_focused()
     keys.reach(page.get_by_label("Switch tenant"))
     keys.press("Enter")
     keys.follow("link", OTHER_TENANT)
@@ -169,7 +170,7 @@ def test_finding_editing_running_and_stopping_a_workflow(page, keys, live_server
 def test_filtering_sorting_selecting_and_exporting_runs(page, keys, live_server, prices, tenant_admin):
     runs = [add_run(prices, "failed", error="It broke.", duration=timedelta(seconds=n)) for n in (5, 9, 7)]
     add_run(prices)
-    sign_in(page, f"{live_server.url}/t/acme/runs/", tenant_admin)
+    sign_in(page, f"{live_server.url}/t/acme/runs/?card=pri", tenant_admin)  # The cards have a pager too.
     keys.skip_menu()
 
     button = keys.use("button", "Filter by Status")
@@ -182,6 +183,7 @@ def test_filtering_sorting_selecting_and_exporting_runs(page, keys, live_server,
     expect(heading).to_be_focused()
 
     keys.use("button", "Export")
+    expect(page.locator("[name=format]:checked")).to_be_focused()
     keys.press("ArrowDown")
     with page.expect_download() as download:
         keys.use("button", "Export 3 rows")
