@@ -9,6 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.core.errors import Invalid, Refused
+from apps.engine.definition.alter import NEEDS
 from apps.execution.actions.alter_table import ColumnNeeded, alter_table, list_warnings, read_change
 from apps.execution.actions.delete import delete_run
 from apps.execution.actions.idempotency import is_repeat, start_once
@@ -161,7 +162,7 @@ class ScopedStartSerializer(StartSerializer):
 class AlterSerializer(InputSerializer):
     connection = serializers.CharField()
     table = serializers.CharField()
-    operation = serializers.ChoiceField(["add", "rename", "retype", "drop_not_null", "drop"])
+    operation = serializers.ChoiceField(list(NEEDS))
     column = serializers.CharField()
     new_name = serializers.CharField(required=False)
     type = serializers.CharField(required=False)

@@ -7,6 +7,7 @@ from typing import Any
 from django.core.paginator import Page, Paginator
 from django.db.models import Subquery
 
+from apps.core.db.search import match_text
 from apps.permissions.models import Member
 from apps.runs.figures import FIGURE_FIELDS
 from apps.runs.latest import find_last_run, find_recent_ids
@@ -38,7 +39,7 @@ class Card:
 def find_cards(member: Member, search: str = "", number: str = "") -> "Page[Card]":
     """Return a page of the cards of the visible workflows whose names hold `search`. Failures come first."""
     workflows = Workflow.objects.restrict(member, "view").filter(archived_at=None)
-    found = workflows.filter(name__icontains=search.strip()).values_list("pk", flat=True)
+    found = workflows.filter(match_text(["name"], search.strip())).values_list("pk", flat=True)
     runs = Run.objects.restrict(member).regular().order_by().values_list("workflow")
     # The subquery makes the database use the small index of unresolved runs.
     unresolved = runs.filter(pk__in=Run.objects.unresolved().values("pk"))

@@ -168,7 +168,9 @@ class Editor(View):
         if form.is_valid() or not any(one.is_required for one in declared.values()):
             values = form.parameters if form.is_valid() else {}
             try:
-                with only_once(self.request, "This test has been started already. Press Test for another."):
+                with only_once(
+                    self.request, "This test has been started already. Press Test run for another."
+                ):
                     context["test"] = start_test_run(
                         member=member,
                         workflow=workflow,
