@@ -58,6 +58,10 @@ class Assessment(NamedTuple):
     def is_unhealthy(self) -> bool:
         return self.health in UNHEALTHY
 
+    @property
+    def is_failing(self) -> bool:
+        return self.health == Health.FAILING
+
     def find_url(self, tenant_slug: str) -> str:
         """Return the address of the page that shows the cause. Reversing 10,000 URLs would be too slow."""
         page = f"runs/{self.run_id}" if self.run_id else f"workflows/{quote(self.workflow_name)}"

@@ -22,7 +22,7 @@ def test_a_viewer_cannot_run(prices, viewer):
     assert response.status_code == 403
     assert "lacks the permission: run" in response.text
     assert not Run.objects.exists()
-    assert 'disabled title="Your role may not run lake workflows."' in client.get("/t/acme/").text
+    assert 'aria-disabled="true" title="Your role may not run lake workflows."' in client.get("/t/acme/").text
 
 
 def test_the_definition_needs_view_objects(prices, viewer, operator):
@@ -66,3 +66,12 @@ def test_a_workflows_page_shows_its_schedule_and_switches_it(acme, prices, opera
 
 def test_an_impossible_name_is_not_found(viewer):
     assert client_for(viewer).get("/t/acme/workflows/a%00b/").status_code == 404
+
+
+def test_archive_and_restore_are_offered_only_where_they_apply(prices, editor):
+    client, url = client_for(editor), "/t/acme/workflows/prices/"
+    assert "prices is not archived." in client.get(f"{url}restore/").text
+
+    client.post(f"{url}archive/")
+
+    assert "prices is archived already." in client.get(f"{url}archive/").text

@@ -7,7 +7,7 @@ from apps.locks.models import Lock
 from apps.runs.web.tables import run_url
 from apps.ui.columns import NameColumn, TextColumn, TimeColumn, styled
 from apps.ui.sites import tenant_url
-from apps.ui.templatetags.ui import icon
+from apps.ui.templatetags.ui import href, render_badge
 
 STATE_STYLES = {
     Lock.State.HELD: ("busy", "lock"),
@@ -29,18 +29,11 @@ class LockTable(tables.Table):  # type: ignore[misc]
 
     def render_state(self, record: Lock) -> str:
         tone, symbol = STATE_STYLES[Lock.State(record.state)]
-        return format_html(
-            '<span class="tp-status tp-{}">{}{}</span>', tone, icon(symbol), record.get_state_display()
-        )
+        return render_badge(tone, symbol, record.get_state_display())
 
     def render_actions(self, record: Any) -> str:
-        if record.refusal:
-            return format_html(
-                '<a class="tp-button" role="link" aria-disabled="true" title="{}">Force release</a>',
-                record.refusal,
-            )
         url = tenant_url(record.node.run.tenant.slug, "release", record.pk)
-        return format_html('<a class="tp-button" href="{}">Force release</a>', url)
+        return format_html('<a class="tp-button" {}>Force release</a>', href(url, record.refusal))
 
 
 class SiteLockTable(LockTable):

@@ -1,6 +1,7 @@
 from django import template
 from django.template.base import Parser, Token
 from django.utils.html import format_html
+from django.utils.safestring import SafeString
 
 from apps.core import formats
 from apps.ui.admin_table import make_table
@@ -31,6 +32,22 @@ def rights_meta(context: template.RequestContext) -> str:
     """Tell static/ui/live.js whom the page was made for."""
     markup = '<meta id="tp-rights" name="towpath-rights" content="{}" data-digest="{}">'
     return format_html(markup, *describe_rights(context["request"]))
+
+
+@register.simple_tag
+def href(url: str, refusal: str) -> str:
+    """Return a link's address or, if it is refused, what greys it out and lets anyone ask it why."""
+    if refusal:
+        return format_html('role="link" aria-disabled="true" tabindex="0" title="{}"', refusal)
+    return format_html('href="{}"', url)
+
+
+@register.simple_block_tag(takes_context=True)
+def note(context: template.Context, content: str, tone: str = "") -> str:
+    """Make a line of text that spans a grid, under one of its rows."""
+    gap = SafeString('<td class="tp-select"></td>') if context.get("selection_actions") else ""
+    markup = '<tr class="tp-note{}">{}<td colspan="{}">{}</td></tr>'
+    return format_html(markup, tone and f" tp-{tone}", gap, len(context["headers"]), content)
 
 
 class GridRow(template.Node):

@@ -13,8 +13,9 @@ function warn(text) {
   toast.showPopover();
 }
 
-// A finger cannot hover for the reason why a control is greyed out.
+// Neither a finger nor a keyboard can hover for the reason why a control is greyed out.
 on("click", "[aria-disabled][title]", (control) => warn(control.title));
+on("keydown", "a[aria-disabled][title]", (link, { key }) => key === "Enter" && link.click());
 
 on("dblclick", "[data-grid] tbody[data-url]", (row, { target }) => {
   if (!target.closest(CONTROLS)) location.assign(row.dataset.url);
