@@ -35,7 +35,8 @@ def _option(flag: str, name: str, variable: str, help: str, **more: Any) -> Call
     "--allow-address",
     "addresses",
     "TOWPATH_AGENT_ALLOW_ADDRESSES",
-    "A host or network that steps may reach, with or without a port. Repeat it for more.",
+    "A host, network or unix socket that steps may reach, such as db:5432, 10.1.0.0/16 or *:443. "
+    "Repeat it for more, or put spaces between them in the variable.",
     multiple=True,
     metavar="HOST[:PORT]",
 )
@@ -43,7 +44,8 @@ def _option(flag: str, name: str, variable: str, help: str, **more: Any) -> Call
     "--allow-folder",
     "folders",
     "TOWPATH_AGENT_ALLOW_FOLDERS",
-    "A folder that steps may use. With any address or folder, all others are refused.",
+    "A folder that steps may use. With any address or folder, all others are refused. "
+    "Repeat it for more, or put colons between them in the variable.",
     multiple=True,
     type=FOLDER,
 )
@@ -76,7 +78,10 @@ def _option(flag: str, name: str, variable: str, help: str, **more: Any) -> Call
     type=click.FloatRange(0, 86_400),
 )
 def run(**options: Any) -> None:
-    """Run a remote agent's steps here. It needs only HTTPS to the portal, and TOWPATH_AGENT_TOKEN."""
+    """Run a remote agent's steps here. It needs only HTTPS to the portal, and TOWPATH_AGENT_TOKEN.
+
+    The exit code is 1 if a setting is wrong, and 3 if the token is unknown or revoked.
+    """
     logging.config.dictConfig(logs.configure_logging())
     from apps.ops.agent.poller import Agent, TurnedAway
     from apps.ops.agent.settings import load_settings
