@@ -1,4 +1,4 @@
-"""What pages, exports, alerts, commands and the API say of a run or a node. docs/figures.md defines each.
+"""What pages, exports, alerts, commands and the API say of a run or a node. See docs/run-page.md.
 
 A figure is here in two forms: `Figures` gives it for one row, and an expression lets a list sort and filter.
 """

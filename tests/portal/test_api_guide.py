@@ -19,14 +19,15 @@ def shorten(answer, like):
     return [shorten(one, like[0]) for one in answer] if isinstance(like, list) else answer
 
 
-@pytest.mark.parametrize("name", ["api.md", "site-api.md"])
-def test_the_guides_examples_give_the_answers_shown(live_server, warehouse, editor, site_admin, name):
+@pytest.mark.parametrize("api", ["tenant", "site"])
+def test_the_guides_examples_give_the_answers_shown(live_server, warehouse, editor, site_admin, api):
     find_program("curl")
-    guide = (DOCS / name).read_text()
-    _, token = create_token(member=editor) if name == "api.md" else create_site_token(user=site_admin)
+    tenant_guide, site_guide = (DOCS / "api.md").read_text().split("## The site API")
+    guide = tenant_guide if api == "tenant" else site_guide
+    _, token = create_token(member=editor) if api == "tenant" else create_site_token(user=site_admin)
     variables = {"PATH": os.environ["PATH"], "API": f"{live_server.url}/api/v1", "TOKEN": token}
     examples = re.findall(r"```sh\n(.*?)```\n```json\n(.*?)```", guide, re.DOTALL)
-    assert len(examples) == guide.count("```sh") > 0
+    assert len(examples) == guide.count("```sh\n") > 0
 
     for command, shown in examples:
         answer = json.loads(subprocess.check_output(["sh", "-c", command], env=variables))
