@@ -3,6 +3,7 @@
 import socket
 import ssl
 from functools import partial
+from io import BufferedReader
 from typing import Any
 
 import pymysql
@@ -29,6 +30,7 @@ SETTINGS = f"""
 WHOLE = (FIELD_TYPE.TINY, FIELD_TYPE.SHORT, FIELD_TYPE.INT24, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG)
 CONVERSIONS: dict[Any, Any] = {**encoders, **dict.fromkeys(WHOLE, int)}
 LARGEST_PACKET = 2**30
+READ_BUFFER_BYTES = 128 * 1024
 
 
 def _choose_tls(endpoint: Endpoint, mode: str) -> dict[str, Any]:
@@ -109,4 +111,6 @@ def connect(endpoint: Endpoint, *, seconds: int | None = None) -> Any:
         connection.connect(_open_socket(endpoint, timeout))
     # The driver has no timeout for the greeting alone.
     connection._read_timeout = seconds
+    # Its own buffer holds only some dozens of rows. Nothing is in it between statements.
+    connection._rfile = BufferedReader(connection._rfile.detach(), READ_BUFFER_BYTES)
     return connection

@@ -3,21 +3,22 @@
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS
-from apps.engine.connectors.mysql import lookups, vectors
+from apps.engine.connectors.mysql import lookups, results, vectors
 from apps.engine.connectors.mysql.session import backquote
 from apps.engine.connectors.mysql.types import FLAG_TYPE, parse_type
 from apps.engine.connectors.reader import SAMPLE_ROWS
 from apps.engine.connectors.sql.pushdown import Syntax, find_bound, render_among
-from apps.engine.connectors.sql.row_batches import FetchingReader, gather
+from apps.engine.connectors.sql.row_batches import FetchingReader
 from apps.engine.values.arrays import join
 from apps.engine.values.numbers import format_floats
+from apps.engine.values.typed import from_arrow
 
 if TYPE_CHECKING:
     from apps.engine.connectors.mysql.database import MySQL
@@ -39,12 +40,15 @@ def render_value(column: Column) -> str:
     return name
 
 
-def to_text(values: Sequence[Any], column: Column) -> pa.StringArray:
+def to_text(values: pa.BinaryArray, column: Column) -> pa.StringArray:
     if vectors.is_vector(column):
-        return vectors.to_json(values)
+        return vectors.to_json(values.to_pylist())
     if column.kind is Kind.BINARY:
-        return pa.array([None if value is None else "\\x" + value.hex() for value in values], pa.string())
-    texts = pa.array(values, pa.string())
+        return from_arrow(values)
+    try:
+        texts = values.cast(pa.string())
+    except pa.ArrowInvalid:
+        raise UnicodeError from None
     if column.kind is Kind.FLOAT:
         floats = texts.cast(pa.float64())
         return format_floats(floats.cast(pa.float32()) if column.bits == 32 else floats)
@@ -134,7 +138,7 @@ class RowReader(FetchingReader):
         columns = [self.columns[name] for name in names]
         sql = f"SELECT {', '.join(map(render_value, columns))} FROM {self.source} WHERE {condition}"
         with self.session.streaming(sql) as cursor:
-            for values in gather(cursor.fetchmany, self.session.monitor):
+            for values in results.read_columns(cursor, self.session.monitor):
                 yield pa.record_batch([*map(to_text, values, columns)], list(names))
             warned = cursor.warning_count
         if warned:

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from apps.engine.columns import Kind
 from apps.engine.connectors.mysql.reader import to_text
 from apps.engine.connectors.mysql.session import Session
@@ -72,7 +74,8 @@ def _name_row(fields: list[Any], row: tuple[Any, ...]) -> dict[str, Any]:
             value = int.from_bytes(value)
         if isinstance(value, str) and is_vector(column):
             value = value.encode()  # the driver knows no such type, and takes it for ASCII
-        text = to_text([str(value) if isinstance(value, int) else value], column)[0].as_py()
+        sent = pa.array([str(value) if isinstance(value, int) else value], pa.binary())
+        text = to_text(sent, column)[0].as_py()
         named[column.name] = to_value(
             text, Kind.INTEGER if isinstance(value, int) and column.kind is Kind.DECIMAL else column.kind
         )

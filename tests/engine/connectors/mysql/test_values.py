@@ -3,8 +3,10 @@
 import csv
 import io
 
+import pymysql
 import pytest
 
+from apps.engine.connectors.mysql import results
 from apps.engine.errors import StepError
 
 TYPED = {
@@ -108,3 +110,22 @@ def test_a_key_that_the_table_takes_for_another_is_rejected(steps, maria):
 def test_a_value_that_the_server_truncates_fails_the_read(steps, maria, sqlite):
     with pytest.raises(StepError, match="max_allowed_packet"):
         steps.copy(maria, sqlite, query="SELECT REPEAT('x', seq * 3000000) AS v FROM seq_1_to_2")
+
+
+def test_rows_of_every_length_arrive_whole_and_in_order(steps, maria, sqlite):
+    # The protocol writes a length in one, two or three bytes, and splits a row of 16 MB into several packets.
+    sizes = [*range(3000), 65_535, 65_536, 3_400_000, 7]
+    maria.run(f"CREATE TABLE s (n int); INSERT INTO s VALUES {', '.join(f'({size})' for size in sizes)}")
+    texts = ", ".join(f"REPEAT('{letter}', n) AS {letter}" for letter in "abcde")
+
+    steps.copy(maria, sqlite, query=f"SELECT IF(n % 3, 'é', NULL) AS mark, {texts}, n FROM s")
+
+    assert sqlite.rows("SELECT * FROM t") == [
+        ("é" if size % 3 else None, *(letter * size for letter in "abcde"), size) for size in sizes
+    ]
+
+
+@pytest.mark.parametrize("row", [b"\x05ab\x00", b"\x01a", b"\xfc\xff", b"\xfe" + b"\xff" * 8 + b"\x00"])
+def test_a_row_that_is_shorter_than_it_says_is_an_error(row):
+    with pytest.raises(pymysql.OperationalError, match="malformed"):
+        results.split_rows(bytearray(4) + row + bytes(4) + b"\x01a\x01b", [4, 8 + len(row)], 2)
