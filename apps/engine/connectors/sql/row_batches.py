@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -18,21 +19,22 @@ from apps.engine.values.row_errors import RowErrors
 FETCH_ROWS = 200
 
 
-def gather(fetch: Callable[[int], Sequence[Any]], monitor: Monitor) -> Iterator[list[tuple[Any, ...]]]:
+def gather(fetch: Callable[[int], Sequence[Any]], monitor: Monitor) -> Iterator[list[list[Any]]]:
     """Yield batches of a cursor's rows, each as a list of columns."""
-    rows: list[Any] = []
-    size, step = 0, 1
+    values: list[Any] = []  # of one row after another, which slices into columns faster than rows zip
+    size, step, width = 0, 1, 0
     while fetched := fetch(step):
         monitor.check()
-        rows += fetched
-        width = sum(len(value) if isinstance(value, str | bytes) else 8 for value in fetched[-1])
-        size += width * len(fetched)
-        step = max(1, min(FETCH_ROWS, step * 2, BATCH_BYTES // (width + 1)))
-        if size >= BATCH_BYTES or len(rows) >= BATCH_ROWS:
-            yield list(zip(*rows, strict=True))
-            rows, size = [], 0
-    if rows:
-        yield list(zip(*rows, strict=True))
+        values += chain.from_iterable(fetched)
+        width = len(fetched[-1])
+        row_bytes = sum(len(value) if isinstance(value, str | bytes) else 8 for value in fetched[-1])
+        size += row_bytes * len(fetched)
+        step = max(1, min(FETCH_ROWS, step * 2, BATCH_BYTES // (row_bytes + 1)))
+        if size >= BATCH_BYTES or len(values) >= BATCH_ROWS * width:
+            yield [values[place::width] for place in range(width)]
+            values, size = [], 0
+    if values:
+        yield [values[place::width] for place in range(width)]
 
 
 class FetchingReader(CursorReader):

@@ -24,8 +24,9 @@ from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind, find_dates
 from apps.engine.connectors.sqlite import alter_column, stored_rows, types
 from apps.engine.connectors.sqlite.errors import is_busy, translate
-from apps.engine.connectors.sqlite.reader import RowReader, format_value
+from apps.engine.connectors.sqlite.reader import RowReader
 from apps.engine.connectors.sqlite.sandbox import open_file
+from apps.engine.connectors.sqlite.values import format_value
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table
@@ -77,6 +78,7 @@ class SQLite(EmbeddedDatabase):
             self._connection.interrupt()
 
     def close(self) -> None:
+        self.held.close()
         if self._connection is not None:
             # Closing alone leaves the locks held for as long as a traceback keeps a cursor alive.
             with suppress(sqlite3.Error):

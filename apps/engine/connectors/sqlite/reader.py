@@ -15,76 +15,22 @@ from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.reader import SAMPLE_ROWS, CursorReader
 from apps.engine.connectors.sql.pushdown import render_among
 from apps.engine.connectors.sql.row_batches import gather
-from apps.engine.values.casts import cast
+from apps.engine.connectors.sqlite.first_pass import FirstPass
+from apps.engine.connectors.sqlite.values import (
+    TEXT,
+    TypeFinder,
+    convert,
+    find_types,
+    format_each,
+    format_values,
+)
 from apps.engine.values.row_errors import RowErrors
 from apps.engine.values.rules import Problem
-from apps.engine.values.typed import from_arrow
 
 if TYPE_CHECKING:
     from apps.engine.connectors.sqlite.database import SQLite
 
-TEXT = Column("", system="sqlite")
-# The kinds that SQLite stores as such. Their values need no parsing.
-STORED = {Kind.INTEGER: int, Kind.FLOAT: float, Kind.BINARY: bytes, Kind.TEXT: str}
 STRAY_BYTES = Problem("stray_bytes", "The value is bytes, and the column that it is bound for is not.")
-
-
-def _find_types(values: Sequence[Any]) -> set[type]:
-    return set(map(type, values)) - {type(None)}
-
-
-def format_value(value: Any) -> str | None:
-    return "\\x" + value.hex() if isinstance(value, bytes) else None if value is None else str(value)
-
-
-def _format(values: Sequence[Any]) -> pa.StringArray:
-    if len(_find_types(values)) == 1:
-        return from_arrow(pa.array(values))
-    return pa.array(list(map(format_value, values)), pa.string())
-
-
-def _format_each(values: Sequence[Any]) -> pa.StringArray:
-    """Format values so that the text of each is the same whatever its neighbours are."""
-    if _find_types(values) in ({str}, {int}):
-        return pa.array(values).cast(pa.string())
-    return pa.array(list(map(format_value, values)), pa.string())
-
-
-class _TypeFinder:
-    """Finds the type that holds all of a column's values."""
-
-    def __init__(self, declared: Column) -> None:
-        self.declared = declared
-        self.types: set[type] = set()
-        self.candidates = [] if declared.kind is Kind.OTHER else [declared]
-        if declared.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
-            self.candidates = [replace(declared, scale=6), replace(declared, scale=9)]
-        if declared.kind in (Kind.OTHER, Kind.INTEGER, Kind.FLOAT, Kind.DECIMAL):
-            self.candidates.append(Column(declared.name, Kind.DECIMAL, declared.nullable, system="sqlite"))
-
-    def add(self, values: Sequence[Any]) -> None:
-        self.types |= _find_types(values)
-        while self.candidates and not self._holds(self.candidates[0], values):
-            del self.candidates[0]
-
-    def _holds(self, column: Column, values: Sequence[Any]) -> bool:
-        if column.kind in STORED:
-            allowed = {STORED[column.kind]}
-        else:
-            allowed = {int, float, str} if column.native_type else {int, float}
-        if not self.types <= allowed:
-            return False
-        if column.kind in STORED and not column.length:
-            return True
-        return not cast(_format(values), TEXT, replace(column, nullable=True)).problems
-
-    def conclude(self) -> Column:
-        if self.candidates and (self.candidates[0].native_type or len(self.types) > 1):
-            return replace(self.candidates[0], is_untyped=not self.types)
-        kind = next((kind for kind, stored in STORED.items() if self.types == {stored}), Kind.TEXT)
-        return Column(
-            self.declared.name, kind, self.declared.nullable, system="sqlite", is_untyped=not self.types
-        )
 
 
 class RowReader(CursorReader):
@@ -100,7 +46,8 @@ class RowReader(CursorReader):
         self.declared = {column.name: (sql, column) for sql, column in columns.items()}
         self.chosen: list[Column] = []
         self.takes_bytes: list[bool] = []
-        self._finders: dict[tuple[str, str], _TypeFinder] = {}  # by column name and condition
+        self._finders: dict[tuple[str, str], TypeFinder] = {}  # by column name and condition
+        self._first_pass: FirstPass | None = None
 
     def select(self, wanted: Mapping[str, Column | None]) -> list[Column]:
         finders = self._scan_types(list(wanted))
@@ -115,29 +62,36 @@ class RowReader(CursorReader):
         ]
         return self.chosen
 
-    def _scan_types(self, names: Sequence[str]) -> dict[str, _TypeFinder]:
+    def _scan_types(self, names: Sequence[str]) -> dict[str, TypeFinder]:
         """Read the columns' values to find their types, unless an earlier `select` has done so."""
         if new := [name for name in names if (name, self.condition) not in self._finders]:
-            finders = {(name, self.condition): _TypeFinder(self.declared[name][1]) for name in new}
+            finders = {(name, self.condition): TypeFinder(self.declared[name][1]) for name in new}
+            kept = None if self.sift else FirstPass(self.database.held, self.condition, finders.values())
             for columns in self._fetch(new):
-                for found, values in zip(finders.values(), columns, strict=True):
-                    found.add(values)
+                pairs = list(map(TypeFinder.add, finders.values(), columns))
+                if kept:
+                    kept.add(*(pa.record_batch(list(arrays), new) for arrays in zip(*pairs, strict=True)))
             self._finders |= finders
+            self._first_pass = kept
         return {name: self._finders[name, self.condition] for name in names}
 
     def batches(self) -> Iterator[Batch]:
+        kept, self._first_pass = self._first_pass, None
+        if kept and not self.sift and kept.has(self.chosen, self.condition):
+            yield from kept.replay(self.chosen)
+        else:
+            yield from self._read_again()
+        if not self.keeps_snapshot:
+            self.database.execute("ROLLBACK")
+
+    def _read_again(self) -> Iterator[Batch]:
         names = [column.name for column in self.chosen]
         position = 1
         for columns in self._fetch_filtered(names):
-            arrays = [
-                _format(values) if column.kind in STORED else cast(_format(values), TEXT, column).values
-                for values, column in zip(columns, self.chosen, strict=True)
-            ]
-            data = pa.record_batch(arrays, names)
+            texts = (format_values(values, find_types(values)) for values in columns)
+            data = pa.record_batch(list(map(convert, texts, self.chosen)), names)
             yield self._reject_stray_bytes(Batch(data, number_rows(position, len(data))), columns)
             position += len(data)
-        if not self.keeps_snapshot:
-            self.database.execute("ROLLBACK")
 
     def scan(self) -> Iterator[pa.RecordBatch]:
         return map(self._format_rows, self._fetch(self.names))
@@ -147,7 +101,7 @@ class RowReader(CursorReader):
         found = self.database.query(
             f"SELECT {sql} FROM {self.relation} WHERE {sql} <> '' LIMIT {SAMPLE_ROWS}"
         )
-        return column, _format_each([value for (value,) in found])
+        return column, format_each([value for (value,) in found])
 
     def narrow(self, name: str, kind: Kind, lowest: str) -> None:
         # Dates come in many formats, which do not sort as text. The margins cover SQLite's rounding.
@@ -173,21 +127,21 @@ class RowReader(CursorReader):
         self.condition = render_among(self.declared[name][0], values)
 
     def _format_rows(self, columns: Sequence[Sequence[Any]]) -> pa.RecordBatch:
-        return pa.record_batch(list(map(_format_each, columns)), list(self.names))
+        return pa.record_batch(list(map(format_each, columns)), list(self.names))
 
-    def _fetch_filtered(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
+    def _fetch_filtered(self, names: Sequence[str]) -> Iterator[list[list[Any]]]:
         if not self.sift:
             yield from self._fetch(names)
             return
         for columns in self._fetch(self.names):
             if any(wanted := self.sift(self._format_rows(columns)).to_pylist()):
-                yield [tuple(compress(columns[self.names.index(name)], wanted)) for name in names]
+                yield [list(compress(columns[self.names.index(name)], wanted)) for name in names]
 
-    def _fetch(self, names: Sequence[str]) -> Iterator[list[tuple[Any, ...]]]:
+    def _fetch(self, names: Sequence[str]) -> Iterator[list[list[Any]]]:
         """Yield batches of rows, each as a list of columns."""
         return self.database.track(self._gather(", ".join(self.declared[name][0] for name in names)))
 
-    def _gather(self, chosen: str) -> Generator[list[tuple[Any, ...]], None, None]:
+    def _gather(self, chosen: str) -> Generator[list[list[Any]], None, None]:
         sql = f"SELECT {chosen} FROM {self.relation} WHERE {self.condition}"
         with self.database.calling() as connection, closing(connection.execute(sql)) as cursor:
             yield from gather(cursor.fetchmany, self.database.monitor)
@@ -195,7 +149,7 @@ class RowReader(CursorReader):
     def _reject_stray_bytes(self, batch: Batch, columns: Sequence[Sequence[Any]]) -> Batch:
         faults = RowErrors()
         for column, values, welcome in zip(self.chosen, columns, self.takes_bytes, strict=True):
-            if not welcome and column.kind is Kind.TEXT and bytes in _find_types(values):
+            if not welcome and column.kind is Kind.TEXT and bytes in find_types(values):
                 strays = {row: STRAY_BYTES for row, value in enumerate(values) if isinstance(value, bytes)}
                 faults.note(column.name, strays, batch.data[column.name])
         return faults.remove(batch)

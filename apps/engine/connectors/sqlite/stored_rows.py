@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.sql.row_batches import gather
-from apps.engine.connectors.sqlite.reader import format_value
+from apps.engine.connectors.sqlite.values import format_value
 from apps.engine.values.arrays import map_distinct, patch
 from apps.engine.values.typed import from_arrow
 
