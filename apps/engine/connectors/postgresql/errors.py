@@ -30,6 +30,8 @@ ADVICE = {
 LASTING_REFUSAL = re.compile(
     "authentication|password|does not exist|pg_hba|permission denied|not permitted|certif"
 )
+# From the client's own library. The server's has a SQLSTATE.
+NO_MEMORY = re.compile("(?:^|: )(?:out of memory|cannot allocate memory for)")
 POOL_IS_FULL = "its pooler has no free connection to the server"
 # From the server, from PgBouncer and from Supavisor.
 BUSY = re.compile(
@@ -46,6 +48,12 @@ def translate(error: psycopg.Error, endpoint: Endpoint) -> StepError:
     cause = text.rpartition("failed: ")[2].removeprefix("FATAL:").strip()
     if state in ("", "08P01", "53300") and BUSY.search(cause):
         return refuse_busy(endpoint, cause)
+    if not state and "FATAL" not in text and NO_MEMORY.search(cause):
+        message = (
+            f"The worker ran out of memory for what connection {endpoint.name} sent or was to be sent. "
+            "Give the worker more memory, or leave out very large values."
+        )
+        return StepError("out_of_memory", message, transient=True)
     if not state and isinstance(error, psycopg.OperationalError):
         lasting = bool(LASTING_REFUSAL.search(cause))
         advice = (

@@ -1,8 +1,10 @@
 """The limits that a server puts on a role."""
 
+import psycopg
 import pytest
 
 from apps.engine.connectors import busy, check_connection
+from apps.engine.connectors.postgresql.errors import translate
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
 from tests.support.waiting import wait_for
@@ -66,3 +68,13 @@ def test_too_many_connections_is_named_as_the_cause(steps, crowded, monkeypatch)
         steps.sql(crowded, "SELECT 1")
 
     assert (caught.value.code, "reachable" in caught.value.message) == ("too_many_connections", False)
+
+
+@pytest.mark.parametrize(
+    "said",
+    ["out of memory for query result", "consuming input failed: cannot allocate memory for input buffer"],
+)
+def test_the_worker_running_out_of_memory_is_not_blamed_on_the_network(postgres, said):
+    error = translate(psycopg.OperationalError(said), postgres.endpoint)
+
+    assert (error.code, "Give the worker more memory" in error.message) == ("out_of_memory", True)
