@@ -30,6 +30,7 @@ from apps.engine.ssh import tunnel
 from apps.engine.values.casts import Fit, Problem
 
 if TYPE_CHECKING:
+    from apps.engine.connectors.sql.precheck import Precheck
     from apps.engine.connectors.sql.temp_tables import TempTable
     from apps.engine.ledger import Ledger
     from apps.engine.undo.recorder import Recorder
@@ -142,17 +143,6 @@ class Condition:
 
 
 ALL_ROWS = Condition()
-
-
-class Precheck:
-    """Predicts which rows a table will refuse, so that the others can be inserted together."""
-
-    def search_batch(self, rows: pa.RecordBatch) -> list[int]:
-        return []
-
-    def search_stage(self, stage: TableName, row: str) -> list[int]:
-        """Return the values of column `row` for the rows of a temporary table that may be refused."""
-        return []
 
 
 class SqlSource(Connector):
@@ -443,6 +433,20 @@ class Database(ScriptRunner, SchemaEditor):
     def render_difference(self, old: Sequence[str], new: Sequence[str]) -> str:
         """Return a condition that holds where two lists of SQL values are not identical."""
 
+    def insert_each(
+        self, table: TableName, columns: Sequence[Column], rows: pa.RecordBatch
+    ) -> list[int | RowRefused]:
+        """Insert rows one by one. Return for each the number of rows added, or why it was refused."""
+        outcomes: list[int | RowRefused] = []
+        for place in range(len(rows)):
+            try:
+                with self.savepoint():
+                    added = self.insert(table, columns, [rows.slice(place, 1)])
+                outcomes.append(added)
+            except RowRefused as refusal:
+                outcomes.append(refusal)
+        return outcomes
+
     def read_stored(
         self, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]
     ) -> Iterator[pa.RecordBatch]:
@@ -490,8 +494,10 @@ class Database(ScriptRunner, SchemaEditor):
     def expect_tables(self, count: int) -> None:
         """Prepare the transaction for loading this many tables."""
 
-    def open_precheck(self, table: TableName, columns: Sequence[Column]) -> Precheck:
-        return Precheck()
+    def open_precheck(self, table: TableName, columns: Sequence[Column]) -> "Precheck":
+        from apps.engine.connectors.sql.precheck import Precheck  # it imports this module
+
+        return Precheck(self, table, columns)
 
     def find_altered(self, values: pa.StringArray, column: Column) -> dict[int, Problem]:
         """Find the values, already cast, that the system would silently change. Any thread may call this."""

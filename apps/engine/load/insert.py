@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 from apps.engine.columns import Batch, Column
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database, RowRefused, TableName
-from apps.engine.load.bisect import Bisector, RowByRow
+from apps.engine.load.bisect import Bisector
 from apps.engine.load.fingerprint import Fingerprint
 from apps.engine.load.prefetch import spool
-from apps.engine.load.rejects import Rejects
+from apps.engine.load.rejects import MAX_REFUSALS_ON_FAILURE, Rejects
 from apps.engine.monitor import Activity
 from apps.engine.transform.reader import TransformedReader
 
@@ -32,6 +32,7 @@ class Inserter:
         self.bisector = Bisector(database)
         self.precheck = database.open_precheck(table, columns)
         self._remaining: Iterator[Batch] = iter(())
+        self._expects_repeats = False  # set by a taken key that was not predicted
 
     def count(self, sent: int, added: int) -> None:
         """Count rows as they are inserted. Negative numbers report a rollback."""
@@ -75,27 +76,48 @@ class Inserter:
 
     def _insert_with_bisection(self, batch: Batch) -> bool:
         """Insert a batch, rejecting refused rows. Return whether the next batch is likely to have some."""
-        if not (suspects := self.precheck.search_batch(batch.data)):
-            self._insert_ranges(batch, self.bisector)
-            return self.bisector.stride < BULK_AGAIN_ROWS
-        is_suspect = pc.is_in(number_rows(0, len(batch.data)), pa.array(suspects, pa.int64()))
-        # These go first, or one could be blamed for sharing a key with a later row.
-        self._insert_ranges(batch.filter(is_suspect), RowByRow(self.database))
-        self._insert_ranges(batch.filter(pc.invert(is_suspect)), self.bisector)
-        return True
+        if suspects := self.precheck.search_batch(batch.data):
+            # These go first, or one could be blamed for sharing a key with a later row.
+            doubtful, batch = _split(batch, suspects)
+            self._insert_each(doubtful)
+        if self._expects_repeats and (repeats := self.precheck.find_repeats(batch.data)):
+            # These can go last only if the table takes all the rows that they repeat.
+            doubtful, firsts = _split(batch, repeats)
+            if not self._insert_round(firsts, iter(())):
+                self._insert_each(doubtful)
+                return True
 
-    def _insert_ranges(self, batch: Batch, bisector: Bisector) -> None:
         def attempt(start: int, stop: int) -> None:
             self.count(stop - start, self.database.insert(self.table, self.columns, [batch.data[start:stop]]))
 
         def refuse(index: int, refusal: RowRefused) -> None:
-            self.rejects.refuse(refusal, batch, index)
-            if self.rejects.may_be_too_many:
-                # The percentage of bad rows needs the total, and reading is far cheaper than isolating
-                # refused rows.
-                self._remaining = spool(self._remaining)
+            self._expects_repeats |= refusal.code == "unique_violation"
+            self._refuse(batch, index, refusal)
 
-        bisector.run(len(batch.data), attempt, refuse)
+        self.bisector.run(len(batch.data), attempt, refuse)
+        return bool(suspects) or self.bisector.stride < BULK_AGAIN_ROWS
+
+    def _insert_each(self, batch: Batch) -> None:
+        # A few at a time, since a copy that is sure to fail ends after some refusals.
+        for start in range(0, len(batch.data), MAX_REFUSALS_ON_FAILURE):
+            rows = batch.data.slice(start, MAX_REFUSALS_ON_FAILURE)
+            for index, outcome in enumerate(self.database.insert_each(self.table, self.columns, rows), start):
+                if isinstance(outcome, RowRefused):
+                    self._refuse(batch, index, outcome)
+                else:
+                    self.count(1, outcome)
+
+    def _refuse(self, batch: Batch, index: int, refusal: RowRefused) -> None:
+        self.rejects.refuse(refusal, batch, index)
+        if self.rejects.may_be_too_many:
+            # The percentage of bad rows needs the total, and reading is far cheaper than isolating them.
+            self._remaining = spool(self._remaining)
+
+
+def _split(batch: Batch, places: list[int]) -> tuple[Batch, Batch]:
+    """Return the rows at these places, and the others."""
+    is_chosen = pc.is_in(number_rows(0, len(batch.data)), pa.array(places, pa.int64()))
+    return batch.filter(is_chosen), batch.filter(pc.invert(is_chosen))
 
 
 class Appender(Inserter):

@@ -232,7 +232,7 @@ class Stage(Inserter):
             )
 
         suspects = self.database.open_precheck(self.plan.table.name, self.plan.targets).search_stage(
-            self.table, ROW
+            self.temp_table, ROW
         )
         if suspects and not (self.plan.table.refers_to_itself or self.parents):
             apply_places(suspects, RowByRow(self.database))

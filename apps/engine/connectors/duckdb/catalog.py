@@ -1,8 +1,10 @@
 """Reads a table's definition from DuckDB's catalog."""
 
 from apps.engine.connectors.database import SqlSource, TableInfo, TableName
-from apps.engine.connectors.duckdb.constraints import Constraint
 from apps.engine.connectors.duckdb.types import read_type
+
+# A constraint's type, its columns, and its expression if it is a check.
+Constraint = tuple[str, list[str], str | None]
 
 LIST_TABLES = (
     "SELECT table_schema, table_name FROM information_schema.tables WHERE table_catalog = current_database()"

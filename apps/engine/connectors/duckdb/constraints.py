@@ -1,12 +1,20 @@
 """Checks whether rows would break a constraint, since a failed insert would abort the transaction."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from apps.engine.columns import Column
 from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
+from apps.engine.connectors.duckdb.catalog import Constraint, list_constraints
+from apps.engine.connectors.sql.precheck import Breaches, Precheck
 
-# A constraint's type, its columns, and its expression if it is a check.
-Constraint = tuple[str, list[str], str | None]
+
+class CheckPrecheck(Precheck):
+    def list_rules(self) -> Breaches:
+        found = list_constraints(self.database, self.table)
+        return {f"NOT ({expression})": names for kind, names, expression in found if kind == "CHECK"}
+
+    def attempt(self, search: Callable[[], list[int]]) -> list[int]:
+        return search()  # An error has aborted the transaction, so it must end the step.
 
 
 def list_probes(

@@ -14,7 +14,6 @@ from apps.engine.connectors.database import (
     ALL_ROWS,
     Alteration,
     Condition,
-    Precheck,
     RowRefused,
     TableInfo,
     TableName,
@@ -31,6 +30,7 @@ from apps.engine.connectors.postgresql import (
     used_tables,
     value_checks,
     views,
+    writer,
 )
 from apps.engine.connectors.postgresql.constraint_precheck import CatalogPrecheck
 from apps.engine.connectors.postgresql.policies import PolicyWatch
@@ -282,6 +282,15 @@ class PostgreSQL(Session):
     def insert(self, table: TableName, columns: Sequence[Column], batches: Iterable[pa.RecordBatch]) -> int:
         return self._find_target(table).insert(columns, batches)
 
+    def insert_each(
+        self, table: TableName, columns: Sequence[Column], rows: pa.RecordBatch
+    ) -> list[int | RowRefused]:
+        target = self._find_target(table)
+        # Only COPY names the column of a value that the server cannot read.
+        if target.may_hide or target.may_route or any(column.kind is Kind.OTHER for column in columns):
+            return super().insert_each(table, columns, rows)
+        return writer.insert_each(self, table, columns, rows)
+
     def relay(
         self,
         reader: Reader,
@@ -302,7 +311,7 @@ class PostgreSQL(Session):
             return target.count_added(add, lambda: self.monitor.counts.received)
         return None
 
-    def open_precheck(self, table: TableName, columns: Sequence[Column]) -> Precheck:
+    def open_precheck(self, table: TableName, columns: Sequence[Column]) -> CatalogPrecheck:
         return CatalogPrecheck(self, table, columns)
 
     def roll_back_savepoint(self) -> None:

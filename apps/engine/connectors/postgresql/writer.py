@@ -11,7 +11,7 @@ from pyarrow import csv
 
 from apps.engine.columns import Column
 from apps.engine.connectors.database import RowRefused, TableName, quote_all
-from apps.engine.values.arrays import read_bytes
+from apps.engine.values.arrays import join, read_bytes
 
 if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 # The backslash comes first, since the others bring more of them.
 ESCAPES = {"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"}
 UNQUOTED = csv.WriteOptions(include_header=False, batch_size=8192, delimiter="\t", quoting_style="none")
+# So many rows are sent ahead, for the server to work on while the rest of the first batch is formatted.
+HEAD_ROWS = 4_000
+RELEASE = "RELEASE SAVEPOINT towpath; "
 
 _LINE = re.compile(r"^COPY .*?, line (\d+)", re.MULTILINE)
 _KEY = re.compile(r'Key \("?(.*?)"?\)=\((.*)\) ', re.DOTALL)
@@ -35,8 +38,10 @@ def copy_in(
             try:
                 with cursor.copy(f"COPY {table.sql} ({quote_all(names)}) FROM STDIN".encode()) as copy:
                     for batch in batches:
+                        parts = [batch] if first is not None else [batch[:HEAD_ROWS], batch[HEAD_ROWS:]]
                         first = batch if first is None else first
-                        copy.write(format_rows(batch))
+                        for part in filter(len, parts):
+                            copy.write(format_rows(part))
             except psycopg.Error as error:
                 place = _find_bad_row(error, names, first)
                 raise
@@ -44,6 +49,37 @@ def copy_in(
     except RowRefused as refusal:
         refusal.place = place
         raise
+
+
+def insert_each(
+    database: "PostgreSQL", table: TableName, columns: Sequence[Column], rows: pa.RecordBatch
+) -> list[int | RowRefused]:
+    """Offer each row in one round trip. With a savepoint and a COPY of its own, it would take five."""
+    names = quote_all(column.name for column in columns)
+    insert = f"INSERT INTO {table.sql} ({names}) {database.insert_override} VALUES"
+    literals = [_render_literals(values) for values in rows.columns]
+    outcomes: list[int | RowRefused] = []
+    ending = ""  # of the last row's savepoint
+    for row in pc.binary_join_element_wise(*literals, ", ").to_pylist():
+        try:
+            with database.calling() as connection:
+                cursor = connection.execute(f"{ending}SAVEPOINT towpath; {insert} ({row})".encode())
+                while cursor.nextset():
+                    pass
+                outcomes.append(cursor.rowcount)
+            ending = RELEASE
+        except RowRefused as refusal:
+            outcomes.append(refusal)
+            ending = f"ROLLBACK TO SAVEPOINT towpath; {RELEASE}"
+    if ending:
+        database.execute(ending)
+    return outcomes
+
+
+def _render_literals(values: pa.StringArray) -> pa.StringArray:
+    """An E string means the same whatever standard_conforming_strings is."""
+    escaped = pc.replace_substring(pc.replace_substring(values, "\\", "\\\\"), "'", "''")
+    return join("E'", escaped, "'").fill_null("NULL")
 
 
 def format_rows(batch: pa.RecordBatch) -> memoryview:
