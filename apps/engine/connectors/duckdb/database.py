@@ -4,9 +4,8 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, TypeVar
 
 import duckdb
@@ -15,7 +14,7 @@ import pyarrow as pa
 from apps.engine.columns import Column
 from apps.engine.connectors.database import Alteration, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.duckdb import alter_table, catalog, sandbox, types
-from apps.engine.connectors.duckdb.constraints import list_probes
+from apps.engine.connectors.duckdb.constraints import CheckPrecheck, list_probes
 from apps.engine.connectors.duckdb.errors import translate
 from apps.engine.connectors.duckdb.reader import DuckReader, OwnTextReader
 from apps.engine.connectors.postgresql.dialect import POSTGRESQL
@@ -33,11 +32,26 @@ from apps.engine.values.rules import Problem
 T = TypeVar("T")
 
 FETCH_ROWS = 2048  # DuckDB's own unit of work
+# Less than a row group. A larger insert leaves a short group, and closing the file would rewrite them all.
+INSERT_ROWS = 100_000
 LOCK_WAIT_SECONDS = 10.0
 SHORT_LOCK_WAIT_SECONDS = 0.5
 CHANGES = frozenset(["INSERT", "UPDATE", "DELETE", "MERGE_INTO"])
 # The other kinds of statement set options, or name files, databases or extensions.
 ALLOWED = CHANGES | {"SELECT", "CREATE", "DROP", "ALTER", "TRANSACTION", "ANALYZE", "VACUUM"}
+
+
+class _LentRows:
+    """Rows that can be taken back. DuckDB holds on to whatever was registered until the transaction ends."""
+
+    def __init__(self, rows: pa.Table) -> None:
+        self.rows = rows
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.rows.__arrow_c_stream__(requested_schema)
+
+    def close(self) -> None:
+        self.rows = None
 
 
 class DuckDB(EmbeddedDatabase):
@@ -47,10 +61,6 @@ class DuckDB(EmbeddedDatabase):
     _file: sandbox.OpenFile
     _in_transaction = False
     _aborted = False
-
-    @cached_property
-    def _held(self) -> ExitStack:
-        return ExitStack()
 
     def _wait_for(self, attempt: Callable[[], T], seconds: float) -> T:
         deadline = time.monotonic() + seconds
@@ -72,7 +82,7 @@ class DuckDB(EmbeddedDatabase):
         self._file = self._wait_for(
             lambda: sandbox.acquire(path, read_only=self._read_only), LOCK_WAIT_SECONDS
         )
-        self._held.callback(sandbox.release, self._file)
+        self.held.callback(sandbox.release, self._file)
         return self._file.root.cursor()
 
     @contextmanager
@@ -94,7 +104,7 @@ class DuckDB(EmbeddedDatabase):
                 self._connection.interrupt()
 
     def close(self) -> None:
-        with suppress(duckdb.Error), self._held:
+        with suppress(duckdb.Error), self.held:
             if self._connection is not None:
                 with suppress(duckdb.Error):
                     self._connection.rollback()
@@ -213,7 +223,7 @@ class DuckDB(EmbeddedDatabase):
         with self.calling() as connection:
             # DuckDB would let two sessions of one process write, and fail one of them at its commit.
             self._wait_for(lock_writer, SHORT_LOCK_WAIT_SECONDS if short_wait else LOCK_WAIT_SECONDS)
-            self._held.callback(self._file.writer.release)
+            self.held.callback(self._file.writer.release)
             connection.begin()
         self._in_transaction = True
 
@@ -307,14 +317,28 @@ class DuckDB(EmbeddedDatabase):
         if not typed:
             return 0
         held = catalog.list_constraints(self, table)
-        with self.calling() as connection:
-            connection.register("towpath_batch", pa.concat_tables(typed))
+        offered, added = pa.concat_tables(typed), 0
+        with self._lending(offered) as connection:
             for probe, refusal in list_probes(table, held, columns, "towpath_batch"):
                 if connection.execute(probe).fetchall():
                     raise refusal
-            added = int(connection.execute(sql).fetchall()[0][0])
-            connection.unregister("towpath_batch")
+        for start in range(0, len(offered), INSERT_ROWS):
+            with self._lending(offered.slice(start, INSERT_ROWS)) as connection:
+                added += int(connection.execute(sql).fetchall()[0][0])
+        if table.schema != self.temporary_schema and offered.nbytes > sandbox.TRIM_AFTER_BYTES:
+            with self.calling():
+                sandbox.trim_cache(self._file)
         return added
+
+    @contextmanager
+    def _lending(self, rows: pa.Table) -> Iterator[duckdb.DuckDBPyConnection]:
+        with self.calling() as connection, closing(_LentRows(rows)) as lent:
+            connection.register("towpath_batch", lent)
+            yield connection
+            connection.unregister("towpath_batch")
+
+    def open_precheck(self, table: TableName, columns: Sequence[Column]) -> CheckPrecheck:
+        return CheckPrecheck(self, table, columns)
 
     def read_stored(
         self, sql: str, parameters: Mapping[str, str], columns: Sequence[Column]

@@ -5,12 +5,15 @@ and the last of them closes it.
 """
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import duckdb
 
 MEMORY_LIMIT = "1GB"
+# How much of a table stays in memory while it is loaded, and the size of an insert that is worth a trim.
+LOAD_CACHE, TRIM_AFTER_BYTES = "32MB", 1024 * 1024
 SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
@@ -21,6 +24,9 @@ SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "memory_limit": MEMORY_LIMIT,
     "max_temp_directory_size": "50GB",
     "threads": 2,
+    "write_buffer_row_group_count": 1,
+    # For `trim_cache`. A tenant's SQL may hold no statement that sets an option.
+    "allowed_configs": ["memory_limit"],
 }
 
 
@@ -64,6 +70,19 @@ def acquire(path: Path | None, *, read_only: bool) -> OpenFile:
             raise Busy
         file.sessions += 1
         return file
+
+
+def trim_cache(file: OpenFile) -> None:
+    """Free the blocks that a load has written. DuckDB keeps them until it reaches its memory limit."""
+    with _guard:
+        if file.sessions > 1:
+            return  # Another session's query would fail under the lower limit.
+        try:
+            # It frees what it can, and then refuses if an index needs more.
+            with suppress(duckdb.OutOfMemoryException):
+                file.root.execute(f"SET GLOBAL memory_limit = '{LOAD_CACHE}'")
+        finally:
+            file.root.execute(f"SET GLOBAL memory_limit = '{MEMORY_LIMIT}'")
 
 
 def release(file: OpenFile) -> None:

@@ -4,12 +4,15 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pyarrow as pa
 import pytest
 
 from apps.engine import ledger
 from apps.engine.connectors import check_connection
-from apps.engine.connectors.duckdb import database
+from apps.engine.connectors.base import number_rows
+from apps.engine.connectors.duckdb import database, sandbox
 from apps.engine.errors import StepError, Stopped
+from apps.engine.monitor import Monitor
 
 
 def test_modes(steps, duck):
@@ -62,7 +65,14 @@ def test_sql_binds_parameters_and_gives_outputs(steps, duck):
 
 
 @pytest.mark.parametrize(
-    "sql", ["SELECT * FROM read_csv('{}')", "COPY (SELECT 1) TO '{}'", "ATTACH '{}'", "SET threads = 1"]
+    "sql",
+    [
+        "SELECT * FROM read_csv('{}')",
+        "COPY (SELECT 1) TO '{}'",
+        "ATTACH '{}'",
+        "SET memory_limit = '9GB'",
+        "PRAGMA memory_limit = '9GB'",
+    ],
 )
 def test_sql_reaches_no_file_or_setting(steps, duck, tmp_path, sql):
     (other := tmp_path / "other.csv").write_text("a\n1\n")
@@ -110,3 +120,24 @@ def test_a_held_file_is_a_transient_error(steps, duck, monkeypatch, read_only):
     assert (caught.value.code, caught.value.transient) == ("database_locked", True)
     steps.load("id\n1\n", duck)
     assert duck.rows("FROM t") == [(1,)]
+
+
+def test_rows_are_let_go_before_the_commit_and_the_memory_limit_comes_back(duck, monkeypatch):
+    monkeypatch.setattr(sandbox, "TRIM_AFTER_BYTES", 0)
+    duck.run("CREATE TABLE t (id bigint)")
+    limit = "SELECT current_setting('memory_limit')"
+    with database.DuckDB(duck.endpoint, Monitor()) as session:
+        session.begin()
+        table, before, allocated = (
+            session.inspect(session.locate("t")),
+            session.query(limit),
+            pa.total_allocated_bytes(),
+        )
+
+        added = session.insert(
+            table.name, table.columns, [pa.record_batch([number_rows(0, 250_000).cast("string")], ["id"])]
+        )
+
+        assert pa.total_allocated_bytes() - allocated < 250_000
+        assert session.query("SELECT count(DISTINCT id) FROM t") == [(added,)] == [(250_000,)]
+        assert session.query(limit) == before
