@@ -6,28 +6,30 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain, islice, pairwise, takewhile
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from apps.engine.columns import Reject, fold_name
+from apps.engine.columns import Batch, Reject, fold_name
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
-from apps.engine.formats.read.body import UNNAMED_VALUE, Body
+from apps.engine.formats.read.body import UNNAMED_VALUE, Body, remove_rows
 from apps.engine.formats.read.cells import Row, is_label, is_value
 from apps.engine.formats.read.header import HEADER_SAMPLE_ROWS, find_layout
 from apps.engine.formats.read.preamble import MAX_PREAMBLE_ROWS, find_late_header, may_have_preamble
 from apps.engine.formats.read.source import (
+    BATCH_CELLS,
     MAX_COLUMNS,
     CellBatch,
     Log,
-    Origin,
     ParsedFile,
     SourceFile,
-    group_rows,
     open_seekable,
     refuse_wide,
 )
 from apps.engine.formats.read.value_formats.numbers import shows_fractions
-from apps.engine.formats.read.xlsx.book import Book, SheetRow, Worksheet
+from apps.engine.formats.read.xlsx.book import Book, Worksheet
+from apps.engine.formats.read.xlsx.cells import Cells, SheetRow, join_cells
 
 SAMPLE_ROWS = 200
 
@@ -38,11 +40,13 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
         book = Book(stream, file)
         sheet = _choose_sheet(book, options.sheet, file.path)
         log(f"{file.path}: reading the sheet {sheet.name}.")
-        lines = book.read_lines(sheet.part)
+        runs, sampled = book.read_cells(sheet.part), list[Cells]()
+        lines = _sample_rows(runs, sampled)
         top = list(islice(lines, SAMPLE_ROWS + (options.header_line or 0)))
         # Without the header's own names, a column can begin far down.
         is_unbounded = options.header_line == 0 or options.column_names
-        columns = _find_columns(book.read_lines(sheet.part) if is_unbounded else top)
+        every_run = (np.unique(run.columns).tolist() for run in book.read_cells(sheet.part))
+        columns = _find_columns(every_run if is_unbounded else (cells for _, cells in top))
         if len(columns) > MAX_COLUMNS:
             raise refuse_wide(f"Sheet {sheet.name} of {file.path}")
         rows = [_make_row(line, columns) for line in top if line[0] >= (options.header_line or 0)]
@@ -51,9 +55,8 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
         if options.header_line is None and options.header_rows == 1:
             options = _allow_for_merges(rows[:HEADER_SAMPLE_ROWS], book, sheet, columns.start, options)
         if options.header_line is None and may_have_preamble(rows):
-            longer = top + (more := list(islice(lines, MAX_PREAMBLE_ROWS)))
-            lines = chain(more, lines)
-            wider = _find_columns(longer)[: MAX_COLUMNS + 1]
+            longer = top + list(islice(lines, MAX_PREAMBLE_ROWS))
+            wider = _find_columns(cells for _, cells in longer)[: MAX_COLUMNS + 1]
             if late := find_late_header(all_rows := [_make_row(line, wider) for line in longer], file.path):
                 options = options.model_copy(update={"header_line": late})
                 rows, columns = all_rows, wider
@@ -64,8 +67,8 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
             line = layout.header[0].line
             log(f"{file.path}: the header is on line {line}. The lines above are left out.")
         layout = replace(layout, names=[*layout.names, *[""] * (len(columns) - len(layout.names))])
-        below = (line for line in chain(top, lines) if line[0] >= layout.first_line)
-        groups = group_rows(below, len(layout.names), _count_characters)
+        below = (run.keep_rows(run.lines >= layout.first_line) for run in chain(sampled, runs))
+        groups = join_cells(below, max(BATCH_CELLS // max(len(layout.names), 10), 1))
         batches = (_make_batch(group, layout.names, columns.start, file.path) for group in groups)
         yield ParsedFile(
             [name for name in layout.names if name],
@@ -99,15 +102,22 @@ def _advise_sheet(worksheets: Sequence[Worksheet]) -> str:
     return f"Set `sheet` to one of: {', '.join(sheet.name for sheet in worksheets)}."
 
 
-def _find_columns(lines: Iterable[SheetRow]) -> range:
+def _sample_rows(runs: Iterator[Cells], sampled: list[Cells]) -> Iterator[SheetRow]:
+    """Yield the rows one by one, and keep the cells that they came from."""
+    for run in runs:
+        sampled.append(run)
+        yield from run.list_rows()
+
+
+def _find_columns(groups: Iterable[Iterable[int]]) -> range:
     """Return the range from the first used column to the last, whatever size the sheet states."""
-    used = {column for _, cells in lines for column in cells}
+    used = set(chain.from_iterable(groups))
     return range(min(used, default=0), max(used, default=-1) + 1)
 
 
 def _make_row(line: SheetRow, columns: range) -> Row:
     number, cells = line
-    return Row(number, number, [cells[column][0].strip() if column in cells else "" for column in columns])
+    return Row(number, number, [cells.get(column, "").strip() for column in columns])
 
 
 def _allow_for_merges(
@@ -133,25 +143,17 @@ def _allow_for_merges(
     return options
 
 
-def _count_characters(line: SheetRow) -> int:
-    return sum([len(text) for text, _ in line[1].values()])
-
-
-def _make_batch(lines: Sequence[SheetRow], names: Sequence[str], left: int, path: str) -> CellBatch:
-    columns = range(left, left + len(names))
-    known = set(columns)
-    inside: list[SheetRow] = []
-    rejects: list[Reject] = []
-    for number, cells in lines:
-        if all(cells[at][0].isspace() for at in cells.keys() - known):
-            inside.append((number, cells))
-        else:
-            row = {name: cells[at][0] if at in cells else None for at, name in enumerate(names, left) if name}
-            rejects.append(Reject("ragged_row", UNNAMED_VALUE, "", None, path, number, row))
-    empty = None, Origin.WRITTEN
-    grid = [[cells.get(column, empty) for _, cells in inside] for column in columns]
-    texts = [pa.array([text for text, _ in column], pa.string()) for column in grid]
-    origins = [pa.array([origin for _, origin in column], pa.int8()) for column in grid]
-    numbers = pa.array([number for number, _ in inside], pa.int64())
-    data = pa.record_batch(texts, names)
-    return CellBatch(data, numbers, path, tuple(rejects), origins=pa.record_batch(origins, names))
+def _make_batch(cells: Cells, names: Sequence[str], left: int, path: str) -> Batch:
+    texts, origins = cells.lay_out(range(left, left + len(names)))
+    data, lines = pa.record_batch(texts, names), pa.array(cells.lines, pa.int64())
+    batch = CellBatch(data, lines, path, origins=pa.record_batch(origins, names))
+    outside = np.flatnonzero((cells.columns < left) | (cells.columns >= left + len(names)))
+    stray = outside[~np.asarray(pc.utf8_is_space(cells.texts.take(outside)))]
+    if not (ragged := np.unique(cells.rows[stray]).tolist()):
+        return batch
+    rows = data.select([index for index, name in enumerate(names) if name]).take(ragged).to_pylist()
+    rejects = [
+        Reject("ragged_row", UNNAMED_VALUE, "", None, path, line, row)
+        for row, line in zip(rows, cells.lines[ragged].tolist(), strict=True)
+    ]
+    return remove_rows(batch, ragged, rejects)

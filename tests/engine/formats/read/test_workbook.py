@@ -26,7 +26,7 @@ def test_a_table_may_stand_anywhere_under_a_title():
 
 
 def test_a_sheet_is_parsed_once_for_a_new_table(monkeypatch):
-    monkeypatch.setattr(source, "BATCH_CELLS", 100)
+    monkeypatch.setattr(workbook, "BATCH_CELLS", 100)
     rows = [["Report"], ["name", "n"], *([f"n{n}", n] for n in range(35)), ["name", "n"], ["Cy", "#DIV/0!"]]
     rows[3][1], rows[30][1] = "1,234", "0,5"
     files = save(rows, finish=lambda _, sheet: sheet.write_formula("B39", "=1/0", None, "#DIV/0!"))
@@ -34,7 +34,7 @@ def test_a_sheet_is_parsed_once_for_a_new_table(monkeypatch):
     expected = load(files, "decimal")
     make, parsed = workbook._make_batch, []
     monkeypatch.setattr(
-        workbook, "_make_batch", lambda lines, *rest: parsed.extend(lines) or make(lines, *rest)
+        workbook, "_make_batch", lambda cells, *rest: parsed.extend(cells.lines) or make(cells, *rest)
     )
 
     loaded = load(files)

@@ -2,10 +2,11 @@
 
 import io
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
-from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser
+from xml.etree.ElementTree import ParseError
+from xml.parsers.expat import ExpatError
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
 from defusedxml import DefusedXmlException
@@ -13,27 +14,22 @@ from defusedxml.ElementTree import iterparse
 
 from apps.engine.errors import StepError
 from apps.engine.formats.read.source import SourceFile, check_decompressed_size
+from apps.engine.formats.read.xlsx.elements import MAX_ELEMENT_BYTES, Elements, ElementTooLong, split_elements
 
-CHUNK_BYTES = 250_000
-SMALL_CHUNK_BYTES = 4_000
+# Chunks start small and double, since one pass reads only the header.
+FIRST_CHUNK_BYTES = 64_000
+CHUNK_BYTES = 1_000_000
 # Time and memory grow with the number of tags, and empty tags compress to almost nothing.
 MAX_TAGS = 1_000_000
 MAX_TAGS_PER_BYTE = 40
 # The same limits, for the parts that are kept in memory.
 MAX_KEPT_TAGS_PER_BYTE = 8
 MAX_KEPT_BYTES = 1_000_000_000
-# The limit for one row or string. A tag counts as more than its own bytes, since it becomes an object.
-MAX_ELEMENT_BYTES = 16_000_000
-TAG_BYTES = 80
 
 
 def refuse_damaged(path: str) -> StepError:
     message = f"{path} is not an xlsx workbook that can be read. Check that it was copied whole."
     return StepError("damaged_file", f"{message} Set `format` if it is something else.")
-
-
-def strip_namespace(tag: str) -> str:
-    return tag.rpartition("}")[2]
 
 
 class Archive:
@@ -49,36 +45,19 @@ class Archive:
     def __contains__(self, name: str) -> bool:
         return _fold(name) in self._parts
 
-    def read_chunks(self, name: str, size: Callable[[], int] = lambda: CHUNK_BYTES) -> Iterator[bytes]:
+    def read_chunks(self, name: str) -> Iterator[bytes]:
+        size = FIRST_CHUNK_BYTES
         with self._reading(), self._zip.open(self._parts[_fold(name)]) as part:
-            while chunk := part.read(size()):
+            while chunk := part.read(size):
                 self.file.check()
                 yield chunk
+                size = min(2 * size, CHUNK_BYTES)
 
-    def read_elements(self, name: str, *, depth: int, kept: bool = True) -> Iterator[tuple[Element, Element]]:
-        """Yield (parent, element) for each element at `depth` below the root, and each empty one above."""
+    def read_elements(self, name: str, *, depth: int, kept: bool = True) -> Iterator[Elements]:
+        """Yield a part in runs of whole elements at `depth` below the root."""
         self.measure(name, kept=kept)
-        builder = TreeBuilder()
-        # A root of our own makes the tree reachable while it grows.
-        top = builder.start("top", {})
-        parser = XMLParser(target=builder)
-        held = 0
-
-        def choose_size() -> int:
-            # Small chunks spare the garbage collector, but a long tag is parsed again with each chunk.
-            return min(SMALL_CHUNK_BYTES + held // 20, CHUNK_BYTES)
-
         with self._reading():
-            for chunk in self.read_chunks(name, choose_size):
-                if (held := held + len(chunk) + TAG_BYTES * chunk.count(b"<")) > MAX_ELEMENT_BYTES:
-                    message = f"A row or a text in {self.file.path} is past the limit of"
-                    raise StepError("row_too_long", f"{message} {MAX_ELEMENT_BYTES:,} bytes of XML.")
-                parser.feed(chunk)
-                for pair in _detach(top, depth, is_closed=False):
-                    held = 0
-                    yield pair
-            parser.close()
-        yield from _detach(top, depth, is_closed=True)
+            yield from split_elements(self.read_chunks(name), depth)
 
     def measure(self, name: str, *, kept: bool) -> None:
         """Refuse a part that is past a limit, declares entities or fails its checksum."""
@@ -114,7 +93,10 @@ class Archive:
                 f"{self.file.path} uses a zip password, a compression method or an XML document type that is "
                 "not supported. Open it in a spreadsheet program, and save it again as .xlsx.",
             ) from None
-        except ParseError:
+        except ElementTooLong:
+            message = f"A row or a text in {self.file.path} is past the limit of"
+            raise StepError("row_too_long", f"{message} {MAX_ELEMENT_BYTES:,} bytes of XML.") from None
+        except (ParseError, ExpatError, UnicodeError):
             raise StepError(
                 "damaged_file",
                 f"The XML inside {self.file.path} is not well formed, as when a text holds a control "
@@ -129,15 +111,3 @@ def _fold(name: str) -> str:
     *folders, base = name.replace("\\", "/").lower().split("/")
     # A chart sheet and a worksheet can both be sheet1.xml.
     return f"{folders[-1]}/{base}" if folders and folders[-1].endswith("sheets") else base
-
-
-def _detach(parent: Element, depth: int, *, is_closed: bool) -> Iterator[tuple[Element, Element]]:
-    """Take the complete elements out of a growing tree. Only a last child can still be open."""
-    children = list(parent)
-    del parent[: None if is_closed else -1]
-    for child in children:
-        is_whole = is_closed or child is not children[-1]
-        if depth and len(child):
-            yield from _detach(child, depth - 1, is_closed=is_whole)
-        elif is_whole:
-            yield parent, child

@@ -1,47 +1,46 @@
 """A workbook's sheets, and their rows as text."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cache, cached_property, lru_cache
-from itertools import islice
+from itertools import pairwise
 from string import ascii_letters, digits
 from typing import BinaryIO
-from xml.etree.ElementTree import Element
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from apps.engine.errors import StepError
-from apps.engine.formats.read.records import dump
 from apps.engine.formats.read.source import (
-    MAX_DECOMPRESSED_BYTES,
+    BATCH_CHARACTERS,
     MAX_ROW_CHARACTERS,
     Origin,
     SourceFile,
     check_decompressed_size,
 )
 from apps.engine.formats.read.text import refuse_long_row
-from apps.engine.formats.read.xlsx.archive import Archive, refuse_damaged, strip_namespace
-from apps.engine.formats.read.xlsx.serials import (
-    BUILT_IN_FORMATS,
-    FormatKind,
-    format_iso,
-    format_serial,
-    read_format,
+from apps.engine.formats.read.xlsx.archive import Archive, refuse_damaged
+from apps.engine.formats.read.xlsx.cells import Cells
+from apps.engine.formats.read.xlsx.elements import Elements, Indexes, Tag
+from apps.engine.formats.read.xlsx.serials import BUILT_IN_FORMATS, FormatKind, read_format
+from apps.engine.formats.read.xlsx.values import (
+    STORED,
+    TRUE,
+    Stored,
+    drop_empty,
+    read_numbers,
+    read_strings,
+    read_values,
+    to_mask,
+    unescape,
 )
-
-Cell = tuple[str, Origin]
-SheetRow = tuple[int, dict[int, Cell]]  # a row's number, and its cells by their columns, from 0
 
 MAX_SHEETS = 10_000
 MAX_FORMAT_CHARACTERS = 1_000
-# How Excel escapes a character that XML cannot hold, in UTF-16. A lone surrogate is left as it is.
-_ESCAPE = re.compile(r"_x((?i:d[89ab][0-9a-f]{2}__xd[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))_")
-_SPACE = "{http://www.w3.org/XML/1998/namespace}space"
-_TRUE = ("1", "true")
-# Looking up a member of an enum is slow enough to show, once for each cell.
-_WRITTEN, _EXACT = Origin.WRITTEN, Origin.EXACT
-_format_serial = lru_cache(maxsize=10_000)(format_serial)
+# Marks a row or a cell that does not state its place, and so follows the one before it.
+UNPLACED = -(2**40)
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,8 @@ class Book:
     def __init__(self, stream: BinaryIO, file: SourceFile) -> None:
         self._file = file
         self._archive = Archive(stream, file)
-        self._texts: list[str] = []
+        self._texts = pa.array([], pa.large_string())
+        self._text_sizes = np.empty(0, np.intp)
         self._from_1904 = self._awaits_calculation = False
         self._has_results = cache(self._find_results)
         self.worksheets: list[Worksheet] = []  # without chart sheets, which have no cells
@@ -66,22 +66,22 @@ class Book:
 
     def _read_index(self) -> None:
         links = {}
-        elements = self._archive.read_elements("workbook.xml.rels", depth=1)
-        sheet_links = (element for _, element in elements if element.get("Type", "").endswith("/worksheet"))
-        for count, element in enumerate(sheet_links, 1):
-            self._check_sheet_count(count)
-            links[element.get("Id")] = element.get("Target", "")
         count = 0
-        for _, element in self._archive.read_elements("workbook.xml", depth=2):
-            self._from_1904 |= element.get("date1904") in _TRUE
-            self._awaits_calculation |= element.get("fullCalcOnLoad") in _TRUE
-            if strip_namespace(element.tag) != "sheet":
-                continue
-            self._check_sheet_count(count := count + 1)
-            link = next((value for key, value in element.items() if key.endswith("}id")), "")
-            if part := links.pop(link, ""):
-                is_visible = element.get("state", "visible") == "visible"
-                self.worksheets.append(Worksheet(_unescape(element.get("name", "")), part, is_visible))
+        for elements in self._archive.read_elements("workbook.xml.rels", depth=1):
+            for link in elements.list_children("Relationships", "Relationship"):
+                if link.get("Type", "").endswith("/worksheet"):
+                    self._check_sheet_count(count := count + 1)
+                    links[link.get("Id")] = link.get("Target", "")
+        count = 0
+        for elements in self._archive.read_elements("workbook.xml", depth=2):
+            for tag in elements.tags:
+                self._from_1904 |= tag.name == "workbookPr" and tag.attributes.get("date1904") in TRUE
+                self._awaits_calculation |= tag.attributes.get("fullCalcOnLoad") in TRUE
+            for sheet in elements.list_children("sheets", "sheet"):
+                self._check_sheet_count(count := count + 1)
+                if part := links.pop(next((sheet[key] for key in sheet if key.endswith(":id")), ""), ""):
+                    is_visible = sheet.get("state", "visible") == "visible"
+                    self.worksheets.append(Worksheet(unescape(sheet.get("name", "")), part, is_visible))
 
     def _check_sheet_count(self, count: int) -> None:
         if count > MAX_SHEETS:
@@ -89,7 +89,10 @@ class Book:
             raise StepError("file_too_large", f"{message} Save the one to load as a workbook of its own.")
 
     def is_filled(self, part: str) -> bool:
-        return any(len(cell) for row in self._read_rows(part) for cell in row)
+        return any(
+            np.isin(elements.parents, elements.find_children(rows, "c")[0]).any()
+            for elements, rows in self._read_rows(part)
+        )
 
     def find_merges(self, part: str, line: int) -> Iterator[range]:
         """Yield the columns of each merged cell in one row. A sheet lists its merges after all its rows."""
@@ -100,91 +103,101 @@ class Book:
                 yield range(_number_column(first.decode()), _number_column(last.decode()) + 1)
             tail = chunk[-100:]
 
-    def read_lines(self, part: str) -> Iterator[SheetRow]:
-        """Yield the non-blank rows."""
+    def read_cells(self, part: str) -> Iterator[Cells]:
+        """Yield the cells of the non-blank rows."""
         if "sharedStrings.xml" in self._archive:
             self._archive.measure("sharedStrings.xml", kept=True)
-        number = total = 0
-        for row in self._read_rows(part):
+        last_line = total = 0
+        for elements, rows in self._read_rows(part):
             try:
-                first_cell = row[0].get("r", "") if len(row) else ""
-                number = int(row.get("r") or first_cell.lstrip(ascii_letters) or number + 1)
-                cells = self._read_cells(row, number, part) if len(row) else {}
-            except (ValueError, IndexError):
+                cells, links = self._read_run(elements, rows, last_line, part)
+                shared_sizes = self._measure_shared(np.asarray(links.drop_null()))
+            except (ValueError, IndexError, OverflowError):
                 raise refuse_damaged(self._file.path) from None
-            if not cells:
-                continue
+            last_line = cells.lines[-1]
             # A shared string is stored once, but takes memory for each cell that uses it.
-            texts = [text for text, _ in cells.values()]
-            size = sum(map(len, texts))
-            if size > MAX_ROW_CHARACTERS:
-                raise refuse_long_row(self._file.path, number)
-            if (total := total + size) > MAX_DECOMPRESSED_BYTES:
-                check_decompressed_size(total, self._file)
-            if not all(map(str.isspace, texts)):
-                yield number, cells
+            cell_sizes = np.array(pc.utf8_length(cells.texts).fill_null(0))
+            cell_sizes[to_mask(links.is_valid())] = shared_sizes
+            sizes = np.bincount(cells.rows, cell_sizes, len(rows)).astype(np.intp)
+            if sizes.max() > MAX_ROW_CHARACTERS:
+                raise refuse_long_row(self._file.path, cells.lines[(sizes > MAX_ROW_CHARACTERS).argmax()])
+            check_decompressed_size(total := total + int(sizes.sum()), self._file)
+            cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // BATCH_CHARACTERS)) + 1
+            for start, stop in pairwise([0, *cuts, len(rows)]):
+                some = cells.slice(start, stop)
+                own = links.slice(np.searchsorted(cells.rows, start), len(some.rows))
+                texts = pc.coalesce(some.texts, self._texts.take(own).cast(pa.string()))
+                yield some.with_texts(texts)
 
-    def _read_rows(self, part: str) -> Iterator[Element]:
-        for parent, row in self._archive.read_elements(part, depth=2, kept=False):
-            if parent.tag.endswith("sheetData"):
-                yield row
+    def _read_rows(self, part: str) -> Iterator[tuple[Elements, Indexes]]:
+        for elements in self._archive.read_elements(part, depth=2, kept=False):
+            if len(rows := elements.find_children(elements.find("sheetData"), "row")[0]):
+                yield elements, rows
 
-    def _read_cells(self, row: Element, number: int, part: str) -> dict[int, Cell]:
-        namespace = row.tag.removesuffix("row")
-        value_tag, formula_tag = f"{namespace}v", f"{namespace}f"
-        cells: dict[int, Cell] = {}
-        column = -1
-        for cell in row.findall(f"{namespace}c"):
-            place = cell.get("r")
-            column = _number_column(place.rstrip(digits)) if place else column + 1
-            if not len(cell):
+    def _read_run(
+        self, elements: Elements, rows: Indexes, last_line: int, part: str
+    ) -> tuple[Cells, pa.Int64Array]:
+        """Return the cells without their shared strings, and the index of each cell's shared string."""
+        cells, owners = elements.find_children(rows, "c")
+        is_first = np.diff(owners, prepend=-1) > 0
+        lines = _read_lines(elements, rows)
+        unnumbered = is_first & (lines[owners] == UNPLACED)
+        lines[owners[unnumbered]] = _read_lines(elements, cells[unnumbered])
+        lines = _count_on(np.append(last_line, lines))[1:]
+        columns = elements.map(cells, _read_column)
+        columns[is_first & (columns == UNPLACED)] = 0
+        columns = _count_on(columns)
+
+        kinds = elements.map(cells, self._read_kind)
+        values, sources = _read_stored(elements, cells)
+        origins = np.full(len(cells), Origin.WRITTEN, np.int8)
+        inline, places = elements.find_children(cells, "is")
+        inline, places = inline[sources[places] < 0], places[sources[places] < 0]
+        formulas = elements.find_children(cells, "f")[1]
+        unsaved = np.setdiff1d(formulas[(sources[formulas] < 0) & (kinds[formulas] != Stored.RESULT)], places)
+        if len(unsaved):
+            cell, line = unsaved[0], lines[owners[unsaved[0]]]
+            letters = elements.tags[elements.codes[cells[cell]]].attributes.get("r", "").rstrip(digits)
+            raise _refuse_uncalculated(f"cell {letters}{line}" if letters else f"row {line}", self._file.path)
+        zeros = formulas[to_mask(pc.equal(_pick(values, sources[formulas]), "0"))]
+        if len(zeros) and not self._has_results(part):
+            kinds[zeros] = Stored.UNCALCULATED
+        kinds[sources < 0] = 0
+
+        # The cells of each kind are read together, and `order` says where each cell's text then is.
+        parts, order = [read_strings(elements, inline)], np.full(len(cells), -1)
+        order[places] = np.arange(len(places))
+        links = np.full(len(cells), -1)
+        for kind in filter(None, np.flatnonzero(np.bincount(kinds)).tolist()):
+            places = np.flatnonzero(kinds == kind)
+            texts = values.take(sources[places])
+            if kind == Stored.SHARED:
+                links[places] = pc.utf8_trim_whitespace(texts).cast(pa.uint32())
                 continue
-            kind, value = cell.get("t", "n"), cell.findtext(value_tag)
-            if not value and (inline := cell.find(f"{namespace}is")) is not None:
-                made = _read_text(inline), _WRITTEN
-            elif not value:
-                if kind != "str" and cell.find(formula_tag) is not None:
-                    raise _refuse_uncalculated(f"cell {place}" if place else f"row {number}", self._file.path)
-                continue
-            elif value == "0" and cell.find(formula_tag) is not None and not self._has_results(part):
-                made = value, Origin.UNCALCULATED
-            elif kind == "n":
-                shown = self._styles.get(int(style) if (style := cell.get("s")) else 0)
-                if not shown and value.isdecimal() and value.isascii() and value[0] != "0":
-                    made = value, _EXACT
-                else:
-                    made = self._read_number(value, shown)
-            elif kind == "s":
-                made = self._get_text(int(value)), _WRITTEN
+            if kind in FormatKind.__members__.values():
+                texts, origins[places] = read_numbers(texts, FormatKind(kind), from_1904=self._from_1904)
             else:
-                made = _read_other(value, kind)
-            if made[0]:
-                cells[column] = made
-        return cells
+                texts, origins[places] = read_values(texts, kind)
+            order[places] = np.arange(len(places)) + sum(map(len, parts))
+            parts.append(texts)
+        texts = _pick(pa.concat_arrays(parts), order)
+        return Cells(lines, owners, columns, texts, origins), pa.array(links, mask=links < 0)
 
-    def _read_number(self, value: str, shown: FormatKind | None) -> Cell:
-        try:
-            number = float(value)
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number) or "_" in value:
-            return value, _WRITTEN
-        if shown:
-            return _format_serial(number, shown, from_1904=self._from_1904)
-        if not number.is_integer():
-            text = repr(number)
-            return dump(Decimal(text)) if "e" in text else text, _EXACT
-        if value.removeprefix("-").isdecimal():
-            return str(int(value)), _EXACT
-        return dump(int(number) if abs(number) < 2**53 else Decimal(repr(number))), _EXACT
+    def _read_kind(self, cell: Tag) -> int:
+        if (stored := cell.attributes.get("t", "n")) != "n":
+            return STORED.get(stored, Stored.TEXT)
+        return self._styles.get(int(cell.attributes.get("s") or 0), FormatKind.NUMBER)
 
     def _find_results(self, part: str) -> bool:
         """Whether formulas have real results. Some libraries save 0 for each, and ask for a recalculation."""
-        return not self._awaits_calculation or any(
-            cell.find("{*}f") is not None and cell.findtext("{*}v") != "0"
-            for row in self._read_rows(part)
-            for cell in row
-        )
+        if not self._awaits_calculation:
+            return True
+        for elements, rows in self._read_rows(part):
+            cells = elements.find_children(rows, "c")[0]
+            formulas = cells[np.unique(elements.find_children(cells, "f")[1])]
+            if pc.equal(_read_stored(elements, formulas)[0], "0").true_count < len(formulas):
+                return True
+        return False
 
     @cached_property
     def _styles(self) -> dict[int, FormatKind]:
@@ -193,38 +206,68 @@ class Book:
             return {}
         formats = {str(number): shown for number, shown in BUILT_IN_FORMATS.items()}
         used = []
-        for parent, element in self._archive.read_elements("styles.xml", depth=2):
-            if parent.tag.endswith("numFmts"):
-                code = element.get("formatCode", "")[:MAX_FORMAT_CHARACTERS]
-                formats[element.get("numFmtId", "")] = read_format(code)
-            elif parent.tag.endswith("cellXfs"):
-                used.append(element.get("numFmtId", "0"))
+        for elements in self._archive.read_elements("styles.xml", depth=2):
+            for custom in elements.list_children("numFmts", "numFmt"):
+                code = custom.get("formatCode", "")[:MAX_FORMAT_CHARACTERS]
+                formats[custom.get("numFmtId", "")] = read_format(code)
+            used += [style.get("numFmtId", "0") for style in elements.list_children("cellXfs", "xf")]
         shown = (formats.get(number, FormatKind.NUMBER) for number in used)
         return {index: one for index, one in enumerate(shown) if one is not FormatKind.NUMBER}
 
     @cached_property
-    def _unread_texts(self) -> Iterator[str]:
-        items = self._archive.read_elements("sharedStrings.xml", depth=1)
-        return (_read_text(item) for _, item in items if item.tag.endswith("si"))
+    def _unread_texts(self) -> Iterator[pa.StringArray]:
+        runs = self._archive.read_elements("sharedStrings.xml", depth=1)
+        return (read_strings(run, run.find_children(run.find("sst"), "si")[0]) for run in runs)
 
-    def _get_text(self, index: int) -> str:
-        """Return a shared string. They are mostly listed in order of use, so they are read only as needed."""
-        if index >= len(self._texts):
-            self._texts.extend(islice(self._unread_texts, index + 100 - len(self._texts)))
-        return self._texts[index]
+    def _measure_shared(self, links: Indexes) -> Indexes:
+        """Return the lengths of shared strings. Most are listed in order of use, so they are read lazily."""
+        if (needed := links.max(initial=-1) + 1) > len(self._texts):
+            parts, count = [self._texts], len(self._texts)
+            # Reading ahead keeps the copying in proportion.
+            while count < max(needed, 1.5 * len(self._texts)):
+                if (texts := next(self._unread_texts, None)) is None:
+                    break
+                parts.append(texts.cast(pa.large_string()))
+                count += len(texts)
+            self._texts = pa.concat_arrays(parts)
+            self._text_sizes = np.concatenate([self._text_sizes, *map(pc.utf8_length, parts[1:])])
+        return self._text_sizes[links]
 
 
-def _read_other(value: str, kind: str) -> Cell:
-    match kind:
-        case "b":
-            return "true" if value.strip() in _TRUE else "false", _EXACT
-        case "e":
-            # Lookups that find nothing are routine, and count as missing values do in a CSV file.
-            return value, _WRITTEN if value == "#N/A" else Origin.FORMULA_ERROR
-        case "d":
-            return format_iso(value.strip())
-        case _:
-            return _unescape(value), _WRITTEN
+def _pick(values: pa.StringArray, indexes: Indexes) -> pa.StringArray:
+    return values.take(pa.array(indexes, mask=indexes < 0))
+
+
+def _read_stored(elements: Elements, cells: Indexes) -> tuple[pa.StringArray, Indexes]:
+    """Return the values that the cells store, and each cell's index among them, which is -1 without one."""
+    found, places = elements.find_children(cells, "v")
+    values = drop_empty(elements.read_texts(found))
+    sources = np.full(len(cells), -1)
+    sources[places] = np.where(values.is_valid(), np.arange(len(values)), -1)
+    return values, sources
+
+
+def _read_lines(elements: Elements, placed: Indexes) -> Indexes:
+    """Return the row number that each row or cell states."""
+
+    def read(tag: Tag) -> int:
+        return int(tag.attributes.get("r", "").lstrip(ascii_letters) or UNPLACED)
+
+    lines = elements.map(placed, read)
+    return np.where(lines == UNPLACED, lines, lines + elements.references[placed])
+
+
+def _read_column(cell: Tag) -> int:
+    return _number_column(place.rstrip(digits)) if (place := cell.attributes.get("r")) else UNPLACED
+
+
+def _count_on(places: Indexes) -> Indexes:
+    """Fill in the places that are not stated. The first is."""
+    if not (is_unplaced := places == UNPLACED).any():
+        return places
+    indexes = np.arange(len(places))
+    stated = np.maximum.accumulate(np.where(is_unplaced, 0, indexes))
+    return places[stated] + indexes - stated
 
 
 def _refuse_uncalculated(where: str, path: str) -> StepError:
@@ -233,26 +276,6 @@ def _refuse_uncalculated(where: str, path: str) -> StepError:
         f"The formula in {where} of {path} was saved without its result. "
         "Open the workbook in a spreadsheet program, and save it again.",
     )
-
-
-def _read_text(item: Element) -> str:
-    """Return the text of a plain or rich string, without the phonetic guide that Japanese text can have."""
-    tag = item.tag[:-2] + "t"
-    if len(item) == 1 and item[0].tag == tag and (text := item[0].text or "") == text.strip():
-        return _unescape(text)
-    runs = (child if child.tag == tag else child.find(tag) for child in item if not child.tag.endswith("rPh"))
-    texts = [
-        run.text if run.get(_SPACE) == "preserve" else run.text.strip(" \t\r\n")
-        for run in runs
-        if run is not None and run.text
-    ]
-    return _unescape("".join(texts))
-
-
-def _unescape(text: str) -> str:
-    if "_x" not in text:
-        return text
-    return _ESCAPE.sub(lambda found: bytes.fromhex(found[1][:4] + found[1][7:]).decode("utf-16-be"), text)
 
 
 @lru_cache(maxsize=20_000)

@@ -3,15 +3,26 @@
 import re
 from datetime import datetime, timedelta
 from enum import IntEnum, auto
+from fractions import Fraction
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from apps.engine.formats.read.source import Origin
+from apps.engine.values.arrays import join, map_distinct, patch, splice
+from apps.engine.values.times import format_times
 
 DAY_MILLISECONDS = 86_400_000
 # Under a format that shows only the time, fewer days than this are a sum of hours, and more are a date.
 MAX_DURATION_DAYS = 366
 # Excel counts a 29 February 1900, which did not exist.
 FALSE_LEAP_DAY = 60
-_EPOCH_1900, _EPOCH_1904 = datetime(1899, 12, 30), datetime(1904, 1, 1)
+_EPOCH_1900, _EPOCH_1904 = np.datetime64("1899-12-30", "ms"), np.datetime64("1904-01-01", "ms")
+_LAST_DAY = np.datetime64("9999-12-31T23:59:59.999")
+# The milliseconds of many more days than this overflow 64 bits.
+MAX_DAYS = 10**11
 
 
 class FormatKind(IntEnum):
@@ -52,48 +63,73 @@ def read_format(code: str) -> FormatKind:
     return FormatKind.TIME if has_time else FormatKind.NUMBER
 
 
-def format_serial(serial: float, shown: FormatKind, *, from_1904: bool) -> tuple[str, Origin]:
-    """Format a serial date to the millisecond, as Excel does. Finer digits are float rounding error."""
-    numerator, denominator = serial.as_integer_ratio()
-    milliseconds = (2 * numerator * DAY_MILLISECONDS + denominator) // (2 * denominator)
-    days = milliseconds // DAY_MILLISECONDS
-    if shown is FormatKind.DURATION or (shown is FormatKind.TIME and days < MAX_DURATION_DAYS):
-        return _format_duration(milliseconds), Origin.EXACT
-    if days < 0:
-        # Programs disagree on which day a negative number is, and Excel shows none.
-        return repr(serial), Origin.NO_DATE
-    if not from_1904 and days == 0 and shown is FormatKind.DATE_AND_TIME:
-        return _format_duration(milliseconds), Origin.EXACT
-    if not from_1904 and days in (0, FALSE_LEAP_DAY):
-        return "1900-02-29" if days else "1900-01-00", Origin.NO_DATE
-    epoch = _EPOCH_1904 if from_1904 else _EPOCH_1900 + timedelta(days=days < FALSE_LEAP_DAY)
-    try:
-        return _format_timestamp(epoch + timedelta(milliseconds=milliseconds)), Origin.EXACT
-    except OverflowError:
-        return repr(serial), Origin.NO_DATE
+def format_serials(
+    serials: NDArray[np.float64], shown: FormatKind, *, from_1904: bool
+) -> tuple[pa.StringArray, NDArray[np.intp]]:
+    """Format serial dates to the millisecond, as Excel does. Finer digits are float rounding error."""
+    milliseconds = _count_milliseconds(serials)
+    near = milliseconds.clip(-MAX_DAYS * DAY_MILLISECONDS, MAX_DAYS * DAY_MILLISECONDS).astype(np.int64)
+    days = near // DAY_MILLISECONDS
+    is_duration = (shown is FormatKind.DURATION) | ((shown is FormatKind.TIME) & (days < MAX_DURATION_DAYS))
+    is_false = np.zeros(len(days), np.bool_)
+    if from_1904:
+        moments = _EPOCH_1904 + near
+    else:
+        moments = _EPOCH_1900 + near + DAY_MILLISECONDS * (days < FALSE_LEAP_DAY)
+        is_duration |= (shown is FormatKind.DATE_AND_TIME) & (days == 0)
+        is_false = ~is_duration & ((days == 0) | (days == FALSE_LEAP_DAY))
+    # Programs disagree on which day a negative number is, and Excel shows none.
+    is_far = ~is_duration & ((days < 0) | (moments > _LAST_DAY))
+    texts = _format_timestamps(pa.array(moments, mask=is_duration | is_far))
+    if texts.null_count or is_false.any():
+        texts = splice(texts, pa.array(is_duration), _format_durations(milliseconds[is_duration]))
+        false_days = pc.if_else(days[is_false] > 0, "1900-02-29", "1900-01-00")
+        texts = splice(texts, pa.array(is_false), false_days)
+        texts = splice(texts, pa.array(is_far), pa.array(map(repr, serials[is_far].tolist()), pa.string()))
+    return texts, np.where(is_false | is_far, Origin.NO_DATE, Origin.EXACT)
 
 
-def format_iso(text: str) -> tuple[str, Origin]:
-    """Format a date cell that is stored as ISO 8601 text, as in Strict Open XML."""
-    has_day = text[4:5] == "-"
+def _count_milliseconds(serials: NDArray[np.float64]) -> NDArray[np.int64]:
+    fractions, days = np.modf(serials)
+    scaled = fractions * DAY_MILLISECONDS
+    rounded = np.rint(scaled)
+    # The product is itself rounded, which can mislead only where it lands on a half.
+    for index in np.flatnonzero(np.abs(scaled - rounded) == 0.5):
+        rounded[index] = (2 * Fraction(fractions[index]) * DAY_MILLISECONDS + 1) // 2
+    is_vast = np.abs(days).max(initial=0) > MAX_DAYS
+    whole = np.array([*map(int, days)], object) if is_vast else days.astype(np.int64)
+    return whole * DAY_MILLISECONDS + rounded.astype(np.int64)
+
+
+def format_iso(values: pa.StringArray) -> tuple[pa.StringArray, NDArray[np.intp]]:
+    """Format date cells that are stored as ISO 8601 text, as in Strict Open XML."""
+    values = pc.utf8_trim_whitespace(values)
+    moments = map_distinct(values, _read_iso).cast(pa.timestamp("ms"))
+    is_time = pc.and_(moments.is_valid(), pc.not_equal(pc.utf8_slice_codeunits(values, 4, 5), "-"))
+    times = _format_durations(np.asarray(moments.filter(is_time).cast(pa.int64())))
+    texts = pc.coalesce(splice(_format_timestamps(moments), is_time, times), values)
+    return texts, np.where(moments.is_valid(), Origin.EXACT, Origin.WRITTEN)
+
+
+def _read_iso(text: str) -> str | None:
     try:
-        moment = datetime.fromisoformat(text if has_day else f"2000-01-01T{text.removeprefix('T')}")
+        moment = datetime.fromisoformat(text if text[4:5] == "-" else f"1970-01-01T{text.removeprefix('T')}")
         moment += timedelta(microseconds=round(moment.microsecond, -3) - moment.microsecond)
     except (ValueError, OverflowError):
-        return text, Origin.WRITTEN
-    if moment.tzinfo:
-        return text, Origin.WRITTEN
-    if has_day:
-        return _format_timestamp(moment), Origin.EXACT
-    return _format_duration((moment - datetime(2000, 1, 1)) // timedelta(milliseconds=1)), Origin.EXACT
+        return None
+    return None if moment.tzinfo else moment.isoformat(timespec="milliseconds")
 
 
-def _format_duration(milliseconds: int) -> str:
-    seconds, rest = divmod(abs(milliseconds), 1000)
-    sign, fraction = "-" if milliseconds < 0 else "", f".{rest:03}".rstrip("0.")
-    return f"{sign}{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{fraction}"
+def _format_durations(milliseconds: NDArray[np.int64]) -> pa.StringArray:
+    hours, rest = np.abs(milliseconds) // 3_600_000, np.abs(milliseconds) % 3_600_000
+    minutes = pc.utf8_slice_codeunits(format_times(pa.array(rest.astype(np.int32), pa.time32("ms"))), 2)
+    signs = pc.if_else(pa.array(milliseconds < 0), "-", "")
+    return join(signs, pc.ascii_lpad(pa.array(hours.astype(str), pa.string()), 2, "0"), minutes)
 
 
-def _format_timestamp(moment: datetime) -> str:
-    text = moment.isoformat(" ")
-    return text.rstrip("0") if moment.microsecond else text.removesuffix(" 00:00:00")
+def _format_timestamps(moments: pa.TimestampArray) -> pa.StringArray:
+    days = moments.cast(pa.date32())
+    if pc.equal(days, moments).true_count == len(moments):
+        return days.cast(pa.string())
+    texts = format_times(moments)
+    return patch(texts, pc.equal(days, moments), lambda some: pc.utf8_slice_codeunits(some, 0, 10))

@@ -1,0 +1,222 @@
+"""Splits XML into arrays of elements, since making an object for each of a sheet's tags takes far too long.
+
+Expat checks that the XML is well formed, and parses each distinct tag. Namespaces are ignored.
+"""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import fromstring
+from xml.parsers import expat
+from xml.sax.saxutils import escape
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from apps.engine.values.arrays import patch, read_bytes
+
+Indexes = NDArray[np.intp]
+
+# The limit for one row or string. A tag counts as more than its own bytes, since arrays describe it.
+MAX_ELEMENT_BYTES = 16_000_000
+TAG_BYTES = 80
+# A sheet has 1,048,576 rows.
+ROW_DIGITS = 7
+
+_TAG = re.compile(rb"""<(?:[^>"']++|"[^"]*+"|'[^']*+')*+>""")
+# A comment, an instruction, a CDATA section, or the start of one of them whose end has yet to be read.
+_MARKUP = re.compile(rb"<!--.*?-->|<\?.*?\?>|<!\[CDATA\[(.*?)]]>|(<[!?].*)", re.DOTALL)
+_DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)""")
+
+
+class ElementTooLong(Exception):
+    pass
+
+
+class Tag(NamedTuple):
+    name: str  # without its prefix
+    attributes: Mapping[str, str]
+    step: int  # 1 for a start tag, -1 for an end tag and 0 for an empty element
+
+
+@dataclass(frozen=True)
+class Elements:
+    """A run of whole elements and their ancestors. An element is known by the index of its start tag."""
+
+    tags: list[Tag]  # the distinct ones
+    codes: Indexes  # each tag's place in `tags`
+    parents: Indexes  # -1 for the root and for end tags
+    # The number that ends each tag's attribute `r`. In `tags` it is zeros, so that all rows have the same.
+    references: Indexes
+    pieces: pa.BinaryArray  # each tag, then the text that follows it
+
+    def map(self, elements: Indexes, read: Callable[[Tag], int]) -> Indexes:
+        """Apply a function to the elements' tags, once for each distinct tag."""
+        codes = self.codes[elements]
+        results = np.zeros(len(self.tags), np.intp)
+        used = np.flatnonzero(np.bincount(codes))
+        results[used] = [read(self.tags[code]) for code in used.tolist()]
+        return results[codes]
+
+    def find(self, name: str) -> Indexes:
+        is_named = np.array([tag.name == name and tag.step >= 0 for tag in self.tags])
+        return np.flatnonzero(is_named[self.codes]) if is_named.any() else np.empty(0, np.intp)
+
+    def find_children(self, parents: Indexes, name: str) -> tuple[Indexes, Indexes]:
+        """Return the children of that name, and for each its parent's place in `parents`."""
+        if not len(named := self.find(name)):
+            return named, named
+        places = np.full(len(self.codes) + 1, -1)
+        places[parents] = np.arange(len(parents))
+        owners = places[self.parents[named]]
+        return named[owners >= 0], owners[owners >= 0]
+
+    def list_children(self, parent: str, name: str) -> list[Mapping[str, str]]:
+        """Return the attributes of each element of that name in a parent of that name."""
+        children, _ = self.find_children(self.find(parent), name)
+        return [self.tags[code].attributes for code in self.codes[children].tolist()]
+
+    def read_texts(self, elements: Indexes) -> pa.StringArray:
+        """Return the text with which each element starts, or null for one that is a single tag."""
+        is_empty = self.map(elements, lambda tag: tag.step) == 0
+        texts = self.pieces.take(pa.array(2 * elements + 1, mask=is_empty)).view(pa.string())
+        if b"&" in (held := bytes(read_bytes(texts))) or b"\r" in held:
+            return patch(texts, pc.match_substring_regex(texts, "[&\r]"), _decode_texts)
+        return texts
+
+
+def _decode_texts(texts: pa.StringArray) -> pa.StringArray:
+    items = "</t><t>".join(pc.replace_substring(texts, ">", "&gt;").to_pylist())
+    root = fromstring(f"<a><t>{items}</t></a>")
+    return pa.array([child.text for child in root], pa.string())
+
+
+def split_elements(chunks: Iterable[bytes], depth: int) -> Iterator[Elements]:
+    """Yield a document in runs, each of which ends with a whole element at `depth` below the root."""
+    known: dict[bytes, Tag] = {}
+    held = b""
+    for chunk in _check(chunks):
+        data, unfinished = _drop_markup(held + chunk)
+        starts, ends = _find_tags(data)
+        held = data + unfinished
+        if len(starts):
+            blanked, references = _blank_references(data[: ends[-1]])
+            encoded = _cut(blanked, starts, ends).take(np.arange(0, 2 * len(starts), 2)).dictionary_encode()
+            known = {text: known.get(text) or _parse_tag(text) for text in encoded.dictionary.to_pylist()}
+            tags, codes = list(known.values()), encoded.indices.to_numpy().astype(np.intp)
+            steps = np.array([tag.step for tag in tags])[codes]
+            levels = np.cumsum(steps)  # how many elements are open after each tag
+            bounds = np.flatnonzero(levels <= depth)
+            if np.diff(ends[bounds] + TAG_BYTES * bounds).max(initial=0) > MAX_ELEMENT_BYTES:
+                raise ElementTooLong
+            count = bounds[-1] + 1
+            parents = _find_parents(steps[:count], levels[:count], depth)
+            numbers = np.zeros(len(starts) + 1, np.intp)
+            numbers[np.searchsorted(starts, references[0]) - 1] = references[1]
+            yield Elements(tags, codes[:count], parents, numbers, _cut(data, starts, ends))
+            opened = [np.flatnonzero(levels[:count] < level) for level in range(1, levels[count - 1] + 1)]
+            ancestors = [above[-1] + 1 if len(above) else 0 for above in opened]
+            held = b"".join(data[starts[at] : ends[at]] for at in ancestors) + held[ends[count - 1] :]
+        if len(held) + TAG_BYTES * held.count(b"<") > MAX_ELEMENT_BYTES:
+            raise ElementTooLong
+
+
+def _check(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the chunks in UTF-8, as far as they are well formed."""
+    parser, decoder = expat.ParserCreate("utf-8"), None
+    for chunk in chunks:
+        decoder = decoder or codecs.getincrementaldecoder(_find_encoding(chunk))()
+        text = decoder.decode(chunk).encode()
+        parser.Parse(text)
+        yield text
+    parser.Parse(b"", True)
+
+
+def _find_encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if declared := _DECLARED_ENCODING.match(start):
+        return declared[1].decode()
+    return {b"<\0": "utf-16-le", b"\0<": "utf-16-be"}.get(start[:2], "utf-8-sig")
+
+
+def _drop_markup(data: bytes) -> tuple[bytes, bytes]:
+    """Return the data with only tags and text in it, and any unfinished comment or such at its end."""
+    unfinished = b""
+
+    def replace(found: re.Match[bytes]) -> bytes:
+        nonlocal unfinished
+        unfinished = found[2] or b""
+        return escape(found[1].decode()).encode() if found[1] else b""
+
+    return _MARKUP.sub(replace, data) if b"!" in data or b"?" in data else data, unfinished
+
+
+def _find_tags(data: bytes) -> tuple[Indexes, Indexes]:
+    """Return where each whole tag starts and ends."""
+    view = np.frombuffer(data, np.uint8)
+    starts = np.flatnonzero(view == ord("<"))
+    if len(starts) and not _TAG.match(data, starts[-1]):
+        view, starts = view[: starts[-1]], starts[:-1]
+    ends = np.flatnonzero(view == ord(">")) + 1
+    if len(ends) > len(starts):
+        # A text or an attribute holds that character too.
+        first = np.searchsorted(ends, starts, "right")
+        doubtful, ends = np.flatnonzero(np.diff(first, append=len(ends)) > 1), ends[first]
+        ends[doubtful] = [tag.end() for at in starts[doubtful].tolist() if (tag := _TAG.match(data, at))]
+    return starts, ends
+
+
+def _blank_references(data: bytes) -> tuple[NDArray[np.uint8], tuple[Indexes, Indexes]]:
+    """Turn each r="B12" into r="B00". Return the bytes, and the place and value of each such number."""
+    view = np.frombuffer(data, np.uint8).copy()
+    quotes = np.flatnonzero(view == ord('"'))
+    found = np.arange(len(quotes) - 1)
+    for back, byte in ((2, "r"), (1, "="), (3, " ")):
+        found = found[view.take(quotes[found] - back, mode="clip") == ord(byte)]
+    ends = quotes[found + 1]
+    numbers, is_digit = np.zeros(len(ends), np.intp), np.ones(len(ends), np.bool_)
+    for power in range(ROW_DIGITS):
+        places = ends - power - 1
+        held = view.take(places, mode="clip")
+        is_digit &= held - ord("0") < 10
+        if not is_digit.any():
+            break
+        digits = (held - ord("0")) * is_digit
+        numbers += digits * np.intp(10**power)
+        view.put(places, held - digits, mode="clip")
+    return view, (quotes[found], numbers)
+
+
+def _cut(data: Any, starts: Indexes, ends: Indexes) -> pa.BinaryArray:
+    offsets = np.empty(2 * len(starts) + 1, np.int32)
+    offsets[:-1:2], offsets[1::2], offsets[-1] = starts, ends, ends[-1]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, [None, *map(pa.py_buffer, (offsets, data))])
+
+
+def _parse_tag(text: bytes) -> Tag:
+    if text.startswith(b"</"):
+        return Tag("", {}, -1)
+    found = []
+    parser = expat.ParserCreate("utf-8")
+    parser.StartElementHandler = lambda name, attributes: found.append((name, attributes))
+    parser.Parse(text[:-1].removesuffix(b"/") + b"/>", True)
+    [(name, attributes)] = found
+    return Tag(name.rpartition(":")[2], attributes, int(not text.endswith(b"/>")))
+
+
+def _find_parents(steps: Indexes, levels: Indexes, depth: int) -> Indexes:
+    """Return each element's parent, as far below `depth` as the text of a cell can be."""
+    parents = np.full(len(steps), -1)
+    elements = np.flatnonzero(steps >= 0)
+    depths = (levels - steps)[elements]
+    above = elements[depths == 0]
+    for level in range(1, min(depths.max(initial=0), depth + 4) + 1):
+        below = elements[depths == level]
+        parents[below] = above[np.searchsorted(above, below) - 1]
+        above = below
+    return parents
