@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from stat import S_ISREG
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -46,6 +46,8 @@ SERVER_PATHS = (
 PARALLEL_LOOKUPS = 16
 
 _looked_up: ContextVar[Mapping[str, list[Address] | Exception]] = ContextVar("looked_up")
+# By the ids of their endpoints.
+_path_guards: ContextVar[dict[int, "_PathGuard"]] = ContextVar("path_guards")
 
 
 def resolve_server(endpoint: Endpoint) -> list[str]:
@@ -125,21 +127,30 @@ def _parse_address(host: str) -> Address | None:
 
 def resolve_path(endpoint: Endpoint) -> Path:
     """Return the real path of an endpoint's file or folder, or raise if it may not be opened."""
-    path = _follow(Path(endpoint.path))
-    access = endpoint.access
-    if not access.trusted and not any(path.is_relative_to(_follow(folder)) for folder in access.folders):
-        raise _refuse(endpoint, "is outside the folders that this tenant may use. Ask a site admin to add it")
-    _check_not_private(endpoint, path)
-    return path
+    return _get_path_guard(endpoint).root
 
 
 def resolve_inside(endpoint: Endpoint, relative: str) -> Path:
     """Return the real path of a file in an endpoint's folder, or raise if it may not be opened."""
-    folder = resolve_path(endpoint)
-    if "\0" in relative or not (path := _follow(folder / relative)).is_relative_to(folder):
-        raise refuse_outside(endpoint, relative)
-    _check_not_private(endpoint, path)
-    return path
+    return _get_path_guard(endpoint).resolve(relative)
+
+
+@contextmanager
+def following_folders_once() -> Iterator[None]:
+    """Find the real paths of folders, Towpath's own included, once for a short task such as a listing.
+
+    Each file is still followed and checked every time.
+    """
+    token = _path_guards.set({})
+    try:
+        yield
+    finally:
+        _path_guards.reset(token)
+
+
+def _get_path_guard(endpoint: Endpoint) -> "_PathGuard":
+    guards = _path_guards.get({})
+    return guards.get(id(endpoint)) or guards.setdefault(id(endpoint), _PathGuard(endpoint))
 
 
 def refuse_outside(endpoint: Endpoint, name: str) -> StepError:
@@ -163,21 +174,66 @@ def _follow(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _check_not_private(endpoint: Endpoint, path: Path) -> None:
-    listed = allowlist.current
-    own = [*map(_follow, (*endpoint.access.private_paths, *(listed.private_paths if listed else ())))]
-    journals = {f"{private}-{suffix}" for private in own for suffix in ("wal", "shm", "journal")}
-    is_inside = any(path.is_relative_to(private) for private in (*own, *_find_server_paths()))
-    if is_inside or str(path) in journals or _is_scratch(endpoint, path) or _is_hard_link(path, own):
-        raise _refuse(endpoint, "leads to Towpath's own files. Keep your data in another folder")
-    # What is left in a scratch folder here was given to the step.
-    if listed and not (listed.allows_path(path) or is_in_scratch(path)):
-        cause = "is outside the folders that this agent may use"
-        raise _refuse(endpoint, f"{cause}. Whoever runs the agent can add it with --allow-folder")
-    if home := endpoint.access.home:
-        homes = _follow(home.parent)
-        if path.is_relative_to(homes) and not path.is_relative_to(homes / home.name):
+class _PathGuard:
+    """Judges an endpoint's paths. It holds them as text, since pathlib takes many times as long."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self._listed = endpoint, allowlist.current
+        self._real_folders: dict[str, str] = {}
+        private_paths = *endpoint.access.private_paths, *(self._listed.private_paths if self._listed else ())
+        self._own = [self._follow(str(path)) for path in private_paths]
+        self._journals = {f"{own}-{suffix}" for own in self._own for suffix in ("wal", "shm", "journal")}
+        self._private = (*map(_end_with_slash, self._own), *_find_server_paths())
+        home = endpoint.access.home
+        self._homes = self._follow(str(home.parent)) if home else ""
+        self._home = _end_with_slash(self._homes) + home.name if home else ""
+
+    @cached_property
+    def root(self) -> Path:
+        path, access = self._follow(str(Path(self._endpoint.path))), self._endpoint.access
+        folders = (self._follow(str(folder)) for folder in access.folders)
+        if not access.trusted and not any(_is_within(path, folder) for folder in folders):
+            cause = "is outside the folders that this tenant may use. Ask a site admin to add it"
+            raise _refuse(self._endpoint, cause)
+        self._check_not_private(path)
+        return Path(path)
+
+    def resolve(self, relative: str) -> Path:
+        root = str(self.root)
+        asked = relative if relative.startswith("/") else _end_with_slash(root) + relative
+        if "\0" in relative or not _is_within(path := self._follow(asked), root):
+            raise refuse_outside(self._endpoint, relative)
+        self._check_not_private(path)
+        return Path(path)
+
+    def _follow(self, path: str) -> str:
+        folder, slash, name = path.rpartition("/")
+        if name in ("", ".", ".."):
+            return os.path.realpath(path)
+        if (real := self._real_folders.get(folder + slash)) is None:
+            real = self._real_folders[folder + slash] = _end_with_slash(os.path.realpath(folder + slash))
+        return os.path.realpath(real + name) if os.path.islink(real + name) else real + name  # noqa: PTH114
+
+    def _check_not_private(self, path: str) -> None:
+        endpoint, listed = self._endpoint, self._listed
+        is_own = _end_with_slash(path).startswith(self._private) or path in self._journals
+        is_scratch = SCRATCH_PREFIX in path and _is_scratch(endpoint, Path(path))
+        if is_own or is_scratch or _is_hard_link(path, self._own):
+            raise _refuse(endpoint, "leads to Towpath's own files. Keep your data in another folder")
+        # What is left in a scratch folder here was given to the step.
+        if listed and not (listed.allows_path(Path(path)) or is_in_scratch(Path(path))):
+            cause = "is outside the folders that this agent may use"
+            raise _refuse(endpoint, f"{cause}. Whoever runs the agent can add it with --allow-folder")
+        if self._home and _is_within(path, self._homes) and not _is_within(path, self._home):
             raise _refuse(endpoint, "leads to what the site keeps for other tenants. Use another folder")
+
+
+def _end_with_slash(path: str) -> str:
+    return path.rstrip("/") + "/"
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return _end_with_slash(path).startswith(_end_with_slash(folder))
 
 
 def is_in_scratch(path: Path) -> bool:
@@ -193,19 +249,19 @@ def _is_scratch(endpoint: Endpoint, path: Path) -> bool:
 
 
 @cache
-def _find_server_paths() -> list[Path]:
-    return [*map(_follow, SERVER_PATHS)]
+def _find_server_paths() -> list[str]:
+    return [_end_with_slash(os.path.realpath(path)) for path in SERVER_PATHS]
 
 
-def _is_hard_link(path: Path, private_paths: list[Path]) -> bool:
+def _is_hard_link(path: str, private_paths: list[str]) -> bool:
     """Return whether a path is a hard link to a private file, or to one at the top of a private folder."""
     try:
-        found = path.stat()
+        found = os.stat(path)  # noqa: PTH116
     except OSError:
         return False
     if found.st_nlink < 2 or not S_ISREG(found.st_mode):
         return False
-    for private in private_paths:
+    for private in map(Path, private_paths):
         for file in private.iterdir() if private.is_dir() else [private]:
             with suppress(OSError):  # A journal comes and goes.
                 if os.path.samestat(found, file.stat()):

@@ -67,7 +67,8 @@ class Folder(FileStore):
             yield folder, path.name
 
     def resolve(self, name: str) -> str:
-        return str(self._resolve_path(name).relative_to(self._find_root()))
+        root = str(self._find_root())
+        return str(guard.resolve_inside(self.endpoint, name)).removeprefix(root).lstrip("/") or "."
 
     def address(self, name: str) -> str:
         return f"file://{self._resolve_path(name)}"

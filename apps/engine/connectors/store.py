@@ -13,6 +13,7 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, BinaryIO
 from uuid import UUID
 
+from apps.engine import guard
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.files.delta import check_not_replaced
 from apps.engine.connectors.files.wildcards import is_ignored
@@ -196,7 +197,7 @@ class FileStore(Connector):
 
     def list_files(self, pattern: str, *, missing_ok: bool = False) -> list[SourceFile]:
         """Return the files that match a name or a wildcard, sorted by name."""
-        with self.calling(pattern):
+        with self.calling(pattern), guard.following_folders_once():
             # An existing name wins, so that "report [final].csv" is not read as a wildcard.
             exact = self.stat(self.locate(pattern))
             names = [pattern] if exact else self._match(pattern)
@@ -244,7 +245,7 @@ class FileStore(Connector):
         return names
 
     def _open_listed(self, name: str, listed: FileInfo) -> BinaryIO:
-        with self.calling(name):
+        with self.calling(name), guard.following_folders_once():
             if self.stat(real := self.locate(name)) != listed:
                 raise refuse_changed(name)
             return self.open(real)
