@@ -8,13 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.values.arrays import keep, keep_matching, matches, patch
+from apps.engine.values.arrays import find_characters, keep, keep_matching, map_distinct, matches, patch
 from apps.engine.values.rules import POSTGRESQL, CastError, Rule
 
 NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 NOT_FINITE = r"(?i:nan|[+-]?inf(?:inity)?)"
 TRUE_WORDS = ("t", "true", "y", "yes", "on", "1")
 FALSE_WORDS = ("f", "false", "n", "no", "off", "0")
+_BOOLEANS = dict.fromkeys(TRUE_WORDS, "t") | dict.fromkeys(FALSE_WORDS, "f")
 
 # PostgreSQL's bounds for a decimal with no stated precision.
 MAX_WHOLE_DIGITS = 131_072
@@ -80,6 +81,18 @@ def decimal_digits(column: Column) -> tuple[int, int]:
     if column.precision is None:
         return MAX_WHOLE_DIGITS, MAX_SCALE if column.scale is None else column.scale
     return column.precision - (column.scale or 0), column.scale or 0
+
+
+def measure_decimals(values: pa.StringArray) -> tuple[int, int]:
+    """Return the most digits that any canonical decimal has before its point, and after it."""
+    lengths, points = pc.binary_length(values), pc.find_substring(values, ".")
+    ends = pc.if_else(pc.less(points, 0), lengths, points)
+    whole = pc.max(pc.subtract(ends, pc.starts_with(values, "-").cast(pa.int32()))).as_py() or 0
+    return whole, (pc.max(pc.subtract(lengths, ends)).as_py() or 1) - 1
+
+
+def are_finite(decimals: pa.StringArray) -> bool:
+    return not (find_characters(decimals, "NI") and pc.match_substring_regex(decimals, "[NI]").true_count)
 
 
 def _accept_decimals(values: pa.StringArray, target: Column) -> pa.BooleanArray:
@@ -169,8 +182,7 @@ def _to_float(text: str, source: Column, target: Column) -> str:
 
 
 def _normalize_booleans(values: pa.StringArray, target: Column) -> pa.StringArray:
-    found = pc.index_in(pc.ascii_lower(pc.utf8_trim_whitespace(values)), pa.array(TRUE_WORDS + FALSE_WORDS))
-    return pa.array(["t"] * len(TRUE_WORDS) + ["f"] * len(FALSE_WORDS)).take(found)
+    return map_distinct(values, lambda text: _BOOLEANS.get(text.strip().lower()))
 
 
 def _to_boolean(text: str, source: Column, target: Column) -> str:

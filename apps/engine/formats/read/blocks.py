@@ -11,7 +11,7 @@ from pyarrow import csv
 
 from apps.engine.formats.read.dialect import Dialect
 from apps.engine.formats.read.text import count_breaks
-from apps.engine.values.arrays import matches
+from apps.engine.values.arrays import find_characters, keep, matches
 
 # A block with more ragged rows is faster to parse with the strict reader.
 MAX_RAGGED_ROWS = 2_000
@@ -25,7 +25,7 @@ def _is_well_quoted(data: bytes, separator: str) -> bool:
 
 def _count_inner_breaks(rows: pa.RecordBatch) -> pa.Int64Array:
     counts = pa.repeat(0, rows.num_rows)
-    for column in rows.columns:
+    for column in (column for column in rows.columns if find_characters(column, "\r\n")):
         counts = pc.add(counts, pc.count_substring_regex(column, r"\r\n|\r|\n").fill_null(0))
     return counts
 
@@ -40,7 +40,7 @@ def split_block(
     # Arrow would drop a leading byte-order mark, and give every blank line a cell in every column.
     if block.startswith("\ufeff") or len(lines) * len(names) > 2 * len(block):
         return None
-    if dialect.spaced or not dialect.separator.isascii():
+    if (dialect.spaced and '"' in block) or not dialect.separator.isascii():
         return None
     data = block.encode()
     if dialect.quoting and b'"' in data and not _is_well_quoted(data, dialect.separator):
@@ -76,6 +76,9 @@ def split_block(
     if not table.num_rows:
         return None
     rows = table.combine_chunks().to_batches()[0].rename_columns(names)
+    if dialect.spaced:
+        trimmed = (pc.ascii_ltrim(column, " ") for column in rows.columns)
+        rows = pa.record_batch([keep(column, pc.not_equal(column, "")) for column in trimmed], names)
     heights = pa.repeat(1, rows.num_rows + len(ragged))
     bad = pc.is_in(pc.cumulative_sum(heights, start=-1), pa.array(list(ragged), pa.int64()))
     if len(heights) != len(lines):

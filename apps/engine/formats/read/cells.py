@@ -1,27 +1,25 @@
 """Classifies a single cell or row, before any column has a type."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 from apps.engine.formats.read.value_formats.dates import split_day
 from apps.engine.formats.read.value_formats.detect import NULL_WORDS
 
 _FIGURES = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d\s.,'’:/T+-]*(?:[eE][+-]?\d+|Z|[AP]M)? ?[)%$€£¥]?", re.I)
 _PLACEHOLDERS = re.compile(r"-?inf(?:inity)?|#[A-Z/0]+[!?]", re.IGNORECASE)  # such as #DIV/0!
+_MISSING_WORDS = {"", *NULL_WORDS, "nan", "-"}
 _LONGEST_VALUE = 100
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     line: int
     last_line: int
-    cells: Sequence[str]  # without surrounding spaces
+    cells: tuple[str, ...]  # without surrounding spaces
 
-    @cached_property
+    @property
     def filled(self) -> int:
-        return sum(map(bool, self.cells))
+        return len(self.cells) - self.cells.count("")
 
     def cell(self, index: int) -> str:
         return self.cells[index] if index < len(self.cells) else ""
@@ -35,7 +33,7 @@ def is_value(cell: str) -> bool:
 
 
 def is_missing(cell: str) -> bool:
-    return not cell or cell.lower() in (*NULL_WORDS, "nan", "-") or bool(_PLACEHOLDERS.fullmatch(cell))
+    return cell.lower() in _MISSING_WORDS or bool(_PLACEHOLDERS.fullmatch(cell))
 
 
 def is_label(cell: str) -> bool:

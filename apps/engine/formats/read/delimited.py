@@ -4,7 +4,9 @@ import csv
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice, takewhile
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, islice, takewhile
 
 import pyarrow as pa
 
@@ -15,7 +17,7 @@ from apps.engine.formats.read.blocks import split_block
 from apps.engine.formats.read.body import Body
 from apps.engine.formats.read.cells import Row
 from apps.engine.formats.read.dialect import SEPARATOR_LINE, SEPARATORS, Dialect, find_dialect
-from apps.engine.formats.read.header import find_layout, refuse_ambiguous_header
+from apps.engine.formats.read.header import Layout, find_layout, refuse_ambiguous_header
 from apps.engine.formats.read.preamble import (
     MAX_PREAMBLE_ROWS,
     check_not_all_comments,
@@ -35,6 +37,8 @@ from apps.engine.formats.read.titles import is_comment
 from apps.engine.formats.read.value_formats.numbers import shows_fractions
 
 BLOCK_CHARACTERS = 2_000_000
+# Each column of a batch has a fixed cost, so a block grows with the file's width, up to this many times.
+BLOCK_COLUMNS, MAX_BLOCK_GROWTH = 200, 5
 SAMPLE_LINES = 200
 # The strict reader creates Python objects, which take far more memory than Arrow's strings.
 STRICT_BATCH_CELLS = 100_000
@@ -42,61 +46,91 @@ STRICT_BATCH_CELLS = 100_000
 Record = tuple[int, list[str], str]  # its first line, its fields and its text
 
 
+@dataclass(frozen=True)
+class _Head:
+    """What a file's first lines show."""
+
+    dialect: Dialect
+    layout: Layout
+    has_titles: bool
+    suggests_decimal_comma: bool
+
+
 @contextmanager
 def open_delimited(file: SourceFile, options: FileOptions, log: Log) -> Iterator[ParsedFile]:
     with open_bytes(file) as stream:
         text = TextFile(stream, file.path, options.encoding)
-        top = _read_lines(text, SAMPLE_LINES + (options.header_line or 0) + (options.skip_rows or 0))
-        declared = SEPARATOR_LINE.fullmatch(top[0]) if top else None
-        start = max(options.header_line or 1, 2 if declared else 1)
-        separator = declared[1] if declared else "\t" if options.format == "tsv" else None
-        dialect = find_dialect(top[start - 1 :], options, file.path, declared=separator)
-        rows = list(dialect.sample(top[start - 1 :], start))
-        if rows and "\0" in "".join(rows[0].cells):
-            raise text.refuse_encoding(f"line {rows[0].line}")
-        first_line = rows[0].line if rows else start
-        preamble: list[Row] = []
-        if options.header_line is None and may_have_preamble(rows):
-            top += _read_lines(text, MAX_PREAMBLE_ROWS)
-            # If one separator splits every line into equally many fields, the others are part of values.
-            widths = {len(row.cells) for row in dialect.sample(top[start - 1 :], start)}
-            is_sure = options.separator or separator or (len(widths) == 1 and widths != {1})
-            if late := _find_late_header(
-                top, start, dialect.separator if is_sure else None, options, file.path
-            ):
-                options = options.model_copy(update={"header_line": late})
-                sample = top[late - 1 :][: SAMPLE_LINES + (options.skip_rows or 0)]
-                dialect = find_dialect(sample, options, file.path, declared=separator)
-                rows = list(dialect.sample(sample, late))
-                # Line by line, since a quote in a comment opens no field.
-                preamble = [row for at in range(start, late) for row in dialect.sample([top[at - 1]], at)]
-        parser = _Parser(text, dialect)
-        layout = find_layout(rows, options, file.path, preamble)
-        is_guessed = options.header_line is None and not (options.separator or separator)
-        if (
-            is_guessed
-            and len(layout.header[-1].cells) == 1
-            and (wide := [row for row in rows if len(row.cells) > 1])
-        ):
-            # The separator appears only in later lines, which are either values or the real table.
-            raise refuse_ambiguous_header(layout.header[0], wide[0], file.path)
-        for row in rows:
-            if row.line < layout.first_line:
-                parser.check_quotes(row, top)
-        if layout.header and layout.header[0].line > first_line:
+        scanned_with, head = file.scans.get("head", (None, None))
+        if scanned_with is options:
+            top = _read_lines(text, 1)
+            top += [text.read() for _ in range(len(top) + 1, head.layout.first_line)]
+        else:
+            head, top = _read_head(text, options)
+            file.scans["head"] = options, _share(head)
+        dialect, layout = head.dialect, head.layout
+        if head.has_titles:
             log(f"{file.path}: the header is on line {layout.header[0].line}. The lines above are left out.")
-        batches = parser.read("".join(top[layout.first_line - 1 :]), layout.first_line, layout.names)
+
+        def read_batches() -> Iterator[Batch]:
+            above, below = (
+                "".join(part) for part in (top[: layout.first_line - 1], top[layout.first_line - 1 :])
+            )
+            is_data = options.empty_rows is None and file.has_empty_data(above)
+            chosen = options.model_copy(update={"empty_rows": "load"}) if is_data else options
+            batches = _Parser(text, dialect).read(below, layout.first_line, layout.names)
+            yield from Body(layout, chosen, file.path, log).clean(batches)
+
         names = [name for name in layout.names if name]
-        if options.empty_rows is None and file.has_empty_data("".join(top[: layout.first_line - 1])):
-            options = options.model_copy(update={"empty_rows": "load"})
-        body = Body(layout, options, file.path, log)
         is_close = not options.separator and set("".join(names)) & set(SEPARATORS) - {dialect.separator}
         yield ParsedFile(
             names,
-            body.clean(batches),
-            _suggests_decimal_comma(rows, dialect),
+            read_batches(),
+            head.suggests_decimal_comma,
             close_separator=dialect.separator if is_close and dialect.separator in SEPARATORS else "",
         )
+
+
+@lru_cache(maxsize=8)
+def _share(head: _Head) -> _Head:
+    """Return one object for equal heads, so that thousands of like files take no more memory than one."""
+    return head
+
+
+def _read_head(text: TextFile, options: FileOptions) -> tuple[_Head, list[str]]:
+    """Detect the file's dialect and layout. Return them, and the lines that were read."""
+    path = text.path
+    top = _read_lines(text, SAMPLE_LINES + (options.header_line or 0) + (options.skip_rows or 0))
+    declared = SEPARATOR_LINE.fullmatch(top[0]) if top else None
+    start = max(options.header_line or 1, 2 if declared else 1)
+    separator = declared[1] if declared else "\t" if options.format == "tsv" else None
+    dialect = find_dialect(top[start - 1 :], options, path, declared=separator)
+    rows = list(dialect.sample(top[start - 1 :], start))
+    if rows and "\0" in "".join(rows[0].cells):
+        raise text.refuse_encoding(f"line {rows[0].line}")
+    first_line = rows[0].line if rows else start
+    preamble: list[Row] = []
+    if options.header_line is None and may_have_preamble(rows):
+        top += _read_lines(text, MAX_PREAMBLE_ROWS)
+        # If one separator splits every line into equally many fields, the others are part of values.
+        widths = {len(row.cells) for row in dialect.sample(top[start - 1 :], start)}
+        is_sure = options.separator or separator or (len(widths) == 1 and widths != {1})
+        if late := _find_late_header(top, start, dialect.separator if is_sure else None, options, path):
+            options = options.model_copy(update={"header_line": late})
+            sample = top[late - 1 :][: SAMPLE_LINES + (options.skip_rows or 0)]
+            dialect = find_dialect(sample, options, path, declared=separator)
+            rows = list(dialect.sample(sample, late))
+            # Line by line, since a quote in a comment opens no field.
+            preamble = [row for at in range(start, late) for row in dialect.sample([top[at - 1]], at)]
+    layout = find_layout(rows, options, path, preamble)
+    is_guessed = options.header_line is None and not (options.separator or separator)
+    is_one_column = is_guessed and len(layout.header[-1].cells) == 1
+    if is_one_column and (wide := [row for row in rows if len(row.cells) > 1]):
+        # The separator appears only in later lines, which are either values or the real table.
+        raise refuse_ambiguous_header(layout.header[0], wide[0], path)
+    for row in takewhile(lambda row: row.line < layout.first_line, rows):
+        _Parser(text, dialect).check_quotes(row, top)
+    has_titles = bool(layout.header) and layout.header[0].line > first_line
+    return _Head(dialect, layout, has_titles, _suggests_decimal_comma(rows, dialect)), top
 
 
 def _read_lines(text: TextFile, wanted: int) -> list[str]:
@@ -127,7 +161,7 @@ def _find_late_header(
 
 
 def _suggests_decimal_comma(rows: Sequence[Row], dialect: Dialect) -> bool:
-    cells = [cell for row in rows for cell in row.cells]
+    cells = list(chain.from_iterable(row.cells for row in rows))
     return shows_fractions(cells, ",") or (dialect.separator == ";" and not shows_fractions(cells, "."))
 
 
@@ -142,7 +176,8 @@ class _Parser:
             list(self._read_records("".join(top[row.line - 1 : row.last_line]), row.line, read_on=False))
 
     def read(self, block: str, line: int, names: Sequence[str]) -> Iterator[Batch]:
-        block += self._text.read(BLOCK_CHARACTERS)
+        size = BLOCK_CHARACTERS * min(1 + len(names) // BLOCK_COLUMNS, MAX_BLOCK_GROWTH)
+        block += self._text.read(size)
         while block:
             block = self._close_quotes(block)
             lines = range(line, self._text.line + (not block.endswith(("\n", "\r"))))
@@ -158,7 +193,7 @@ class _Parser:
                 while some := list(islice(records, STRICT_BATCH_CELLS // max(len(names), 10))):
                     yield self._make_batch(some, names)
             line = self._text.line
-            block = self._text.read(BLOCK_CHARACTERS)
+            block = self._text.read(size)
 
     def _close_quotes(self, block: str) -> str:
         """Extend a block that ends inside a quoted field, which would otherwise need the strict reader."""

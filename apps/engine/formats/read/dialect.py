@@ -52,9 +52,9 @@ class Dialect:
         cut = (self.cut_wide(text) if at == line else text for at, text in enumerate(lines, first_line))
         reader = self.split(cut, strict=False)
         try:
-            for cells in reader:
+            for fields in reader:
                 # One more than the limit is enough to refuse the file.
-                cells = [cell.strip() for cell in cells[: MAX_COLUMNS + 1]]
+                cells = tuple(map(str.strip, fields[: MAX_COLUMNS + 1]))
                 if any(cells) or len(cells) > MAX_COLUMNS:
                     yield Row(line, first_line + reader.line_num - 1, cells)
                 line = first_line + reader.line_num
@@ -87,7 +87,7 @@ def _score(dialect: Dialect, lines: Sequence[str]) -> tuple[int, bool, int] | No
 def _find_last_separator(lines: Sequence[str], options: FileOptions) -> str | None:
     """Return the separator that ends every row of a single column, if there is one."""
     for mark in SEPARATORS:
-        if {tuple(row.cells[1:]) for row in Dialect(mark, options.quoting).sample(lines, 1)} == {("",)}:
+        if {row.cells[1:] for row in Dialect(mark, options.quoting).sample(lines, 1)} == {("",)}:
             return mark
     return None
 
@@ -98,7 +98,8 @@ def _find_separator(lines: Sequence[str], options: FileOptions, path: str) -> st
     if options.header_line and is_one_name:
         data = lines[options.header_rows + (options.skip_rows or 0) :]
         return _find_last_separator(data, options) or NO_SEPARATOR
-    scores = {mark: score for mark in SEPARATORS if (score := _score(Dialect(mark, options.quoting), lines))}
+    marks = filter("".join(lines).__contains__, SEPARATORS)
+    scores = {mark: score for mark in marks if (score := _score(Dialect(mark, options.quoting), lines))}
     best = [mark for mark, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and "\t" not in best:
         advice = (
@@ -113,6 +114,8 @@ def _find_separator(lines: Sequence[str], options: FileOptions, path: str) -> st
 
 def find_dialect(lines: Sequence[str], options: FileOptions, path: str, *, declared: str | None) -> Dialect:
     separator = options.separator or declared or _find_separator(lines, options, path)
+    if f"{separator} " not in "".join(lines):
+        return Dialect(separator, options.quoting)
     rows = [row for row in Dialect(separator, options.quoting).sample(lines, 1) if row.filled > 1]
     rows = [row for row in rows if len(row.cells) <= MAX_COLUMNS]
     texts = [re.sub(r'"[^"]*"', '"', "".join(lines[row.line - 1 : row.last_line])) for row in rows]

@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.files import FileOptions
@@ -26,8 +26,8 @@ _UNIT = re.compile(
 @dataclass(frozen=True)
 class Layout:
     # One for each field of a row. It is "" for a field with no name and no values, as after a last separator.
-    names: Sequence[str]
-    header: Sequence[Row]
+    names: tuple[str, ...]
+    header: tuple[Row, ...]
     first_line: int  # of the data
 
 
@@ -56,7 +56,7 @@ def find_layout(rows: Sequence[Row], options: FileOptions, path: str, preamble: 
         )
     above = rows[: end + (options.skip_rows or 0)]
     names = _name_fields(header, rows[len(above) :], options, path)
-    return Layout(names, header, above[-1].last_line + 1 if above else rows[0].line)
+    return Layout(tuple(names), tuple(header), above[-1].last_line + 1 if above else rows[0].line)
 
 
 def _usual_width(rows: Sequence[Row]) -> int:
@@ -64,21 +64,23 @@ def _usual_width(rows: Sequence[Row]) -> int:
     return max(widths, key=lambda width: (widths[width], width))
 
 
-def _value_columns(rows: Sequence[Row]) -> list[int]:
-    """Return the indexes of the columns that hold numbers or dates, allowing for a few bad values."""
+def _find_value_columns(rows: Sequence[Row], wanted: Callable[[int], bool]) -> Iterator[int]:
+    """Yield the indexes of the wanted columns that hold numbers or dates, allowing for a few bad values."""
     rows = rows[:HEADER_SAMPLE_ROWS]
-    found = []
-    for index in range(_usual_width(rows) if rows else 0):
+    for index in filter(wanted, range(_usual_width(rows) if rows else 0)):
         cells = [cell for row in rows if not is_missing(cell := row.cell(index))]
         if cells and sum(map(is_value, cells)) >= 0.75 * len(cells):
-            found.append(index)
-    return found
+            yield index
+
+
+def _stands_above_values(row: Row, below: Sequence[Row], is_sought: Callable[[str], bool]) -> bool:
+    """Whether the row has such a cell above a column that holds values."""
+    return next(_find_value_columns(below, lambda index: is_sought(row.cell(index))), None) is not None
 
 
 def is_header_of(row: Row, below: Sequence[Row]) -> bool:
     """Whether the row has words, and no values, above the columns that hold values."""
-    cells = [row.cell(index) for index in _value_columns(below)]
-    return any(map(is_label, cells)) and not any(map(is_value, cells))
+    return not _stands_above_values(row, below, is_value) and _stands_above_values(row, below, is_label)
 
 
 def _is_second_header(row: Row, below: Sequence[Row]) -> bool:
@@ -89,7 +91,7 @@ def _is_second_header(row: Row, below: Sequence[Row]) -> bool:
 
 def _is_bad_row(row: Row, below: Sequence[Row]) -> bool:
     """Whether a row looks like data with one bad value, and not like a row of units."""
-    columns = _value_columns(below)
+    columns = list(_find_value_columns(below, lambda _: True))
     words = [row.cell(index) for index in columns if is_label(row.cell(index))]
     others = [index for index in range(len(row.cells)) if index not in columns]
     filled = [index for index in others if all(other.cell(index) for other in below[:HEADER_SAMPLE_ROWS])]
@@ -103,13 +105,14 @@ def _is_data(row: Row, below: Sequence[Row]) -> bool:
     years = all(re.fullmatch(r"(19|20)\d\d", cell) for cell in values)
     if len(values) > 1 and years and all(int(b) - int(a) == 1 for a, b in pairwise(values)):
         return False
-    return bool(values) and not any(is_label(row.cell(index)) for index in _value_columns(below))
+    return bool(values) and not _stands_above_values(row, below, is_label)
 
 
 def _find_header(rows: Sequence[Row], options: FileOptions, path: str) -> int:
     later = rows[len(rows) // 2 :]
     width = _usual_width([row for row in later if row.filled > 1] or later)
-    used = [index for index in range(width) if 2 * sum(bool(row.cell(index)) for row in later) >= len(later)]
+    columns = zip_longest(*(row.cells[:width] for row in later), fillvalue="")
+    used = [index for index, cells in enumerate(columns) if 2 * cells.count("") <= len(later)]
 
     def is_title(row: Row, below: Sequence[Row]) -> bool:
         if row.filled == 1 and row.cells[0]:
@@ -193,7 +196,7 @@ def _join_header(header: Sequence[Row]) -> list[str]:
 
 
 def _name_fields(header: Sequence[Row], body: Sequence[Row], options: FileOptions, path: str) -> list[str]:
-    names = _join_header(header) or [""] * _usual_width(body or [Row(0, 0, [])])
+    names = _join_header(header) or [""] * _usual_width(body or [Row(0, 0, ())])
     named = max((index + 1 for index, name in enumerate(names) if name), default=0)
     if options.column_names:
         if header and len(options.column_names) not in (named, len(names)):

@@ -40,7 +40,6 @@ _EVIDENCE: dict[Kind, list[tuple[str, ...]]] = {
 }
 # Most wrong guesses fail within this many values, so they are seldom tried on the rest.
 _FIRST_SAMPLE = 50
-_BOOLEAN_WORDS = pa.array(["true", "false", "True", "False", "TRUE", "FALSE"])
 
 
 def guessed_column(name: str, kind: Kind) -> Column:
@@ -95,9 +94,11 @@ class TypeGuess:
     def add(self, values: pa.StringArray, lines: pa.Int64Array) -> None:
         self._has_null |= values.null_count > 0
         self._has_empty_text = self._has_empty_text or pc.min(pc.binary_length(values)).as_py() == 0
-        if values.null_count == len(values) or (self._has_values and self._confirm(values)):
-            return
-        for part in (slice(_FIRST_SAMPLE), slice(_FIRST_SAMPLE, None)):
+        for part in [slice(None)] if self._has_values else [slice(_FIRST_SAMPLE), slice(_FIRST_SAMPLE, None)]:
+            if values[part].null_count == len(values[part]) or (
+                self._has_values and self._confirm(values[part])
+            ):
+                continue
             for parser, formats in self._in_file.items():
                 if any(formats.values()):
                     self._narrow(parser, formats, values[part], lines[part])
@@ -117,8 +118,8 @@ class TypeGuess:
             return pointed and not matches(values, r"-?(?:0|[1-9]\d{0,8})(?:\.\d{1,6})?").false_count
         if left in ({Kind.DATE, Kind.TIMESTAMP}, {Kind.TIMESTAMP}):
             return _are_iso(values, *((10, pa.date32()) if Kind.DATE in left else (19, pa.timestamp("s"))))
-        if left == {Kind.BOOLEAN} and _EVIDENCE[Kind.BOOLEAN][0][0] in self._evidence:
-            return not pc.is_in(values.drop_null(), _BOOLEAN_WORDS).false_count
+        if left == {Kind.BOOLEAN} and self._has_evidence(Kind.BOOLEAN):
+            return not matches(values.unique(), PATTERNS[Kind.BOOLEAN]).false_count
         return False
 
     def add_exact(self, values: pa.StringArray) -> None:
@@ -164,6 +165,9 @@ class TypeGuess:
         unseen = {pattern for patterns in _EVIDENCE.get(kind, []) for pattern in patterns} - self._evidence
         self._evidence |= {pattern for pattern in unseen if pc.any(matches(values, pattern)).as_py()}
 
+    def _has_evidence(self, kind: Kind) -> bool:
+        return any(map(self._evidence.issuperset, _EVIDENCE.get(kind, [()])))
+
     def end_file(self) -> None:
         # If several formats are left, the kind must suit them all. The read then picks one, or fails.
         self.kinds = set()
@@ -177,7 +181,6 @@ class TypeGuess:
         if self._has_null and self._has_empty_text and not self._has_exact:
             return Kind.TEXT
         for kind in PATTERNS:
-            has_evidence = any(self._evidence.issuperset(patterns) for patterns in _EVIDENCE.get(kind, [()]))
-            if self._has_values and kind in self.kinds and has_evidence:
+            if self._has_values and kind in self.kinds and self._has_evidence(kind):
                 return kind
         return Kind.TEXT

@@ -51,6 +51,8 @@ FORMATS = {
 OTHER_FORMATS = {"xls", "xlsb", "ods", "xml", "zip", "bz2", "xz", "zst", "avro", "orc", "pdf"}
 # The errors that can mean that a file was read as the wrong format.
 UNREADABLE = {"damaged_file", "undecodable_file", "invalid_json", "unclosed_quote", "unsupported_file"}
+# To guess types, delimited files up to this size in all are parsed once, and their rows kept on disk.
+MAX_SPOOLED_BYTES = 250_000_000
 DATE_KINDS = {Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ}
 
 
@@ -230,12 +232,14 @@ class FileReader:
         for name in names:
             if self._names.is_quoted(name):
                 guesses[name].kinds &= DATE_KINDS
+        size = sum(file.size * (10 if file.compressed else 1) for file in self._files)
         for file in self._files:
             if not any(guess.kinds for guess in guesses.values()):
                 break
             messages: list[str] = []
             with self._open(file, messages.append) as opened:
-                parsed = self._spool.record(file.path, opened, messages) if opened.is_slow else opened
+                is_kept = opened.is_slow or (size <= MAX_SPOOLED_BYTES and not opened.read_only)
+                parsed = self._spool.record(file.path, opened, messages) if is_kept else opened
                 for name, guess in guesses.items():
                     guess.start_file(self._make_parsers(parsed, file.path, name))
                 for batch in self._pick(parsed, file, names):
@@ -279,12 +283,13 @@ class FileReader:
 
     def _round(self, batch: Batch) -> Batch:
         """Round a spreadsheet's numbers as it displays them, unless the target is text or a 64-bit float."""
-        data = batch.data
+        columns = batch.data.columns
         for index, (name, target) in enumerate(self._read_as.items()):
             if target.kind in (Kind.INTEGER, Kind.DECIMAL, Kind.OTHER) or target.bits < 64:
                 written, exact = split_exact(batch, name)
-                data = data.set_column(index, name, pc.coalesce(drop_float_error(exact), written))
-        return replace(batch, data=data)
+                if (shown := drop_float_error(exact)) is not exact:
+                    columns[index] = pc.coalesce(shown, written)
+        return replace(batch, data=_replace_columns(batch.data, columns))
 
     def _normalize(self, batch: Batch, parsers: Mapping[str, ValueParser], file: SourceFile) -> Batch:
         for name, parser in parsers.items():
@@ -297,9 +302,8 @@ class FileReader:
         parses = {name: _read_cells(parser, batch, name) for name, parser in parsers.items()}
         if ambiguous := {name: parser for name, parser in parsers.items() if parser.needs_evidence}:
             self._look_ahead(file, ambiguous)
-        data = batch.data
-        for index, column in enumerate(self._columns):
-            values = data.column(index)
+        columns = []
+        for column, values in zip(self._columns, batch.data.columns, strict=True):
             if column.name in self._typed:
                 if column.kind is Kind.BOOLEAN:
                     values = pc.utf8_slice_codeunits(keep(values, pc.not_equal(values, "")), 0, 1)
@@ -318,7 +322,8 @@ class FileReader:
                 if made.problems:
                     raise refuse_changed(file.path)
                 values = made.values
-            data = data.set_column(index, column.name, values)
+            columns.append(values)
+        data = _replace_columns(batch.data, columns)
         return Batch(data, batch.lines, batch.file, batch.rejects, skipped=batch.skipped)
 
     def _look_ahead(self, file: SourceFile, parsers: Mapping[str, ValueParser]) -> None:
@@ -332,6 +337,10 @@ class FileReader:
                     return
         for parser in parsers.values():
             parser.seen_all = True
+
+
+def _replace_columns(data: pa.RecordBatch, columns: list[pa.StringArray]) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays(columns, schema=data.schema) if columns else data
 
 
 def _read_cells(parser: ValueParser, batch: Batch, name: str) -> Parses:

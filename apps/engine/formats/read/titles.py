@@ -48,7 +48,7 @@ def find_other_header(header: Row, below: Sequence[Row]) -> Row | None:
     """Return a row that could be the real header, if the presumed header could be a title."""
     gaps = [row for above, row in pairwise([header, *below]) if row.line > above.last_line + 1]
     is_plain = _has_usual_names(header) or all(re.fullmatch(r"[a-z\d_.]*", cell) for cell in header.cells)
-    looks_like_title = not _drop_titles([header], below)
+    looks_like_title = bool(gaps or header.filled == 1) and not _drop_titles([header], below)
     has_detail = header.filled <= 3 and any(map(_DETAIL.search, header.cells))
     is_worded = has_detail or (looks_like_title and header.filled == 1)
     for at, row in enumerate(below[:MAX_HEADER_CANDIDATES]):

@@ -66,7 +66,7 @@ def open_workbook(file: SourceFile, options: FileOptions, log: Log) -> Iterator[
         if layout.header and layout.header[0].line > first_line:
             line = layout.header[0].line
             log(f"{file.path}: the header is on line {line}. The lines above are left out.")
-        layout = replace(layout, names=[*layout.names, *[""] * (len(columns) - len(layout.names))])
+        layout = replace(layout, names=(*layout.names, *[""] * (len(columns) - len(layout.names))))
         below = (run.keep_rows(run.lines >= layout.first_line) for run in chain(sampled, runs))
         groups = join_cells(below, max(BATCH_CELLS // max(len(layout.names), 10), 1))
         batches = (_make_batch(group, layout.names, columns.start, file.path) for group in groups)
@@ -117,7 +117,7 @@ def _find_columns(groups: Iterable[Iterable[int]]) -> range:
 
 def _make_row(line: SheetRow, columns: range) -> Row:
     number, cells = line
-    return Row(number, number, [cells.get(column, "").strip() for column in columns])
+    return Row(number, number, tuple(cells.get(column, "").strip() for column in columns))
 
 
 def _allow_for_merges(

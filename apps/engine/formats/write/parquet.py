@@ -18,10 +18,10 @@ from apps.engine.errors import StepError
 from apps.engine.formats.read.parquet_decoder import Decoder
 from apps.engine.formats.write.writer import Writer
 from apps.engine.load.prefetch import spool
-from apps.engine.values.arrays import matches
 from apps.engine.values.casts import Problem, cast
 from apps.engine.values.guessed import find_changed
 from apps.engine.values.nested import is_list, map_leaves
+from apps.engine.values.numbers import are_finite, measure_decimals
 from apps.engine.values.row_errors import RowErrors
 from apps.engine.values.typed import MAX_ARROW_PRECISION, arrow_type, column_for, to_arrow
 
@@ -211,9 +211,8 @@ def _size_decimals(
     def measure(batch: Batch) -> Batch:
         for index, (whole, scale) in digits.items():
             values = batch.data.column(index)
-            parts = pc.extract_regex(values, r"^-?(?P<whole>\d+)\.?(?P<scale>\d*)$").flatten()
-            longest = [pc.max(pc.binary_length(part)).as_py() or 0 for part in parts]
-            if matches(values, r"[-\d.]+").false_count:
+            longest = list(measure_decimals(values))
+            if not are_finite(values):
                 longest[0] = MAX_ARROW_PRECISION + 1  # NaN and infinity fit only in text
             digits[index] = max(whole, longest[0]), max(scale, longest[1])
         return batch

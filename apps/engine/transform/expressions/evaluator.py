@@ -15,9 +15,11 @@ from apps.engine.job import Job
 from apps.engine.transform.expressions.compiler import COLUMN_SIZE, Compiler
 from apps.engine.transform.expressions.exact import DOUBLE, INTEGERS, MAX_DIGITS, TEXT, ZONED, Value, convert
 from apps.engine.transform.expressions.parser import Node, list_uses, open_duckdb
-from apps.engine.values.arrays import positions
+from apps.engine.values.arrays import keep, positions
 from apps.engine.values.casts import Problem, cast
+from apps.engine.values.numbers import are_finite, measure_decimals
 from apps.engine.values.row_errors import RowErrors
+from apps.engine.values.rules import POSTGRESQL
 from apps.engine.values.typed import to_arrow
 
 if TYPE_CHECKING:
@@ -92,9 +94,7 @@ class Evaluator:
             raise StepError("expression_failed", message) from None
         texts = table.column(0).combine_chunks().cast(pa.string())
         faults.note(name, dict.fromkeys(positions(texts.is_null()), FAILED))
-        texts = pc.if_else(
-            pc.equal(texts, ""), pa.scalar(None, pa.string()), pc.utf8_slice_codeunits(texts, 1)
-        )
+        texts = keep(pc.utf8_slice_codeunits(texts, 1), pc.not_equal(texts, ""))
         result = cast(texts, Column(name), _column_for(name, node, value))
         faults.note(name, result.problems, texts)
         return result.values
@@ -122,8 +122,9 @@ class Evaluator:
         inputs: list[Column] = []
         for column in dict.fromkeys(self._find(used) for used, _ in list_uses(node)):
             texts = read(column.name)
-            held = _choose_input_type(column, texts)
-            result = cast(texts, Column(column.name) if held.precision else column, held)
+            found = _fit_decimals(column, texts) if column.kind is Kind.DECIMAL else column
+            held = _choose_input_type(found)
+            result = cast(texts, found, held)
             faults.note(column.name, result.problems, texts)
             alias = f"c{len(inputs)}"
             arrays[alias] = to_arrow(result.values, held)
@@ -145,12 +146,19 @@ class Evaluator:
         return self.compiled[key]
 
 
-def _choose_input_type(column: Column, texts: pa.StringArray) -> Column:
+def _fit_decimals(column: Column, texts: pa.StringArray) -> Column:
+    """Return a type that holds these decimals, so that they need no check if DuckDB's is as wide."""
+    scale = measure_decimals(pc.ascii_rtrim(texts, "0"))[1]
+    precision = (pc.max(pc.binary_length(texts)).as_py() or 1) + scale
+    # Only PostgreSQL's decimals can be NaN or infinite.
+    system = "" if are_finite(texts) else POSTGRESQL
+    return Column(column.name, Kind.DECIMAL, precision=precision, scale=scale, system=system)
+
+
+def _choose_input_type(column: Column) -> Column:
     """Return the type in which DuckDB holds a source column's values."""
     if column.kind is Kind.DECIMAL:
-        fractions = pc.replace_substring_regex(texts, r"^[^.]*\.?|0+$", "")
-        scale = min(pc.max(pc.binary_length(fractions)).as_py() or 0, MAX_SCALE)
-        return Column(column.name, column.kind, precision=MAX_DIGITS, scale=scale)
+        return Column(column.name, column.kind, precision=MAX_DIGITS, scale=min(column.scale or 0, MAX_SCALE))
     if column.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
         return Column(column.name, column.kind, scale=6)
     return Column(column.name, column.kind if column.kind in TYPES else Kind.TEXT)

@@ -6,7 +6,7 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apps.engine.formats.read import source, workbook
+from apps.engine.formats.read import workbook
 from tests.engine.formats.read.loader import load, refusal
 from tests.engine.formats.read.workbooks import rewrite, save
 

@@ -2,7 +2,7 @@
 
 import re
 from datetime import date
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.formats.read.value_formats.detect import NULL_WORDS, Parses, ValueParser
-from apps.engine.values.arrays import join, keep_matching, map_distinct, matches, patch
+from apps.engine.values.arrays import extract, join, map_distinct, matches, patch
 
 _MONTH_NAMES = "january february march april may june july august september october november december"
 _MONTHS = {
@@ -22,7 +22,8 @@ _GAP = r"(?:[/.,-] ?| +|\., |[年月])"
 _DAY = re.compile(rf"{_WEEKDAY}{_PART}{_GAP}{_PART}{_GAP}{_PART}[.日]?|(\d{{4}})(\d\d)(\d\d)", re.ASCII)
 _TWELVE_HOURS = re.compile(r"(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)[ \u202f]?([ap])\.?m\.?(.*)", re.IGNORECASE)
 _ISO_TIME = r"\d\d:\d\d[\d:.]*(?:Z|[+-][\d:]+)?"
-_DAY_AND_TIME = r"^(?P<day>[^:]{5,40}?)(?:(?:T|,? +(?:at )?)(?P<clock>\d\d?:\d\d.*))?$"
+_DAY_AND_TIME = re.compile(r"([^:]{5,40}?)(?:(?:T|,? +(?:at )?)(\d\d?:\d\d.*))?", re.ASCII)
+_SHORT_YEAR = re.compile(r"(?:\D|\d\d?\D)*\d\d", re.ASCII)
 
 
 def split_day(text: str) -> tuple[str, str, str] | None:
@@ -56,15 +57,21 @@ def _read_day(text: str, *, order: str, first_year: int | None) -> str | None:
     return None
 
 
-def _parse_time(text: str) -> str:
-    if (found := _TWELVE_HOURS.fullmatch(text)) and 1 <= int(found[1]) <= 12:
-        return f"{int(found[1]) % 12 + 12 * (found[3] in 'pP'):02}{found[2]}{found[4]}"
-    return "0" + text if text[1:2] == ":" else text
+def _read_hour(text: str) -> str | None:
+    """Turn an hour such as 1p into 13."""
+    hour = int(text[:-1])
+    return f"{hour % 12 + 12 * (text[-1] in 'pP'):02}" if 1 <= hour <= 12 else None
 
 
 def _parse_times(times: pa.StringArray) -> pa.StringArray:
-    odd = pc.invert(matches(times, f"{_ISO_TIME}|"))
-    return patch(times, odd, lambda some: map_distinct(some, _parse_time))
+    def parse(odd: pa.StringArray) -> pa.StringArray:
+        hours, minutes, halves, zones = extract(odd, _TWELVE_HOURS)
+        if not (parsed := join(map_distinct(join(hours, halves), _read_hour), minutes, zones)).null_count:
+            return parsed
+        is_short = pc.equal(pc.utf8_slice_codeunits(odd, 1, 2), ":")
+        return pc.coalesce(parsed, patch(odd, is_short, lambda some: join("0", some)))
+
+    return patch(times, pc.invert(matches(times, f"{_ISO_TIME}|")), parse)
 
 
 class TimeParser(ValueParser):
@@ -85,22 +92,27 @@ class DateParser(ValueParser):
         self._short_year_line: int | None = None
 
     def normalize(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
-        parts = pc.extract_regex(values, _DAY_AND_TIME)
-        days, times = parts.flatten()
+        days, times = extract(values, _DAY_AND_TIME)
         times = _parse_times(times)
+        encoded = days.dictionary_encode()
+        distinct, first_year = encoded.dictionary.to_pylist(), self.options.first_year
         parses = {}
-        for order in self.formats:
-            read = map_distinct(days, partial(_read_day, order=order, first_year=self.options.first_year))
-            parses[order] = pc.ascii_rtrim(join(read, " ", times), " ")
-        if self.options.first_year is None and self._short_year_line is None:
-            self._look_for_short_years(keep_matching(days, r"(?:\D|\d\d?\D)*\d\d"), lines)
+        for order in self.candidates:
+            read = pa.array(
+                [_read_day(day, order=order, first_year=first_year) for day in distinct], pa.string()
+            )
+            parses[order] = pc.ascii_rtrim(
+                pc.binary_join_element_wise(read.take(encoded.indices), times, " "), " "
+            )
+        if first_year is None and self._short_year_line is None:
+            # The distinct days are in the order in which they first appear.
+            short = next(filter(self._has_short_year, distinct), None)
+            self._short_year_line = lines[pc.index(days, short).as_py()].as_py() if short else None
         return parses
 
-    def _look_for_short_years(self, days: pa.StringArray, lines: pa.Int64Array) -> None:
-        for order in self.formats:
-            read = map_distinct(days, partial(_read_day, order=order, first_year=2000))
-            if found := lines.filter(read.is_valid())[:1].to_pylist():
-                self._short_year_line = min(found[0], self._short_year_line or found[0])
+    def _has_short_year(self, day: str) -> bool:
+        readings = (_read_day(day, order=order, first_year=2000) for order in self.formats)
+        return bool(_SHORT_YEAR.fullmatch(day)) and any(readings)
 
     def choose(self) -> str:
         if self._short_year_line is not None:

@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
-from apps.engine.values.arrays import keep, matches, splice
+from apps.engine.values.arrays import find_characters, keep, matches, splice
 
+# Each has an n, so values without that letter need not be compared with them.
 NULL_WORDS = ("na", "n/a", "#n/a", "<na>", "null", "(null)", "none", "\\n")
 
 # For each format, the parsed values, with null where that format cannot parse a value.
@@ -38,6 +39,10 @@ class ValueParser:
         self.seen_all = False
 
     @property
+    def candidates(self) -> Sequence[str]:
+        return [self.chosen] if self.chosen else self.formats
+
+    @property
     def needs_evidence(self) -> bool:
         return self.ambiguous_line is not None and len(self.possible) > 1 and not self.seen_all
 
@@ -48,15 +53,23 @@ class ValueParser:
             return dict.fromkeys(self.formats, values)
         odd = odd.fill_null(False)
         rest = pc.utf8_trim_whitespace(values.filter(odd))
-        missing = ["", *self.null_words] if self.options.null_values is None else [""]
-        rest = keep(rest, pc.invert(pc.is_in(pc.ascii_lower(rest), pa.array(missing))))
-        parses = self.normalize(rest, lines.filter(odd))
-        if self.chosen:
-            formats, fallback = [self.chosen], rest
-        else:
-            self._eliminate_formats(parses, lines.filter(odd))
-            formats, fallback = list(self.formats), pc.coalesce(*parses.values(), rest)
-        return {fmt: splice(values, odd, pc.coalesce(parses[fmt], fallback)) for fmt in formats}
+        rest = keep(rest, pc.binary_length(rest).cast(pa.bool_()))
+        if self.options.null_values is None and find_characters(rest, "nN"):
+            rest = keep(
+                rest, pc.invert(pc.is_in(pc.ascii_lower(rest), pa.array(self.null_words, pa.string())))
+            )
+        lines = lines.filter(odd)
+        parses = self.normalize(rest, lines)
+        if len(parses) > 1:
+            self._eliminate_formats(parses, lines)
+
+        def complete(*preferred: pa.StringArray) -> pa.StringArray:
+            whole = preferred[0] if not preferred[0].null_count else pc.coalesce(*preferred, rest)
+            return splice(values, odd, whole)
+
+        if self.ambiguous_line is None:
+            return dict.fromkeys(parses, complete(*sorted(parses.values(), key=lambda one: one.null_count)))
+        return {fmt: complete(parses[fmt], *parses.values()) for fmt in self.possible}
 
     def note_typed(self, values: pa.StringArray) -> None:
         """Learn from the column's other cells, whose types the file states."""
@@ -65,7 +78,7 @@ class ValueParser:
         return {"": values}
 
     def _eliminate_formats(self, parses: Parses, lines: pa.Int64Array) -> None:
-        readable = pc.coalesce(*parses.values())
+        readable = pc.coalesce(*sorted(parses.values(), key=lambda texts: texts.null_count))
         self.possible -= {fmt for fmt, texts in parses.items() if texts.null_count > readable.null_count}
         if self.ambiguous_line is None:
             differing = (lines.filter(pc.not_equal(*pair)) for pair in combinations(parses.values(), 2))

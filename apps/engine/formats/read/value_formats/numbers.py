@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from apps.engine.definition.files import FileOptions
 from apps.engine.formats.read.value_formats.detect import Parses, ValueParser
-from apps.engine.values.arrays import keep_matching, matches, patch, positions, read_bytes
+from apps.engine.values.arrays import find_characters, keep_matching, matches, patch, positions, translate
 
 _SPACES = " \xa0\u202f\u2009'’"
 _WHOLE = r"-?\d+"
@@ -27,7 +27,7 @@ _BOOLEAN_WORDS = {
 def shows_fractions(cells: Iterable[str], mark: str) -> bool:
     """Whether some cell is a number in which the mark cannot be grouping thousands."""
     pattern = re.compile(rf"-?[\d.,]*\d[{mark}](\d\d?|\d{{4,}})")
-    return any(cell.count(mark) == 1 and pattern.fullmatch(cell) for cell in cells)
+    return any(cell.count(mark) == 1 and pattern.fullmatch(cell) for cell in cells if mark in cell)
 
 
 def _read_with(values: pa.StringArray, mark: str, other: str) -> pa.StringArray:
@@ -38,10 +38,9 @@ def _read_with(values: pa.StringArray, mark: str, other: str) -> pa.StringArray:
     numbers = keep_matching(values, pattern)
     if numbers.null_count == len(numbers):
         return numbers
-    numbers = pc.replace_substring(numbers, other, "")
-    spaced = pc.match_substring_regex(numbers, f"[{_SPACES}]")
-    numbers = patch(numbers, spaced, lambda some: pc.replace_substring_regex(some, f"[{_SPACES}]", ""))
-    return numbers if mark == "." else pc.replace_substring(numbers, mark, ".")
+    for separator in find_characters(numbers, other + _SPACES):
+        numbers = pc.replace_substring(numbers, separator, "")
+    return numbers if mark == "." else translate(numbers, mark, ".")
 
 
 def _move_signs(values: pa.StringArray) -> pa.StringArray:
@@ -68,7 +67,7 @@ class NumberParser(ValueParser):
         else:
             self.plain = _CERTAIN
         if not self.chosen and "," in self.possible:
-            if b"." in bytes(read_bytes(values)):
+            if find_characters(values, "."):
                 pointed = values.filter(pc.match_substring(values, "."))
                 if matches(pointed, _CERTAIN).true_count:
                     self.possible.discard(",")
@@ -81,9 +80,11 @@ class NumberParser(ValueParser):
         self._distrust_points |= values.null_count < len(values)
 
     def normalize(self, values: pa.StringArray, lines: pa.Int64Array) -> Parses:
-        values = patch(values, pc.match_substring_regex(values, r"^[(−–]|-$"), _move_signs)
-        self._distrust_points |= bool(matches(values, r"[+-]?[1-9]\d{0,2},\d{3}").true_count)
-        return {".": _read_with(values, ".", ","), ",": _read_with(values, ",", ".")}
+        if find_characters(values, "(−–-"):
+            values = patch(values, pc.match_substring_regex(values, r"^[(−–]|-$"), _move_signs)
+        if not self._distrust_points and find_characters(values, ","):
+            self._distrust_points = bool(matches(values, r"[+-]?[1-9]\d{0,2},\d{3}").true_count)
+        return {mark: _read_with(values, mark, "," if mark == "." else ".") for mark in self.candidates}
 
     def resolve_ambiguity(self) -> str:
         # Every program writes a fraction as 1.234, so that is assumed unless there is evidence against it.
@@ -94,6 +95,8 @@ class NumberParser(ValueParser):
         raise self.refuse("ambiguous_number", ambiguity, '`decimal_mark` to "." or ","')
 
     def find_misread(self, values: pa.StringArray) -> list[int]:
+        if not find_characters(values, "."):
+            return []
         if not self.chosen and (pc.max(pc.binary_length(values)).as_py() or 0) >= len("1.100.100.100"):
             return positions(matches(values, _IP_ADDRESS))
         if self.chosen != ",":
