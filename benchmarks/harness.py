@@ -43,7 +43,8 @@ class Site:
         self.token = towpath.run("token", "add", "bench", *TENANT).stdout.strip()
         for name, url in {"lite": f"sqlite:///{self.sqlite_path}", **urls}.items():
             towpath.run("connection", "add", name, url, *TENANT)
-        self.server = towpath.up(*up_options)
+        # Figures are read from its processes, so they must last.
+        self.server = towpath.up(*up_options, TOWPATH_IDLE_SECONDS=86400)
 
     def apply(self, workflows: dict[str, list[dict[str, Any]]], **keys: Any) -> None:
         """Save workflows, given as each name's steps."""

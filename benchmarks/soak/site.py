@@ -67,6 +67,7 @@ class Site:
             DATABASE_URL=self.portal_url,
             REDIS_URL=self.redis.url,
             TOWPATH_LEASE_SECONDS=size.lease_seconds,
+            TOWPATH_IDLE_SECONDS=86400,  # A process that ends counts as dead.
         )
         servers.enter_context(towpath)
         self._create_tables()
