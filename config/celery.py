@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from typing import Any
 
 from celery import Celery, Task, signals
@@ -30,10 +29,9 @@ class OutageTolerantTask(Task):  # type: ignore[type-arg]
             outages.note(error)
 
 
-_path = sys.path.copy()
-app = Celery("towpath", task_cls=OutageTolerantTask)
-# Celery puts the current folder first on the path, where a user's files would stand in for our libraries.
-sys.path[:] = _path
+# Celery's fix-up for Django would set Django up again in each worker, import every page to check it, connect
+# to the database anew for each task, and let files in the current folder stand in for our libraries.
+app = Celery("towpath", task_cls=OutageTolerantTask, fixups=[])
 app.set_default()
 
 app.conf.update(
@@ -41,6 +39,8 @@ app.conf.update(
     # With a late acknowledgement, Redis delivers again any task that outlasts its visibility timeout.
     task_acks_late=False,
     worker_prefetch_multiplier=1,
+    # After a lost connection it would limit a worker to the processes that it has then, which may be none.
+    worker_enable_prefetch_count_reduction=False,
     worker_enable_remote_control=False,
     worker_disable_rate_limits=True,
     # The default of four seconds kills healthy children on a busy machine.
@@ -49,8 +49,6 @@ app.conf.update(
     broker_connection_max_retries=None,
     # It would cancel only tasks with a late acknowledgement. Left unset, it warns at each lost connection.
     worker_cancel_long_running_tasks_on_connection_loss=True,
-    # Celery would connect to the database again for every task, which takes longer than a small step.
-    CELERY_DB_REUSE_MAX=sys.maxsize,
     beat_scheduler="apps.execution.scheduler:Scheduler",
 )
 

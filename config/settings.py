@@ -80,6 +80,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 TOWPATH_LEASE_SECONDS = read_seconds("TOWPATH_LEASE_SECONDS", 20.0)
 TOWPATH_TICK_SECONDS = read_seconds("TOWPATH_TICK_SECONDS", 1.0)
 TOWPATH_HEARTBEAT_URL = env.str("TOWPATH_HEARTBEAT_URL", "").strip()
+TOWPATH_IDLE_SECONDS = read_seconds("TOWPATH_IDLE_SECONDS", 60.0)
 TOWPATH_SHUTDOWN_SECONDS = read_seconds("TOWPATH_SHUTDOWN_SECONDS", 8.0)
 
 # Unless the site says otherwise the file is in the private folder, where no tenant's step can write.

@@ -3,6 +3,7 @@
 kombu's own filesystem transport shows a message before it is written, so a reader can take an empty file.
 """
 
+import math
 import os
 import time
 import uuid
@@ -17,6 +18,9 @@ from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
 
 POLL_SECONDS = 0.02
+# A worker that has had no message for a while looks less often, since each look wakes Celery's event loop.
+QUIET_AFTER_SECONDS = 5
+QUIET_POLL_SECONDS = 0.1
 
 
 class Channel(virtual.Channel):
@@ -80,9 +84,17 @@ class Transport(virtual.Transport):
     # Without Celery's event loop, its pool processes share one lock, which an idle process holds. If that
     # process is killed, its replacement never gets a task.
     implements = virtual.Transport.implements.extend(asynchronous=True)
+    _delivered_at = -math.inf
 
     def register_with_event_loop(self, connection: Any, loop: Any) -> None:
-        loop.call_repeatedly(POLL_SECONDS, self._deliver_waiting)
+        loop.call_later(POLL_SECONDS, self._poll, loop)
+
+    def _poll(self, loop: Any) -> None:
+        try:
+            self._deliver_waiting()
+        finally:
+            is_quiet = time.monotonic() - self._delivered_at > QUIET_AFTER_SECONDS
+            loop.call_later(QUIET_POLL_SECONDS if is_quiet else POLL_SECONDS, self._poll, loop)
 
     def _deliver_waiting(self) -> None:
         for channel in self.channels or ():
@@ -90,3 +102,4 @@ class Transport(virtual.Transport):
             with suppress(Empty):
                 while True:
                     channel.drain_events()
+                    self._delivered_at = time.monotonic()

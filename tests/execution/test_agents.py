@@ -19,10 +19,12 @@ from apps.permissions.models import AuditEvent
 from apps.workflows.agents import save_agent
 from apps.workflows.models import Agent
 from config.celery import app
+from tests.ops.journey import Visitor
 from tests.support.api import make_client
 from tests.support.cast import apply, connect, reload
 from tests.support.pages import client_for, sign_in
 from tests.support.running import start, wait_until_ended
+from tests.support.stack import embedded_only
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("warehouse")
@@ -87,6 +89,25 @@ def test_up_replaces_a_dead_pool_process_worker_or_scheduler(acme, portal_comman
     wait_for(lambda: ProcessHeartbeat.objects.filter(kind="clock").count() == 2)
     assert "The scheduler was killed by signal 9. It starts again" in site.output
     assert site.stop() == 0
+
+
+@embedded_only
+def test_an_idle_site_ends_its_used_processes_and_forks_others_on_demand(acme, portal_command):
+    workflow = add(acme)
+    site = portal_command.up(TOWPATH_IDLE_SECONDS=0.3)
+    visitor = Visitor(site.url)
+    wait_for(lambda: len(list_children(site, "towpath-web")) == 3)
+
+    for _ in range(2):
+        web = list_children(site, "towpath-web")
+        assert "password" in visitor.fetch("/sign-in/")
+        assert wait_until_ended(start(workflow)).status == "success"
+
+        wait_for(lambda: len(list_children(site, "towpath-worker")) == 1)
+        wait_for(lambda web=web: visitor.fetch("/healthz") and web - list_children(site, "towpath-web"))
+        wait_for(lambda: len(list_children(site, "towpath-web")) == 3)
+    assert site.stop() == 0
+    assert not re.search("Traceback|WARNING|ERROR", site.output)
 
 
 def test_up_ends_if_a_child_never_becomes_ready(portal_command):

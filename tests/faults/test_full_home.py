@@ -27,7 +27,9 @@ def save_until_refused(api):
 @embedded_only
 def test_the_site_says_that_it_is_full_and_goes_on_once_there_is_room(disk, postgres_url):
     with (
-        Towpath(TOWPATH_HOME=disk.path / "home", TOWPATH_TICK_SECONDS=0.2) as towpath,
+        Towpath(
+            TOWPATH_HOME=disk.path / "home", TOWPATH_TICK_SECONDS=0.2, TOWPATH_IDLE_SECONDS=3600
+        ) as towpath,
         psycopg.connect(postgres_url, autocommit=True) as depot,
     ):
         depot.execute("CREATE TABLE orders (id int); SELECT pg_advisory_lock(7)")

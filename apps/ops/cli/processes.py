@@ -42,7 +42,7 @@ def up(demo: bool, host: str, port: int, concurrency: int, spares: int) -> None:
     _prepare(_migrate, open_portal, _install_demo if demo else _create_first_admin)
     every = [
         *roles.web(listener, processes=2),
-        *roles.workers(agent="default", concurrency=concurrency, spares=spares),
+        *roles.workers(agent="default", concurrency=concurrency, spares=spares, has_scheduler=True),
         *roles.scheduler(),
     ]
     ready = f"Towpath is ready at {_format_url(host, listener)} (Ctrl-C stops it)"
@@ -149,8 +149,6 @@ def _supervise(every: Sequence[roles.Role], *, ready: str, restart: bool = False
 
     from apps.ops.supervisor.heartbeat import WorkerHeartbeat
 
-    # Celery's checks would import every page, which workers and schedulers never show.
-    os.environ["CELERY_SKIP_CHECKS"] = "1"
     grace = settings.TOWPATH_SHUTDOWN_SECONDS
     with WorkerHeartbeat() as heartbeat:
         supervisor.supervise(

@@ -1,11 +1,18 @@
-"""Celery's pool of worker processes."""
+"""Celery's pool of worker processes. It grows as wake-ups arrive, and an idle worker has none."""
 
 from collections.abc import Callable
 from typing import Any
 
 from celery.concurrency import prefork
+from celery.worker import autoscale
 
 SPARE_CHECK_SECONDS = 0.2
+
+
+class Autoscaler(autoscale.Autoscaler):
+    def scale_down(self, n: int) -> Any:
+        """Wait until no task is left. A process that has just been handed one still looks idle."""
+        return None if self.qty else super().scale_down(n)
 
 
 class Pool(prefork.TaskPool):

@@ -1,14 +1,34 @@
 """gunicorn, serving the site on a socket that the supervisor has opened."""
 
 import gc
+import time
 from collections.abc import Callable
-from importlib import import_module
+from typing import Any
 
 from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 from gunicorn.app.base import BaseApplication
+from gunicorn.workers.gthread import ThreadWorker
 
 from apps.core.waiting_threads import MAX_WAITING_THREADS
+
+PROBES = ("/healthz", "/metrics")
+
+
+class Worker(ThreadWorker):  # type: ignore[misc]
+    """Ends once it is idle after serving pages. gunicorn forks another, which has no memory of its own."""
+
+    _used_at: float | None = None
+
+    def note_request(self, request: Any) -> None:
+        if request.path not in PROBES:
+            self._used_at = time.monotonic()
+
+    def notify(self) -> None:
+        super().notify()
+        is_idle = self._used_at and time.monotonic() - self._used_at > settings.TOWPATH_IDLE_SECONDS
+        if is_idle and not self.nr_conns:
+            self.alive = False
 
 
 class WebServer(BaseApplication):  # type: ignore[misc]
@@ -16,7 +36,8 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         self._options = {
             "bind": f"fd://{listener}",
             "workers": processes,
-            "worker_class": "gthread",
+            "worker_class": Worker,
+            "pre_request": Worker.note_request,
             "threads": 4 + MAX_WAITING_THREADS,
             "preload_app": True,
             "forwarded_allow_ips": "",  # By default gunicorn trusts forwarded headers from loopback.
@@ -31,8 +52,6 @@ class WebServer(BaseApplication):  # type: ignore[misc]
             self.cfg.set(name, value)
 
     def load(self) -> WSGIHandler:
-        # Django would leave this to each process's first request.
-        import_module(settings.ROOT_URLCONF)
         handler = WSGIHandler()
         # Otherwise every few large pages would pause while the collector walks all that was imported.
         gc.freeze()
