@@ -7,9 +7,7 @@ from apps.engine.connectors.sql import row_batches
 from apps.engine.connectors.sqlite import first_pass, values
 
 NUMBERS = st.none() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False) | st.floats(-1e10, 1e10)
-ODD = st.sampled_from(
-    [None, 1, 2.5, 1e-7, "1.50", "2024-03-10T02:30:00", "2024-03-10 02:30:00.123456789", b"\0"]
-)
+ODD = st.sampled_from([None, 1, 2.5, 1e-7, "1.50", "2:30", "02:30:00.123456789", b"\0"])
 
 
 @settings(derandomize=True)
@@ -20,18 +18,21 @@ def test_mixed_numbers_are_written_as_python_writes_them(numbers):
     assert written == [None if number is None else str(number) for number in numbers]
 
 
-@settings(max_examples=15, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(rows=st.lists(st.tuples(ODD, ODD, ODD, ODD), min_size=1, max_size=4))
-def test_a_source_that_is_too_large_to_keep_gives_the_same_rows(steps, sqlite, monkeypatch, rows):
+@settings(max_examples=12, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(rows=st.lists(st.tuples(ODD, ODD, ODD, ODD), min_size=1, max_size=4), follows=st.booleans())
+def test_a_source_that_is_too_large_to_keep_gives_the_same_rows(steps, sqlite, monkeypatch, rows, follows):
     monkeypatch.setattr(row_batches, "BATCH_ROWS", 1)
-    sqlite.run("DROP TABLE IF EXISTS s; CREATE TABLE s (a int, b decimal(4,1), c timestamp, d)")
+    sqlite.run(
+        "DROP TABLE IF EXISTS s; CREATE TABLE s (id integer PRIMARY KEY, a int, b decimal(4,1), c time, d)"
+    )
     with sqlite.connect() as connection:
-        connection.executemany("INSERT INTO s VALUES (?, ?, ?, ?)", rows)
+        connection.executemany("INSERT INTO s (a, b, c, d) VALUES (?, ?, ?, ?)", rows)
 
     def copy(max_bytes):
         monkeypatch.setattr(first_pass, "MAX_BYTES", max_bytes)
-        sqlite.run("DROP TABLE IF EXISTS t")
-        steps.copy(sqlite, sqlite, table="s", options={"max_error_percent": 100})
+        sqlite.run("DROP TABLE IF EXISTS t; DROP TABLE IF EXISTS towpath_ledger")
+        options = {"max_error_percent": 100, **({"incremental": {"column": "id"}} if follows else {})}
+        steps.copy(sqlite, sqlite, table="s", options=options)
         return sqlite.rows("SELECT * FROM t"), sqlite.rows("PRAGMA table_info(t)"), steps.rejects
 
     assert copy(2**20) == copy(40)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from typing import Any
 
 import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.sqlite.values import TypeFinder, convert
+from apps.engine.connectors.reader import RowFilter
+from apps.engine.connectors.sqlite.values import TypeFinder, convert, format_each
 from apps.engine.errors import StepError
 from apps.engine.formats.read.spool import BatchFile
 
@@ -16,39 +18,63 @@ MAX_BYTES = 2**30
 
 
 class FirstPass:
-    def __init__(self, stack: ExitStack, condition: str, finders: Iterable[TypeFinder]) -> None:
-        self.condition = condition
+    def __init__(
+        self, stack: ExitStack, condition: str, finders: Iterable[TypeFinder], *, is_sifted: bool
+    ) -> None:
+        """With `is_sifted`, the rows are also kept as a filter needs them: as `scan` formats them."""
+        self.condition, self.is_sifted = condition, is_sifted
         self.finders = {found.declared.name: found for found in finders}
         self.file: BatchFile | None = stack.enter_context(closing(BatchFile()))
-        self.rows = self.size = 0
+        self.size = 0
 
-    def add(self, texts: pa.RecordBatch, held: pa.RecordBatch) -> None:
-        """Keep what `TypeFinder.add` has returned for each column."""
+    def add(self, columns: Sequence[Sequence[Any]]) -> None:
+        """Show each column's values to its finder, and keep them."""
+        texts, held = {}, {}
+        for (name, found), values in zip(self.finders.items(), columns, strict=True):
+            texts[name], held[name] = found.add(values)
+            if self.file and self.is_sifted and float in found.types:
+                texts[name] = format_each(values)
         if not self.file:
             return
-        self.size += texts.nbytes + held.nbytes
+        batch = Batch(pa.record_batch(held), number_rows(1, len(columns[0])), original=pa.record_batch(texts))
+        self.size += batch.data.nbytes + batch.source_rows.nbytes
         if self.size <= MAX_BYTES:
             with suppress(StepError):
-                self.file.put(Batch(held, number_rows(self.rows + 1, len(held)), original=texts))
-                self.rows += len(held)
+                self.file.put(batch)
                 return
         self.file.close()
         self.file = None
 
-    def has(self, columns: Sequence[Column], condition: str) -> bool:
-        if not self.file or condition != self.condition or not all(c.name in self.finders for c in columns):
-            return False
-        # As text, stray bytes cannot be told from their neighbours.
-        return not any(c.kind is Kind.TEXT and bytes in self.finders[c.name].types for c in columns)
+    def has(self, columns: Sequence[Column], condition: str, sifted: Sequence[str]) -> bool:
+        """Return whether these columns can be replayed, and those that a filter reads."""
+        return (
+            self.file is not None
+            and (condition, bool(sifted)) == (self.condition, self.is_sifted)
+            and {*sifted, *(column.name for column in columns)} <= set(self.finders)
+            and all(map(self._can_convert, columns))
+        )
 
-    def replay(self, columns: Sequence[Column]) -> Iterator[Batch]:
+    def _can_convert(self, column: Column) -> bool:
+        found = self.finders[column.name]
+        if column.kind is Kind.TEXT and bytes in found.types:
+            return False  # As text, stray bytes cannot be told from their neighbours.
+        # A filter's text of a float is not the canonical one.
+        return column == found.expected or not (self.is_sifted and float in found.types)
+
+    def replay(
+        self, columns: Sequence[Column], sifted: Sequence[str], sift: RowFilter | None
+    ) -> Iterator[Batch]:
         assert self.file
+        position = 1
         with closing(self.file) as file:
             for batch in map(file.get, range(len(file.offsets))):
-                arrays = [
-                    batch.data[column.name]
-                    if column == self.finders[column.name].expected
-                    else convert(batch.source_rows[column.name], column)
-                    for column in columns
-                ]
-                yield Batch(pa.record_batch(arrays, [column.name for column in columns]), batch.lines)
+                rows = batch.filter(sift(batch.source_rows.select(sifted))) if sift else batch
+                if count := len(rows.data):
+                    arrays = {column.name: self._convert(rows, column) for column in columns}
+                    yield Batch(pa.record_batch(arrays), number_rows(position, count))
+                    position += count
+
+    def _convert(self, rows: Batch, column: Column) -> pa.StringArray:
+        if column == self.finders[column.name].expected:
+            return rows.data[column.name]
+        return convert(rows.source_rows[column.name], column)

@@ -66,19 +66,17 @@ class RowReader(CursorReader):
         """Read the columns' values to find their types, unless an earlier `select` has done so."""
         if new := [name for name in names if (name, self.condition) not in self._finders]:
             finders = {(name, self.condition): TypeFinder(self.declared[name][1]) for name in new}
-            kept = None if self.sift else FirstPass(self.database.held, self.condition, finders.values())
+            kept = FirstPass(self.database.held, self.condition, finders.values(), is_sifted=bool(self.sift))
             for columns in self._fetch(new):
-                pairs = list(map(TypeFinder.add, finders.values(), columns))
-                if kept:
-                    kept.add(*(pa.record_batch(list(arrays), new) for arrays in zip(*pairs, strict=True)))
+                kept.add(columns)
             self._finders |= finders
             self._first_pass = kept
         return {name: self._finders[name, self.condition] for name in names}
 
     def batches(self) -> Iterator[Batch]:
         kept, self._first_pass = self._first_pass, None
-        if kept and not self.sift and kept.has(self.chosen, self.condition):
-            yield from kept.replay(self.chosen)
+        if kept and kept.has(self.chosen, self.condition, self.names if self.sift else ()):
+            yield from kept.replay(self.chosen, self.names, self.sift)
         else:
             yield from self._read_again()
         if not self.keeps_snapshot:
