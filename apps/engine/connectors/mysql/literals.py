@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.mysql import vectors
 from apps.engine.connectors.mysql.types import FLAG_TYPE, parse_type
-from apps.engine.values.arrays import join, matches, positions
+from apps.engine.values.arrays import join, matches, positions, read_bytes
 from apps.engine.values.casts import Cast, cast
 from apps.engine.values.rules import Problem
 
@@ -30,21 +30,28 @@ def render_literals(values: pa.StringArray, column: Column) -> pa.StringArray:
         values = join("x'", pc.utf8_slice_codeunits(values, 2), "'")
     elif column.kind is Kind.FLOAT:
         # The server reads a double first, and the shortest text of the largest float is above that float.
-        held = values.cast(pa.float32() if column.bits == 32 else pa.float64())
-        values = join("'", held.cast(pa.float64()).cast(pa.string()), "'")
+        floats = values.cast(pa.float32() if column.bits == 32 else pa.float64())
+        values = join("'", floats.cast(pa.float64()).cast(pa.string()), "'")
     elif column.kind is Kind.TIMESTAMPTZ:
         values = join("'", pc.replace_substring(values, "+00", ""), "'")
     elif column.kind not in (Kind.INTEGER, Kind.DECIMAL):
+        held = bytes(read_bytes(values))
         for letter, escaped in ESCAPES.items():
-            values = pc.replace_substring(values, letter, escaped)
+            if ord(letter) in held:
+                values = pc.replace_substring(values, letter, escaped)
         values = join("'", values, "'")
     return values.fill_null("NULL")
 
 
 def _read_flags(values: pa.StringArray) -> pa.StringArray:
-    numbers = cast(values, Column(""), Column("", Kind.INTEGER, bits=8)).values
-    truths = cast(values, Column(""), Column("", Kind.BOOLEAN)).values
-    return pc.coalesce(numbers, pc.if_else(pc.equal(truths, "t"), "1", "0"))
+    """Return the number that each value stands for, or NULL. A column of flags has few distinct values."""
+    encoded = values.dictionary_encode()
+    distinct = encoded.dictionary
+    if set(distinct.to_pylist()) <= {"0", "1"}:
+        return values
+    numbers = cast(distinct, Column(""), Column("", Kind.INTEGER, bits=8)).values
+    truths = cast(distinct, Column(""), Column("", Kind.BOOLEAN)).values
+    return pc.coalesce(numbers, pc.if_else(pc.equal(truths, "t"), "1", "0")).take(encoded.indices)
 
 
 def fit_flags(values: pa.StringArray) -> Cast:
