@@ -17,6 +17,7 @@ from apps.engine.errors import StepError
 from apps.engine.formats.read.spool import BatchFile
 from apps.engine.load.bisect import Bisector, RowByRow
 from apps.engine.load.insert import Inserter
+from apps.engine.load.key_order import KeyOrder
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.marks import find_mark_column
 from apps.engine.load.ownership import OwnershipGuard
@@ -76,6 +77,7 @@ class Stage(Inserter):
         self.may_have_new = True  # False saves looking for rows to insert, where the target has every key
         self._refusal = ""  # the code with which the target last refused all rows at once
         self.rows = 0
+        self._order = KeyOrder(plan)
         self.starts: list[int] = []  # each batch's first row
 
     def load(self, batches: Iterable[Batch], check: Callable[[TempTable], None] | None = None) -> None:
@@ -119,6 +121,7 @@ class Stage(Inserter):
     def _number(self, batches: Iterable[Batch], spooled: BatchFile) -> Iterator[Batch]:
         for batch in batches:
             self.starts.append(self.rows)
+            self._order.add(batch.data)
             spooled.put(Batch(batch.source_rows, batch.lines, batch.file))
             if self.parents:
                 self.parents.add(batch)
@@ -140,6 +143,8 @@ class Stage(Inserter):
 
     def _drop_superseded(self) -> None:
         """Keep one row for each key: the one with the newest cursor, and among equals the last."""
+        if self._order.is_rising:
+            return
         cursor = self._render_cursor("s")
         newest = f"{cursor} IS NULL, {cursor} DESC, " if self.cursor else ""
         self.temp_table.keep_first(ROW, f"{newest}s.{ROW} DESC")
