@@ -465,12 +465,13 @@ class Database(ScriptRunner, SchemaEditor):
         columns: Sequence[Column],
         count: Callable[[int, int], None],
         *,
-        is_hashed: bool,
+        hashed_from: int | None,
     ) -> int | None:
         """Insert a reader's rows unconverted, for columns that need neither a cast nor a check.
 
-        `count` is given the number of rows as they pass, and if `is_hashed` the sum of their hashes. Return
-        None to decline. After None or RowRefused, the reader can still yield all its batches.
+        `count` is given the number of rows as they pass, and the sum of their hashes, which cover the columns
+        from place `hashed_from` on. Return None to decline. After None or RowRefused, the reader can
+        still yield all its batches.
         """
         return None
 

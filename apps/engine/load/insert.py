@@ -32,7 +32,7 @@ class Inserter:
         self.bisector = Bisector(database)
         self.precheck = database.open_precheck(table, columns)
         self._remaining: Iterator[Batch] = iter(())
-        self._expects_repeats = False  # set by a taken key that was not predicted
+        self._expects_repeats = True  # until a batch has none, and again after a key that was not predicted
 
     def count(self, sent: int, added: int) -> None:
         """Count rows as they are inserted. Negative numbers report a rollback."""
@@ -80,7 +80,9 @@ class Inserter:
             # These go first, or one could be blamed for sharing a key with a later row.
             doubtful, batch = _split(batch, suspects)
             self._insert_each(doubtful)
-        if self._expects_repeats and (repeats := self.precheck.find_repeats(batch.data)):
+        repeats = self.precheck.find_repeats(batch.data) if self._expects_repeats else []
+        self._expects_repeats = bool(repeats)
+        if repeats:
             # These can go last only if the table takes all the rows that they repeat.
             doubtful, firsts = _split(batch, repeats)
             if not self._insert_round(firsts, iter(())):
@@ -130,8 +132,13 @@ class Appender(Inserter):
 
     def relay(self, shaped: TransformedReader, fingerprint: Fingerprint | None) -> bool:
         """Stream all rows to the target undecoded, or none: a refused row must be decoded to be rejected."""
-        if (names := shaped.list_unchanged()) is None or (fingerprint and fingerprint.list_ignored(shaped)):
+        if (names := shaped.list_unchanged()) is None:
             return False
+        ignored = fingerprint.list_ignored(shaped) if fingerprint else set()
+        is_hashed = [column.name not in ignored for column in shaped.selected]
+        fingerprint = fingerprint if any(is_hashed) else None
+        # The columns that the fingerprint leaves out go first.
+        order = sorted(range(len(names)), key=is_hashed.__getitem__)
         monitor, passed = self.database.monitor, 0
 
         def count_passed(rows: int, hash_sum: int = 0) -> None:
@@ -146,7 +153,12 @@ class Appender(Inserter):
         try:
             with self.database.savepoint():
                 added = self.database.relay(
-                    shaped.reader, names, self.table, self.columns, count_passed, is_hashed=bool(fingerprint)
+                    shaped.reader,
+                    [names[at] for at in order],
+                    self.table,
+                    [self.columns[at] for at in order],
+                    count_passed,
+                    hashed_from=is_hashed.count(False) if fingerprint else None,
                 )
         except RowRefused:
             count_passed(-passed)

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from apps.engine.connectors.postgresql import binary_copy
+from apps.engine.connectors.sql import row_batches
 from apps.engine.connectors.sqlite import database as sqlite_database
 from apps.engine.errors import StepError, Stopped
 from apps.engine.load import bisect
@@ -191,3 +192,26 @@ def test_an_empty_table_passes_through(steps, postgres, binary_copies):
 
     assert steps.copy(postgres, postgres, table="s").received == 0
     assert (binary_copies, postgres.rows("SELECT * FROM t")) == (["t"], [])
+
+
+def test_columns_from_the_clock_pass_through_and_make_no_rows_new(steps, postgres, binary_copies):
+    query = "SELECT {} AS n, clock_timestamp() AS at, 'x'::text AS v, nullif(now(), now()) AS never"
+    repeats = []
+    for number in (1, 1, 2):
+        steps.copy(postgres, postgres, mode="replace", query=query.format(number))
+        repeats.append(steps.result.is_repeat)
+
+    assert (binary_copies, repeats) == (["t"] * 3, [False, True, False])
+    assert postgres.rows("SELECT n, at <= now(), v, never FROM t") == [(2, True, "x", None)]
+
+
+@pytest.mark.parametrize("keys", [(1, 2, 2, 3), (1, 1, 2, 3), (2, 3, 1, 2)])
+def test_a_merge_finds_a_repeat_among_rising_keys(steps, sqlite, monkeypatch, keys):
+    monkeypatch.setattr(row_batches, "BATCH_ROWS", 2)
+    monkeypatch.setattr(row_batches, "FETCH_ROWS", 1)
+    rows = [(key, line) for line, key in enumerate(keys)]
+    sqlite.run(f"CREATE TABLE s (id int, line int); INSERT INTO s VALUES {', '.join(map(str, rows))}")
+
+    steps.copy(sqlite, sqlite, table="s", mode="merge", key=["id"])
+
+    assert sqlite.rows("SELECT * FROM t ORDER BY id") == sorted(dict(rows).items())

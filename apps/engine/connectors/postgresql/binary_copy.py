@@ -3,12 +3,14 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from xxhash import xxh3_64_intdigest
 
 from apps.engine.columns import Column
 from apps.engine.connectors.database import RowRefused, TableName, quote_all
 from apps.engine.connectors.postgresql import types
-from apps.engine.connectors.postgresql.reader import HEADER, CopyReader, copy_out
+from apps.engine.connectors.postgresql.reader import HEADER, CopyReader, HashRow, copy_out
 
 if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL
@@ -48,7 +50,7 @@ def relay(
     table: TableName,
     columns: Sequence[Column],
     count: Callable[[int, int], None],
-    is_hashed: bool,
+    hashed_from: int | None,
 ) -> int:
     source = reader.database
     statement = (
@@ -56,7 +58,7 @@ def relay(
     )
     source.execute("SAVEPOINT towpath_relay")
     try:
-        with closing(_read_rows(reader, names, count, is_hashed)) as chunks:
+        with closing(_read_rows(reader, names, count, _choose_hash(hashed_from))) as chunks:
             added = _write_rows(target, statement, chunks)
     except RowRefused:
         # Cancelling the read has aborted the source's transaction. This restores it, and keeps its snapshot.
@@ -66,11 +68,25 @@ def relay(
     return added
 
 
+def _choose_hash(hashed_from: int | None) -> HashRow | None:
+    if hashed_from is None:
+        return None
+
+    def hash_rest(row: Any) -> int:
+        # A row starts with its number of values, and each value with its length, which is -1 for NULL.
+        at = 2
+        for _ in range(hashed_from):
+            at += 4 + max(int.from_bytes(row[at : at + 4], signed=True), 0)
+        return xxh3_64_intdigest(row[at:])
+
+    return hash_rest if hashed_from else xxh3_64_intdigest
+
+
 def _read_rows(
-    reader: CopyReader, names: Sequence[str], count: Callable[[int, int], None], is_hashed: bool
+    reader: CopyReader, names: Sequence[str], count: Callable[[int, int], None], hash_row: HashRow | None
 ) -> Generator[memoryview, None, None]:
     statement = f"COPY ({reader.render_select(names)}) TO STDOUT (FORMAT binary)"
-    with closing(copy_out(reader.database, statement, CHUNK_BYTES, is_hashed=is_hashed)) as chunks:
+    with closing(copy_out(reader.database, statement, CHUNK_BYTES, hash_row=hash_row)) as chunks:
         for number, (data, messages, hash_sum, is_last) in enumerate(chunks):
             rows = memoryview(data)[0 if number else len(HEADER) : -len(TRAILER) if is_last else None]
             count(messages - is_last, hash_sum)

@@ -299,7 +299,7 @@ class PostgreSQL(Session):
         columns: Sequence[Column],
         count: Callable[[int, int], None],
         *,
-        is_hashed: bool,
+        hashed_from: int | None,
     ) -> int | None:
         target = self._find_target(table)
         if (
@@ -307,7 +307,7 @@ class PostgreSQL(Session):
             and not target.may_hide
             and binary_copy.can_relay(reader, names, self, columns)
         ):
-            add = partial(binary_copy.relay, reader, names, self, table, columns, count, is_hashed)
+            add = partial(binary_copy.relay, reader, names, self, table, columns, count, hashed_from)
             return target.count_added(add, lambda: self.monitor.counts.received)
         return None
 

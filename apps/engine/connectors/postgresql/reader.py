@@ -1,11 +1,11 @@
 """Reads a table or a query with COPY."""
 
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from datetime import datetime
 from selectors import EVENT_READ, PollSelector
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import UUID
 
 import pyarrow as pa
@@ -13,7 +13,6 @@ from psycopg.errors import error_from_result
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn
 from pyarrow import csv
-from xxhash import xxh3_64_intdigest
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import BATCH_BYTES, number_rows
@@ -45,6 +44,7 @@ IS_FED_FROM_ELSEWHERE = """
 """
 # Of a binary COPY: the signature, no flags and no extension. It comes in the first row's message.
 HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+HashRow = Callable[[Any], int]  # is given a message's bytes
 
 
 class Chunk(NamedTuple):
@@ -55,25 +55,25 @@ class Chunk(NamedTuple):
 
 
 def copy_out(
-    database: "PostgreSQL", statement: str, size: int, *, is_hashed: bool = False
+    database: "PostgreSQL", statement: str, size: int, *, hash_row: HashRow | None = None
 ) -> Generator[Chunk, None, None]:
     """Yield whole messages, about `size` bytes at a time. Closing the generator cancels the statement."""
-    return database.track(_copy_out(database, statement, size, is_hashed))
+    return database.track(_copy_out(database, statement, size, hash_row))
 
 
 def _copy_out(
-    database: "PostgreSQL", statement: str, size: int, is_hashed: bool
+    database: "PostgreSQL", statement: str, size: int, hash_row: HashRow | None
 ) -> Generator[Chunk, None, None]:
     with database.calling() as connection, ExitStack() as limit, connection.cursor().copy(statement.encode()):
         try:
-            yield from _receive(connection.pgconn, database.monitor, size, is_hashed)
+            yield from _receive(connection.pgconn, database.monitor, size, hash_row)
         except BaseException:
             # On its way out, the driver cancels and then waits for the server's last message.
             limit.enter_context(connection.expecting_answer())
             raise
 
 
-def _receive(link: PGconn, monitor: Monitor, size: int, is_hashed: bool) -> Iterator[Chunk]:
+def _receive(link: PGconn, monitor: Monitor, size: int, hash_row: HashRow | None) -> Iterator[Chunk]:
     """Read from libpq directly, since the driver's own loop takes longer over a row than either server."""
     with PollSelector() as waiter:
         waiter.register(link.socket, EVENT_READ)
@@ -85,8 +85,8 @@ def _receive(link: PGconn, monitor: Monitor, size: int, is_hashed: bool) -> Iter
                 if len(data) >= size:
                     yield Chunk(data, messages, hash_sum, is_last=False)
                     data, messages, hash_sum = bytearray(), 0, 0
-                if is_hashed:
-                    hash_sum += xxh3_64_intdigest(message if data else bytes(message).removeprefix(HEADER))
+                if hash_row:
+                    hash_sum += hash_row(message if data else bytes(message).removeprefix(HEADER))
                 data += message
                 messages += 1
             elif length == 0:
