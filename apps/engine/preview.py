@@ -12,9 +12,10 @@ from apps.engine.cdc.log import LogOptions
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors import check_connection, connect
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import SqlSource, TableName
+from apps.engine.connectors.database import SqlSource
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
+from apps.engine.connectors.tables import TableName
 from apps.engine.connectors.web.service import WebService
 from apps.engine.connectors.web.suggest import suggest
 from apps.engine.definition.children import VALUE

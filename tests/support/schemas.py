@@ -3,7 +3,7 @@
 import pytest
 
 from apps.engine.connectors import connect_database
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 from apps.engine.monitor import Monitor
 from tests.support.replicas import Mirror

@@ -10,7 +10,8 @@ from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.copies import find_altered, find_emptied
 from apps.engine.cdc.log import ChangeLog
 from apps.engine.cdc.positions import Follower, Positions, name_source
-from apps.engine.connectors.database import Database, SqlSource, TableName
+from apps.engine.connectors.database import Database, SqlSource
+from apps.engine.connectors.tables import TableName
 from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.incremental.replica import REPAIR
 from apps.engine.job import Job

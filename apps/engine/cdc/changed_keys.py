@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Batch
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.tables import TableName
 from apps.engine.formats.read.spool import BatchFile
 
 BATCH_KEYS = 50_000

@@ -10,9 +10,10 @@ import pyarrow as pa
 from apps.engine.cdc.logged_keys import Keys, cast_keys
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import Condition, Database, SqlSource, TableName, quote, quote_all
+from apps.engine.connectors.database import Database, SqlSource
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import Condition, TableName, quote, quote_all
 from apps.engine.definition.copy import CopySpec
 from apps.engine.load.differences import Referrers, Subset
 from apps.engine.load.key_owners import ROW

@@ -7,7 +7,8 @@ from typing import Any
 
 from apps.engine.cdc.positions import Follower, hash_table_options, split_for_queries
 from apps.engine.compare.target_rows import match_live
-from apps.engine.connectors.database import Database, TableName
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import TableName
 from apps.engine.definition.copy import CopySpec
 from apps.engine.job import Job
 from apps.engine.load.plan import Plan

@@ -6,8 +6,8 @@ from typing import Any
 from apps.engine.cdc import open_log
 from apps.engine.cdc.positions import Positions, choose_options, hash_address, name_source, register
 from apps.engine.connectors import connect_database, find_endpoint
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
+from apps.engine.connectors.tables import TableName
 from apps.engine.definition.replicate import LOG, ReplicateSpec
 from apps.engine.job import Job
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from apps.engine.cdc.changed_keys import ChangedKeys
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 
 # A place in one server's log, between two transactions. Only that system's `ChangeLog` can interpret it.

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from apps.engine.cdc.log import LoggedTable, LogOptions, Position
 from apps.engine.compare.varying import RUN_ID
 from apps.engine.connectors import find_endpoint
-from apps.engine.connectors.database import Database, SqlSource, TableName
+from apps.engine.connectors.database import Database, SqlSource
+from apps.engine.connectors.tables import TableName
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.replicate import LOG, ReplicateSpec
 from apps.engine.incremental.replica import hash_options

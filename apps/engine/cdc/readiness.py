@@ -7,7 +7,7 @@ from typing import Any
 from apps.engine.cdc import open_log
 from apps.engine.cdc.log import LoggedTable, LogOptions, Requirement
 from apps.engine.connectors import connect
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.tables import TableName
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor

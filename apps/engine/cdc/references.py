@@ -10,7 +10,8 @@ from apps.engine.cdc.positions import Follower
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.compare.differences import Differences
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import Database, TableName, quote_all
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import TableName, quote_all
 from apps.engine.errors import StepError
 from apps.engine.load.cascades import LIST_CASCADES, find_cascade
 from apps.engine.load.key_owners import ROW

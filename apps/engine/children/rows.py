@@ -10,8 +10,9 @@ from typing import Any
 
 from apps.engine.children.elements import Elements
 from apps.engine.columns import Batch, Column, Kind, Reject, find_name
-from apps.engine.connectors.database import Condition, Database, TableName, quote, quote_all
+from apps.engine.connectors.database import Database
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import Condition, TableName, quote, quote_all
 from apps.engine.definition.base import suggest
 from apps.engine.definition.children import PARENT_PREFIX, ChildSpec
 from apps.engine.errors import StepError

@@ -23,7 +23,8 @@ from apps.engine.compare.round_trip import RoundTrip
 from apps.engine.compare.sides import Side
 from apps.engine.compare.target_rows import read_target
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import ALL_ROWS, Condition, Database
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import ALL_ROWS, Condition
 from apps.engine.formats.read.spool import BatchFile
 from apps.engine.load.addresses import ADDRESS, choose_address
 from apps.engine.load.cast_rows import cast_batches

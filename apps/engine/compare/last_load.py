@@ -17,8 +17,9 @@ from apps.engine.compare.rejected_keys import narrow_to_key
 from apps.engine.compare.target_rows import read_target
 from apps.engine.compare.varying import list_varying
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import ALL_ROWS, Database
+from apps.engine.connectors.database import Database
 from apps.engine.connectors.postgresql import row_versions
+from apps.engine.connectors.tables import ALL_ROWS
 from apps.engine.definition.copy import CopySpec
 from apps.engine.job import Job
 from apps.engine.load.plan import Plan

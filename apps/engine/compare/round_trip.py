@@ -7,8 +7,9 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import Database, TableName, quote_all
+from apps.engine.connectors.database import Database
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import TableName, quote_all
 from apps.engine.load.bisect import Bisector
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.plan import Plan

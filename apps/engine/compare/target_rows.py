@@ -5,7 +5,8 @@ from collections.abc import Generator, Sequence
 import pyarrow as pa
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import Condition, Database, quote, quote_all
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import Condition, quote, quote_all
 from apps.engine.load.addresses import Address
 from apps.engine.load.marks import find_mark_column
 from apps.engine.load.plan import Plan

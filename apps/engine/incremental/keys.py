@@ -12,8 +12,9 @@ from apps.engine.compare.digest import Digest
 from apps.engine.compare.target_rows import match_live
 from apps.engine.connectors import connect_database
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import ALL_ROWS, Condition, Database, SqlSource, TableInfo
+from apps.engine.connectors.database import Database, SqlSource
 from apps.engine.connectors.reader import CursorReader
+from apps.engine.connectors.tables import ALL_ROWS, Condition, TableInfo
 from apps.engine.definition.copy import CopySpec
 from apps.engine.job import Job
 from apps.engine.load.differences import remove_extra

@@ -7,7 +7,8 @@ from typing import Any
 from apps.engine.columns import fold_name
 from apps.engine.connectors import connect
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database, TableInfo, TableName
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import TableInfo, TableName
 from apps.engine.connectors.web.service import WebService
 from apps.engine.definition.change_choices import WatermarkChoice, WatermarkChoices
 from apps.engine.definition.copy import CopySpec

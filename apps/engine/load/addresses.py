@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind, fold_name
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import Condition, Database, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import Condition, TableInfo, TableName, quote, quote_all
 from apps.engine.load.deletes import refuse_unchanged
 from apps.engine.load.key_owners import ROW
 from apps.engine.load.plan import Plan

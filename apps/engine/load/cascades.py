@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Container
 
-from apps.engine.connectors.database import Database, TableInfo, TableName, quote_all
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import TableInfo, TableName, quote_all
 
 LIST_CASCADES = {
     "postgresql": """

@@ -7,8 +7,9 @@ import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import ALL_ROWS, Condition, Database, RowRefused, TableName, quote
+from apps.engine.connectors.database import Database, RowRefused
 from apps.engine.connectors.reader import Reader
+from apps.engine.connectors.tables import ALL_ROWS, Condition, TableName, quote
 from apps.engine.errors import StepError
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.key_owners import ROW

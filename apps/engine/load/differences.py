@@ -10,7 +10,8 @@ from apps.engine.columns import Batch, Kind
 from apps.engine.compare.differences import Differences
 from apps.engine.compare.last_load import LoadRecorder
 from apps.engine.compare.matching import Outcome
-from apps.engine.connectors.database import ALL_ROWS, Condition, RowRefused, quote
+from apps.engine.connectors.database import RowRefused
+from apps.engine.connectors.tables import ALL_ROWS, Condition, quote
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.load.addresses import Assignment, change_addressed

@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import Database, RowRefused, TableName
+from apps.engine.connectors.database import Database, RowRefused
+from apps.engine.connectors.tables import TableName
 from apps.engine.load.bisect import Bisector
 from apps.engine.load.fingerprint import Fingerprint
 from apps.engine.load.prefetch import spool

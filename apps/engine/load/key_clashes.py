@@ -4,8 +4,8 @@ Their rows would share one row of the target, and overwrite each other on every 
 """
 
 from apps.engine.compare.differences import Differences
-from apps.engine.connectors.database import quote
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import quote
 from apps.engine.errors import StepError
 from apps.engine.load.plan import Plan
 from apps.engine.load.staging import LOOSELY_MATCHED

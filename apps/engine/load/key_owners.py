@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import fold_name
-from apps.engine.connectors.database import quote
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import quote
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.state_parts import StateParts, pack_hashes, unpack_hashes
 

@@ -10,8 +10,9 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
-from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo
+from apps.engine.connectors.database import Database
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import ALL_ROWS, Condition, TableInfo
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.load.history import TargetHistory

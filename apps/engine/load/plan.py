@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from apps.engine.columns import Column, Kind, find_name, fold_name
-from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import TableInfo, TableName, quote, quote_all
 from apps.engine.definition.copy import DELETED_AT, CopySpec, TargetSpec
 from apps.engine.errors import StepError
 from apps.engine.load.history import TargetHistory

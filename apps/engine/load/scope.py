@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from apps.engine.columns import Column, Kind, find_name
-from apps.engine.connectors.database import ALL_ROWS, Condition, TableInfo, quote
+from apps.engine.connectors.tables import ALL_ROWS, Condition, TableInfo, quote
 from apps.engine.errors import StepError
 from apps.engine.values.casts import cast
 

@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
+from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import TableName, quote, quote_all
 from apps.engine.errors import StepError
 from apps.engine.formats.read.spool import BatchFile
 from apps.engine.load.bisect import Bisector, RowByRow

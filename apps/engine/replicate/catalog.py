@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import SqlSource, TableName
+from apps.engine.connectors.database import SqlSource
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:

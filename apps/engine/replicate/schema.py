@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import cast
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import Database, SqlSource, TableInfo, TableName
+from apps.engine.connectors.database import Database, SqlSource
 from apps.engine.connectors.reader import CursorReader
+from apps.engine.connectors.tables import TableInfo, TableName
 from apps.engine.definition.copy import CopySpec
 from apps.engine.load.history import TargetHistory
 from apps.engine.load.scope import find_column

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from apps.engine.columns import Kind, find_name
-from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo, quote, quote_all
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import ALL_ROWS, Condition, TableInfo, quote, quote_all
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.replicate.schema_changes import LoadedSchema, format_option

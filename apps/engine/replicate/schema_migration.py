@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from apps.engine.columns import Column, Kind, fold_name
-from apps.engine.connectors.database import Alteration, Condition, Database, TableInfo, quote
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import Alteration, Condition, TableInfo, quote
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.load.scope import find_column, match_scope, read_scope

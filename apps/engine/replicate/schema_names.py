@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 
 from apps.engine.columns import fold_name
-from apps.engine.connectors.database import (
-    Database,
-    TableInfo,
-)
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import TableInfo
 from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.replicate.schema_changes import (

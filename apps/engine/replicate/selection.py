@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.tables import TableName
 from apps.engine.definition.base import suggest
 from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.definition.table_patterns import MAX_TABLES, PatternIndex, parse_pattern

@@ -10,8 +10,9 @@ from uuid import uuid4
 from apps.engine.columns import fold_name
 from apps.engine.connectors import connect, connect_database, find_endpoint
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Database, SqlSource, TableName
+from apps.engine.connectors.database import Database, SqlSource
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
+from apps.engine.connectors.tables import TableName
 from apps.engine.definition.replicate import ReplicateSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job

@@ -6,7 +6,8 @@ from dataclasses import replace
 from apps.engine import ledger
 from apps.engine.columns import Column, fold_name
 from apps.engine.connectors import connect, find_endpoint
-from apps.engine.connectors.database import SchemaEditor, TableInfo, quote
+from apps.engine.connectors.database import SchemaEditor
+from apps.engine.connectors.tables import TableInfo, quote
 from apps.engine.definition.alter import AlterSpec
 from apps.engine.errors import StepError
 from apps.engine.job import Job, Result, Table

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from apps.engine.connectors import connect, find_endpoint
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.postgresql.database import PostgreSQL
+from apps.engine.connectors.tables import TableName
 from apps.engine.dbt.artifacts import Artifacts, read_artifacts
 from apps.engine.dbt.invocation import Target, build_command, check_step, prepare_environment
 from apps.engine.dbt.reports import BUILT, make_reports, shorten, summarise

@@ -8,7 +8,8 @@ from typing import Any
 
 from apps.engine import ledger
 from apps.engine.connectors import connect, connect_database, find_endpoint
-from apps.engine.connectors.database import Condition, Database, RowRefused, TableInfo, TableName
+from apps.engine.connectors.database import Database, RowRefused
+from apps.engine.connectors.tables import Condition, TableInfo, TableName
 from apps.engine.definition.reset import ResetSpec
 from apps.engine.definition.undo import SYSTEMS
 from apps.engine.endpoints import Endpoint

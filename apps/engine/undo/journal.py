@@ -4,7 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from apps.engine.connectors.database import Database, TableName
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 
 NAME = "towpath_undo"

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from apps.engine.connectors.database import Database, TableInfo, quote, quote_all
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import TableInfo, quote, quote_all
 from apps.engine.incremental.stream import Stream
 from apps.engine.job import Job
 from apps.engine.ledger import Entry

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from apps.engine.connectors.database import Database, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import TableInfo, TableName, quote, quote_all
 from apps.engine.errors import StepError
 from apps.engine.load.cascades import find_cascade
 from apps.engine.load.scope import match_scope

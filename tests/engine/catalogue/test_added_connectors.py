@@ -15,9 +15,10 @@ from apps.engine.catalogue import find_kind, list_kinds, load_kinds
 from apps.engine.columns import Column
 from apps.engine.connectors import check_connection, find_connector
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import ScriptRunner, SqlSource, TableInfo, TableName
+from apps.engine.connectors.database import ScriptRunner, SqlSource
 from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.row_batches import FetchingReader
+from apps.engine.connectors.tables import TableInfo, TableName
 from apps.engine.definition.copy import CopySpec
 from apps.engine.definition.programs import ProgramSpec
 from apps.engine.definition.sql import SqlSpec

@@ -4,7 +4,8 @@ import pytest
 
 from apps.engine import ledger
 from apps.engine.connectors import connect_database
-from apps.engine.connectors.database import Condition, RowRefused
+from apps.engine.connectors.database import RowRefused
+from apps.engine.connectors.tables import Condition
 from apps.engine.errors import StepError
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from apps.engine.connectors.database import quote
+from apps.engine.connectors.tables import quote
 from apps.engine.errors import StepError
 from apps.engine.job import Job
 from apps.engine.replicate.tables import list_tables

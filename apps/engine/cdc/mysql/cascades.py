@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from apps.engine.cdc.mysql.catalog import Definition, read_definitions, select
 from apps.engine.cdc.mysql.server import Server
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.mysql.session import backquote
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 
 REFERENCES = (

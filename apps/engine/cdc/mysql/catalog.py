@@ -8,8 +8,8 @@ from typing import Any
 from apps.engine.cdc.log import LoggedTable
 from apps.engine.cdc.mysql.keys import choose_decoder
 from apps.engine.cdc.mysql.server import Server
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.mysql.types import ROW_ID
+from apps.engine.connectors.tables import TableName
 
 # Other engines hold their rows elsewhere, or lose them when the server restarts.
 LOGGED_ENGINES = ("innodb", "myisam", "aria", "rocksdb", "archive")

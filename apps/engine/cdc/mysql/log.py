@@ -15,8 +15,8 @@ from apps.engine.cdc.mysql.server import Server
 from apps.engine.cdc.mysql.statements import find_changed, read_query
 from apps.engine.cdc.mysql.tables import Tables, is_named
 from apps.engine.cdc.mysql.transactions import AFTER_ALL, QUERIES, Transactions
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.mysql.database import MySQL
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import SourceMoved, StepError, Stopped
 
 ANOTHER_SERVER = "the connection now leads to another server"

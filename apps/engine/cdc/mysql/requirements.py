@@ -7,8 +7,8 @@ from apps.engine.cdc.log import Requirement
 from apps.engine.cdc.mysql.events import read_events
 from apps.engine.cdc.mysql.position import FIRST_OFFSET
 from apps.engine.cdc.mysql.server import Server
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.mysql.session import backquote
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 
 DAY_SECONDS = 86_400

@@ -5,8 +5,8 @@ import time
 from functools import cached_property
 
 from apps.engine.cdc.mysql.position import FIRST_OFFSET, BinlogPosition, Place, parse_place
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.mysql.session import Session
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 
 # MySQL and MariaDB each have only some of these.

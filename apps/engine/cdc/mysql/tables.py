@@ -12,7 +12,7 @@ from apps.engine.cdc.mysql.position import Place
 from apps.engine.cdc.mysql.rows import CHANGES, Change, Image, RowFormat, read_table_name
 from apps.engine.cdc.mysql.server import Server
 from apps.engine.cdc.mysql.statements import Name
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.tables import TableName
 
 UNREADABLE = (ValueError, LookupError, TypeError, zlib.error)
 MOST_MAPS = 2000

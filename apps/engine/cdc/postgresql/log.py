@@ -16,9 +16,9 @@ from apps.engine.cdc.postgresql.publication import OwnPublication, read_version_
 from apps.engine.cdc.postgresql.slot import ReplicationSlot, wait_for_flush
 from apps.engine.cdc.postgresql.status import Status, read_version
 from apps.engine.cdc.postgresql.tables import Family, list_guest_tables
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.postgresql.database import PostgreSQL
 from apps.engine.connectors.postgresql.used_tables import check_used
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import SourceMoved, StepError, Stopped
 
 EPOCH = datetime(2000, 1, 1, tzinfo=UTC)

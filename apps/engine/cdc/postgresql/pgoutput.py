@@ -9,7 +9,7 @@ from typing import cast
 
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.postgresql.positions import NO_COMMIT, Commit, Snapshot
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.tables import TableName
 
 BEGIN, RELATION, TRUNCATE, INSERT, UPDATE, DELETE = KINDS = b"BRTIUD"
 ROW_KINDS = frozenset((INSERT, UPDATE, DELETE))

@@ -16,8 +16,8 @@ from apps.engine.cdc.postgresql.publication import (
 from apps.engine.cdc.postgresql.slot import ReplicationSlot
 from apps.engine.cdc.postgresql.status import SHARED_PUBLICATION, Status, read_status, read_version
 from apps.engine.cdc.postgresql.tables import Family, Relation, describe_tables
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.postgresql.database import PostgreSQL
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError, Stopped
 from apps.engine.monitor import Monitor
 

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Sequence
 from apps.engine.cdc.postgresql.positions import Write
 from apps.engine.cdc.postgresql.status import Publication, Status, read_version
 from apps.engine.cdc.postgresql.tables import Relation, describe_tables
-from apps.engine.connectors.database import TableName, quote
 from apps.engine.connectors.postgresql.database import PostgreSQL
+from apps.engine.connectors.tables import TableName, quote
 from apps.engine.errors import StepError
 
 # The lock does not keep out reads or writes. Autovacuum gives way to it after a second.

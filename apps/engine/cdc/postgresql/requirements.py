@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from apps.engine.cdc.log import Requirement
 from apps.engine.cdc.postgresql.status import SHARED_PUBLICATION, Status
 from apps.engine.cdc.postgresql.tables import Family
-from apps.engine.connectors.database import quote
+from apps.engine.connectors.tables import quote
 
 MIN_VERSION = 130_000
 MAX_LISTED = 20

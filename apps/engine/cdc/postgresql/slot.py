@@ -7,10 +7,10 @@ from contextlib import closing, suppress
 from apps.engine.cdc.postgresql.pgoutput import KINDS, Decoder
 from apps.engine.cdc.postgresql.positions import format_lsn
 from apps.engine.cdc.postgresql.status import Status
-from apps.engine.connectors.database import quote
 from apps.engine.connectors.postgresql.binary_copy import TRAILER
 from apps.engine.connectors.postgresql.database import PostgreSQL
 from apps.engine.connectors.postgresql.reader import HEADER, copy_out
+from apps.engine.connectors.tables import quote
 from apps.engine.errors import StepError
 
 BUSY_SECONDS = 120

@@ -7,8 +7,8 @@ from functools import cached_property
 from hashlib import sha256
 
 from apps.engine.cdc.postgresql.status import Entry, Publication
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.postgresql.database import PostgreSQL
+from apps.engine.connectors.tables import TableName
 
 INDEXED = """
     SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid

@@ -13,7 +13,6 @@ from apps.engine.columns import Column, Kind
 from apps.engine.connectors.alchemy import values
 from apps.engine.connectors.alchemy.policies import PolicyCheck, PostgreSQLPolicyCheck
 from apps.engine.connectors.alchemy.query import Query
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.mysql import timeouts
 from apps.engine.connectors.mysql.dialect import MYSQL, NO_LIMIT, keep_order
 from apps.engine.connectors.postgresql.dialect import POSTGRESQL
@@ -21,6 +20,7 @@ from apps.engine.connectors.postgresql.session import SETTINGS
 from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.pushdown import Bound
 from apps.engine.connectors.sql.sql_lineage import list_possible_tables
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 
 ROW_VERSION = "rowversion"

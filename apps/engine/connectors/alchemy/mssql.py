@@ -18,8 +18,8 @@ from apps.engine.connectors.alchemy.dialects import (
     keep_named,
 )
 from apps.engine.connectors.alchemy.query import Query
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.sql.dialect import SqlDialect
+from apps.engine.connectors.tables import TableName
 
 FINE = {"datetime2": Kind.TIMESTAMP, "datetimeoffset": Kind.TIMESTAMPTZ, "time": Kind.TIME}
 TEXT = sa.String(40)

@@ -15,8 +15,8 @@ from apps.engine.connectors.alchemy.mssql import SQLServer
 from apps.engine.connectors.alchemy.reader import QueryReader, TableReader
 from apps.engine.connectors.base import Connector
 from apps.engine.connectors.busy import refuse_busy, retry_while_busy
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.reader import CursorReader, Reader
+from apps.engine.connectors.tables import TableName
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError, Stopped

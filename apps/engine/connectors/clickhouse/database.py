@@ -16,9 +16,10 @@ from apps.engine.connectors.clickhouse.reader import ClickReader
 from apps.engine.connectors.clickhouse.session import CLICKHOUSE, Session
 from apps.engine.connectors.clickhouse.staging import Stage, quote_table
 from apps.engine.connectors.clickhouse.views import find_unmerged, takes_final
-from apps.engine.connectors.database import ALL_ROWS, Condition, Database, TableInfo, TableName
+from apps.engine.connectors.database import Database
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sql.statements import Statement
+from apps.engine.connectors.tables import ALL_ROWS, Condition, TableInfo, TableName
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError

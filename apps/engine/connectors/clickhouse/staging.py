@@ -9,7 +9,7 @@ from uuid import UUID
 
 from apps.engine.connectors.clickhouse.session import Session
 from apps.engine.connectors.clickhouse.types import quote
-from apps.engine.connectors.database import Condition, TableName
+from apps.engine.connectors.tables import Condition, TableName
 from apps.engine.errors import StepError
 
 PREFIX = "towpath_stage_"

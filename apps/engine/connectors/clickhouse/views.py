@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from apps.engine.connectors.clickhouse.session import CLICKHOUSE, Session
 from apps.engine.connectors.clickhouse.staging import quote_table
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.sql.sql_lineage import list_possible_tables
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 
 FIND_VIEW = (

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import Alteration, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.duckdb.catalog import bind_name
 from apps.engine.connectors.sql.table_definition import redefine_table
+from apps.engine.connectors.tables import Alteration, TableInfo, TableName, quote, quote_all
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:

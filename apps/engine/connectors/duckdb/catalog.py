@@ -1,7 +1,8 @@
 """Reads a table's definition from DuckDB's catalog."""
 
-from apps.engine.connectors.database import SqlSource, TableInfo, TableName
+from apps.engine.connectors.database import SqlSource
 from apps.engine.connectors.duckdb.types import read_type
+from apps.engine.connectors.tables import TableInfo, TableName
 
 # A constraint's type, its columns, and its expression if it is a check.
 Constraint = tuple[str, list[str], str | None]

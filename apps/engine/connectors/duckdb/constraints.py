@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import RowRefused, TableName, quote, quote_all
+from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.duckdb.catalog import Constraint, list_constraints
 from apps.engine.connectors.sql.precheck import Breaches, Precheck
+from apps.engine.connectors.tables import TableName, quote, quote_all
 
 
 class CheckPrecheck(Precheck):

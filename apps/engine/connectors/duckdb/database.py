@@ -12,7 +12,6 @@ import duckdb
 import pyarrow as pa
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import Alteration, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.duckdb import alter_table, catalog, sandbox, types
 from apps.engine.connectors.duckdb.constraints import CheckPrecheck, list_probes
 from apps.engine.connectors.duckdb.errors import translate
@@ -23,6 +22,7 @@ from apps.engine.connectors.sql.alter_column import check_conversion, convert_co
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import Alteration, TableInfo, TableName, quote, quote_all
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table

@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from apps.engine.columns import Column
 from apps.engine.connectors.base import BATCH_BYTES, BATCH_ROWS
-from apps.engine.connectors.database import quote
 from apps.engine.connectors.duckdb import types
 from apps.engine.connectors.sql.pushdown import Syntax
 from apps.engine.connectors.sql.select_reader import SelectReader
+from apps.engine.connectors.tables import quote
 from apps.engine.values.rules import Problem
 
 if TYPE_CHECKING:

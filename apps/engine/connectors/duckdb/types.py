@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import quote
 from apps.engine.connectors.duckdb import sandbox
 from apps.engine.connectors.sql import nested
 from apps.engine.connectors.sql.nested import Nested
+from apps.engine.connectors.tables import quote
 from apps.engine.values.arrays import keep, patch, positions
 from apps.engine.values.casts import Cast
 from apps.engine.values.rules import Problem

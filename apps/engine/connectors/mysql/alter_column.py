@@ -5,13 +5,13 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import TableInfo, TableName, quote
 from apps.engine.connectors.mysql.catalog import choose_charset
 from apps.engine.connectors.mysql.connect import STRICT
 from apps.engine.connectors.mysql.reader import RowReader
 from apps.engine.connectors.mysql.session import Session, backquote
 from apps.engine.connectors.mysql.types import ROW_ID_KEY, read_type
 from apps.engine.connectors.sql.alter_column import check_conversion, convert_column, refuse_retyping
+from apps.engine.connectors.tables import TableInfo, TableName, quote
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:

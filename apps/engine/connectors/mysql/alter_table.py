@@ -6,11 +6,11 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import Alteration, TableInfo, quote_all
 from apps.engine.connectors.mysql import catalog
 from apps.engine.connectors.mysql.alter_column import redefine
 from apps.engine.connectors.mysql.session import backquote
 from apps.engine.connectors.mysql.types import ROW_ID, ROW_ID_KEY
+from apps.engine.connectors.tables import Alteration, TableInfo, quote_all
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:

@@ -1,8 +1,8 @@
 """Reads a table's definition from information_schema."""
 
-from apps.engine.connectors.database import Condition, TableInfo, TableName, quote_all
 from apps.engine.connectors.mysql.session import Session
 from apps.engine.connectors.mysql.types import ROW_ID, read_type
+from apps.engine.connectors.tables import Condition, TableInfo, TableName, quote_all
 from apps.engine.errors import StepError
 
 THE_TABLE = "table_schema = :schema AND table_name = :name"

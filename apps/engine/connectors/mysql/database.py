@@ -9,18 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import (
-    ALL_ROWS,
-    Alteration,
-    Condition,
-    Database,
-    RowRefused,
-    TableInfo,
-    TableName,
-    quote,
-    quote_all,
-    render_columns,
-)
+from apps.engine.connectors.database import Database, RowRefused
 from apps.engine.connectors.mysql import alter_column, alter_table, catalog, literals, scripts, types
 from apps.engine.connectors.mysql.connect import STRICT
 from apps.engine.connectors.mysql.dialect import MYSQL, keep_order
@@ -32,6 +21,16 @@ from apps.engine.connectors.mysql.temp_tables import MySQLTempTable
 from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.sql.statements import Statement
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import (
+    ALL_ROWS,
+    Alteration,
+    Condition,
+    TableInfo,
+    TableName,
+    quote,
+    quote_all,
+    render_columns,
+)
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import CommitInDoubt, StepError

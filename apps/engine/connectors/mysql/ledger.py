@@ -8,9 +8,10 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from apps.engine.connectors.database import RowRefused, TableName, quote
+from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.mysql.session import Session
 from apps.engine.connectors.sql.ledger import LedgerTable, tag
+from apps.engine.connectors.tables import TableName, quote
 from apps.engine.endpoints import Endpoint
 from apps.engine.errors import StepError, Stopped
 from apps.engine.job import Outcome

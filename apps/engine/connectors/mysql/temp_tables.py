@@ -6,9 +6,9 @@ DDL commits unless it says TEMPORARY, and a statement can open a temporary table
 from collections.abc import Sequence
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import TableName, quote
 from apps.engine.connectors.mysql.types import ROW_ID_KEY, parse_type
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import TableName, quote
 
 
 class MySQLTempTable(TempTable):

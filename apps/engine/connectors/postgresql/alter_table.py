@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import Alteration, TableInfo, quote, quote_all
 from apps.engine.connectors.postgresql import views
+from apps.engine.connectors.tables import Alteration, TableInfo, quote, quote_all
 
 if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from xxhash import xxh3_64_intdigest
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import RowRefused, TableName, quote_all
+from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.postgresql import types
 from apps.engine.connectors.postgresql.reader import HEADER, CopyReader, HashRow, copy_out
+from apps.engine.connectors.tables import TableName, quote_all
 
 if TYPE_CHECKING:
     from apps.engine.connectors.postgresql.database import PostgreSQL

@@ -1,8 +1,9 @@
 """Reads a table's definition from PostgreSQL's catalog."""
 
-from apps.engine.connectors.database import SqlSource, TableInfo, TableName
+from apps.engine.connectors.database import SqlSource
 from apps.engine.connectors.postgresql.prepared import Prepared
 from apps.engine.connectors.postgresql.types import read_type
+from apps.engine.connectors.tables import TableInfo, TableName
 from apps.engine.errors import StepError
 
 FIND_SCHEMA = Prepared("""

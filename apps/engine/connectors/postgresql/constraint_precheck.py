@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from apps.engine.connectors.database import quote
 from apps.engine.connectors.sql.precheck import Breaches, Precheck
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import quote
 
 LIST_RULES = """
     SELECT pg_get_expr(conbin, conrelid), confrelid::regclass::text,

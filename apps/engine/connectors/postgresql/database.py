@@ -10,16 +10,7 @@ from uuid import UUID
 import pyarrow as pa
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import (
-    ALL_ROWS,
-    Alteration,
-    Condition,
-    RowRefused,
-    TableInfo,
-    TableName,
-    quote,
-    quote_all,
-)
+from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.postgresql import (
     alter_table,
     binary_copy,
@@ -42,6 +33,15 @@ from apps.engine.connectors.reader import CursorReader, Reader
 from apps.engine.connectors.sql.alter_column import convert_column
 from apps.engine.connectors.sql.ledger import tag
 from apps.engine.connectors.sql.statements import Statement
+from apps.engine.connectors.tables import (
+    ALL_ROWS,
+    Alteration,
+    Condition,
+    TableInfo,
+    TableName,
+    quote,
+    quote_all,
+)
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.replicate import ParentSource
 from apps.engine.endpoints import Endpoint

@@ -4,9 +4,10 @@ A schema's default privileges would open each new table to them. Grants to other
 or a second connection may rely on them.
 """
 
-from apps.engine.connectors.database import TableName, Transactional, quote
+from apps.engine.connectors.database import Transactional
 from apps.engine.connectors.postgresql.prepared import Prepared
 from apps.engine.connectors.sql.ledger import LedgerTable
+from apps.engine.connectors.tables import TableName, quote
 from apps.engine.errors import StepError
 
 _GRANTS = """

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import Condition, TableInfo, quote
 from apps.engine.connectors.postgresql.database import PostgreSQL
 from apps.engine.connectors.postgresql.reader import WAIT_SECONDS, CopyReader
+from apps.engine.connectors.tables import Condition, TableInfo, quote
 
 # A smaller table is read faster than it is digested.
 MIN_ROWS = 5_000

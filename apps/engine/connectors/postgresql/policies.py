@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import TableName
 from apps.engine.connectors.postgresql.prepared import Prepared
+from apps.engine.connectors.tables import TableName
 
 # A transaction holds a lock on each table that it has used, also through a view or a function.
 USED = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'"

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import TableName, quote
 from apps.engine.connectors.postgresql.targets import Target, TargetTempTable
+from apps.engine.connectors.tables import TableName, quote
 
 MANY_TABLES = 20
 # Dropped columns count towards the limit of 1,600, and take a bit in each row.

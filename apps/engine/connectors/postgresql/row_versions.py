@@ -1,6 +1,7 @@
 """Tells from the transaction ids in a table's rows whether any has been written since a load."""
 
-from apps.engine.connectors.database import Condition, Database, TableName
+from apps.engine.connectors.database import Database
+from apps.engine.connectors.tables import Condition, TableName
 
 # A trigger may store other values than it was sent. A view or a foreign table has no transaction ids.
 STORES_AS_SENT = """

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import Condition, RowRefused, TableName, quote, quote_all
+from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.postgresql import writer
 from apps.engine.connectors.postgresql.prepared import Prepared
 from apps.engine.connectors.sql.statements import scan
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import Condition, TableName, quote, quote_all
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from apps.engine.connectors.database import TableName, Transactional
+from apps.engine.connectors.database import Transactional
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 
 # The views on the columns `:columns`, or on any if that is NULL, and the views on those. Each follows all

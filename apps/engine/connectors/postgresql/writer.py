@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from apps.engine.columns import Column
-from apps.engine.connectors.database import RowRefused, TableName, quote_all
+from apps.engine.connectors.database import RowRefused
+from apps.engine.connectors.tables import TableName, quote_all
 from apps.engine.values.arrays import join, read_bytes
 
 if TYPE_CHECKING:

@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.base import number_rows
-from apps.engine.connectors.database import RowRefused, TableName, quote
+from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.sql.temp_tables import TempTable
+from apps.engine.connectors.tables import TableName, quote
 from apps.engine.errors import StepError
 from apps.engine.values.arrays import positions
 

@@ -7,9 +7,10 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from apps.engine.connectors.database import SqlSource, TableName
+from apps.engine.connectors.database import SqlSource
 from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.statements import bind, scan
+from apps.engine.connectors.tables import TableName
 from apps.engine.errors import StepError
 from apps.engine.job import Table
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from apps.engine.connectors.database import Alteration, TableInfo, quote_all
 from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.statements import scan
+from apps.engine.connectors.tables import Alteration, TableInfo, quote_all
 
 _CLAUSE = r"(?:CONSTRAINT \S+ )?{}(?: ON CONFLICT \w+)?(?: AUTOINCREMENT)?(?= |$)"
 NOT_NULL = re.compile(_CLAUSE.format(r"(?<!\S)NOT NULL"))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import Condition, TableName, quote, quote_all
+from apps.engine.connectors.tables import Condition, TableName, quote, quote_all
 
 if TYPE_CHECKING:
     from apps.engine.connectors.database import Database

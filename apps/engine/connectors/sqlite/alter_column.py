@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from apps.engine.columns import Column, Kind
-from apps.engine.connectors.database import Alteration, TableInfo, TableName, quote, quote_all
 from apps.engine.connectors.sql.alter_column import convert_column
 from apps.engine.connectors.sql.table_definition import redefine_table
 from apps.engine.connectors.sqlite.reader import RowReader
+from apps.engine.connectors.tables import Alteration, TableInfo, TableName, quote, quote_all
 from apps.engine.errors import StepError
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from apps.engine.columns import Column
 from apps.engine.connectors.base import Connector
-from apps.engine.connectors.database import Alteration, RowRefused, TableInfo, TableName, quote, quote_all
+from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.reader import CursorReader
 from apps.engine.connectors.sql.dialect import SqlDialect
 from apps.engine.connectors.sql.embedded import EmbeddedDatabase
@@ -27,6 +27,7 @@ from apps.engine.connectors.sqlite.errors import is_busy, translate
 from apps.engine.connectors.sqlite.reader import RowReader
 from apps.engine.connectors.sqlite.sandbox import open_file
 from apps.engine.connectors.sqlite.values import format_value
+from apps.engine.connectors.tables import Alteration, TableInfo, TableName, quote, quote_all
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.errors import CommitInDoubt, StepError
 from apps.engine.job import Table

@@ -7,7 +7,7 @@ from apps.engine.cdc import open_log
 from apps.engine.cdc.changed_keys import ChangedKeys
 from apps.engine.cdc.log import LogOptions
 from apps.engine.connectors import connect_database
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.tables import TableName
 from apps.engine.monitor import Monitor
 
 

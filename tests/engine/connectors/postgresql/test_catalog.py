@@ -9,7 +9,7 @@ import pytest
 from apps.engine.columns import Column, Kind
 from apps.engine.connection_pool import ConnectionPool
 from apps.engine.connectors import connect, connect_database
-from apps.engine.connectors.database import TableName
+from apps.engine.connectors.tables import TableName
 from apps.engine.endpoints import Access, parse_url
 from apps.engine.monitor import Monitor
 from tests.support.waiting import wait_for
