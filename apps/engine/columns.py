@@ -96,6 +96,8 @@ class Batch:
 
 
 def _filter_rows(rows: pa.RecordBatch, mask: pa.BooleanArray) -> pa.RecordBatch:
+    if mask.true_count == len(rows):
+        return rows
     if mask.null_count or not rows.num_columns or not 0 < mask.false_count * SPARSE <= len(rows):
         return rows.filter(mask)
     dropped = pc.indices_nonzero(pc.invert(mask)).to_pylist()

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import ParseError
 from xml.parsers.expat import ExpatError
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
+import numpy as np
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
@@ -70,7 +71,7 @@ class Archive:
             check_decompressed_size(part.file_size, self.file, ceiling=MAX_KEPT_BYTES)
         tags, limit = 0, self._count_allowed_tags(part, kept=kept)
         for chunk in self.read_chunks(name):
-            if (tags := tags + chunk.count(b"<")) > limit:
+            if (tags := tags + int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("<")))) > limit:
                 raise StepError(
                     "file_too_large",
                     f"{self.file.path} expands past the limit of {limit:,} XML tags for a file of its size. "

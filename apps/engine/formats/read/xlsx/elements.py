@@ -1,6 +1,6 @@
 """Splits XML into arrays of elements, since making an object for each of a sheet's tags takes far too long.
 
-Expat checks that the XML is well formed, and parses each distinct tag. Namespaces are ignored.
+Expat parses each distinct tag, and checks that the XML is well formed. Namespaces are ignored.
 """
 
 import codecs
@@ -99,41 +99,59 @@ def split_elements(chunks: Iterable[bytes], depth: int) -> Iterator[Elements]:
     """Yield a document in runs, each of which ends with a whole element at `depth` below the root."""
     known: dict[bytes, Tag] = {}
     held = b""
-    for chunk in _check(chunks):
+    for chunk in _recode(chunks):
         data, unfinished = _drop_markup(held + chunk)
         starts, ends = _find_tags(data)
         held = data + unfinished
         if len(starts):
-            blanked, references = _blank_references(data[: ends[-1]])
-            encoded = _cut(blanked, starts, ends).take(np.arange(0, 2 * len(starts), 2)).dictionary_encode()
-            known = {text: known.get(text) or _parse_tag(text) for text in encoded.dictionary.to_pylist()}
-            tags, codes = list(known.values()), encoded.indices.to_numpy().astype(np.intp)
+            blanked, references = _blank_references(data, starts, ends)
+            distinct, codes = _number_tags(_cut(blanked, starts, ends))
+            known = {text: known.get(text) or _parse_tag(text) for text in distinct}
+            tags = list(known.values())
             steps = np.array([tag.step for tag in tags])[codes]
             levels = np.cumsum(steps)  # how many elements are open after each tag
             bounds = np.flatnonzero(levels <= depth)
             if np.diff(ends[bounds] + TAG_BYTES * bounds).max(initial=0) > MAX_ELEMENT_BYTES:
                 raise ElementTooLong
             count = bounds[-1] + 1
+            _check_form(data, codes, ends[bounds], bounds, levels[bounds] == depth)
             parents = _find_parents(steps[:count], levels[:count], depth)
-            numbers = np.zeros(len(starts) + 1, np.intp)
-            numbers[np.searchsorted(starts, references[0]) - 1] = references[1]
-            yield Elements(tags, codes[:count], parents, numbers, _cut(data, starts, ends))
+            yield Elements(tags, codes[:count], parents, references, _cut(data, starts, ends))
             opened = [np.flatnonzero(levels[:count] < level) for level in range(1, levels[count - 1] + 1)]
             ancestors = [above[-1] + 1 if len(above) else 0 for above in opened]
-            held = b"".join(data[starts[at] : ends[at]] for at in ancestors) + held[ends[count - 1] :]
+            context = b"".join(data[starts[at] : ends[at]] for at in ancestors) or b"<ended/>"
+            held = context + held[ends[count - 1] :]
         if len(held) + TAG_BYTES * held.count(b"<") > MAX_ELEMENT_BYTES:
             raise ElementTooLong
+    expat.ParserCreate("utf-8").Parse(held, True)
 
 
-def _check(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Yield the chunks in UTF-8, as far as they are well formed."""
-    parser, decoder = expat.ParserCreate("utf-8"), None
+def _check_form(
+    data: bytes, codes: Indexes, ends: Indexes, lasts: Indexes, is_inside: NDArray[np.bool_]
+) -> None:
+    """Have Expat parse the data, without the elements that differ from an earlier one only in plain text.
+
+    The data is in parts, each with its last byte in `ends` and its last tag in `lasts`. One that is inside
+    the parent of the elements at both its ends is a whole element.
+    """
+    offsets = (np.append(0, lasts + 1) * codes.itemsize).astype(np.int32)
+    shapes = np.asarray(_make_binaries(offsets, codes).dictionary_encode().indices)
+    is_whole = is_inside & np.append(False, is_inside[:-1])
+    is_needed = ~is_whole
+    is_needed[np.flatnonzero(is_whole)[np.unique(shapes[is_whole], return_index=True)[1]]] = True
+    view = np.frombuffer(data, np.uint8, ends[-1])
+    odd = np.flatnonzero((view < ord(" ")) | (view == ord("&")))
+    is_needed[np.searchsorted(ends, odd[~np.isin(view[odd], list(b"\t\r\n"))], "right")] = True
+    parts = _make_binaries(np.append(0, ends).astype(np.int32), data).filter(is_needed)
+    expat.ParserCreate("utf-8").Parse(read_bytes(parts))
+
+
+def _recode(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the chunks in UTF-8."""
+    decoder = None
     for chunk in chunks:
         decoder = decoder or codecs.getincrementaldecoder(_find_encoding(chunk))()
-        text = decoder.decode(chunk).encode()
-        parser.Parse(text)
-        yield text
-    parser.Parse(b"", True)
+        yield decoder.decode(chunk).encode()
 
 
 def _find_encoding(start: bytes) -> str:
@@ -166,22 +184,26 @@ def _find_tags(data: bytes) -> tuple[Indexes, Indexes]:
     if len(ends) > len(starts):
         # A text or an attribute holds that character too.
         first = np.searchsorted(ends, starts, "right")
-        doubtful, ends = np.flatnonzero(np.diff(first, append=len(ends)) > 1), ends[first]
-        ends[doubtful] = [tag.end() for at in starts[doubtful].tolist() if (tag := _TAG.match(data, at))]
+        doubtful, ends = np.flatnonzero(np.diff(first, append=len(ends)) > 1), ends.take(first, mode="clip")
+        ends[doubtful] = [
+            tag.end() if (tag := _TAG.match(data, at)) else 0 for at in starts[doubtful].tolist()
+        ]
+    if len(ends) != len(starts) or (ends <= starts).any() or (ends[:-1] > starts[1:]).any():
+        raise expat.ExpatError
     return starts, ends
 
 
-def _blank_references(data: bytes) -> tuple[NDArray[np.uint8], tuple[Indexes, Indexes]]:
-    """Turn each r="B12" into r="B00". Return the bytes, and the place and value of each such number."""
-    view = np.frombuffer(data, np.uint8).copy()
+def _blank_references(data: bytes, starts: Indexes, ends: Indexes) -> tuple[NDArray[np.uint8], Indexes]:
+    """Turn each r="B12" into r="B00". Return the bytes, and for each tag the number that it had."""
+    view = np.frombuffer(data, np.uint8, ends[-1]).copy()
     quotes = np.flatnonzero(view == ord('"'))
-    found = np.arange(len(quotes) - 1)
-    for back, byte in ((2, "r"), (1, "="), (3, " ")):
+    found = np.flatnonzero(view.take(quotes[:-1] - 2, mode="clip") == ord("r"))
+    for back, byte in ((1, "="), (3, " ")):
         found = found[view.take(quotes[found] - back, mode="clip") == ord(byte)]
-    ends = quotes[found + 1]
-    numbers, is_digit = np.zeros(len(ends), np.intp), np.ones(len(ends), np.bool_)
+    places = quotes[found + 1]
+    numbers, is_digit = np.zeros(len(places), np.intp), np.ones(len(places), np.bool_)
     for power in range(ROW_DIGITS):
-        places = ends - power - 1
+        places -= 1
         held = view.take(places, mode="clip")
         is_digit &= held - ord("0") < 10
         if not is_digit.any():
@@ -189,13 +211,29 @@ def _blank_references(data: bytes) -> tuple[NDArray[np.uint8], tuple[Indexes, In
         digits = (held - ord("0")) * is_digit
         numbers += digits * np.intp(10**power)
         view.put(places, held - digits, mode="clip")
-    return view, (quotes[found], numbers)
+    references = np.zeros(len(starts) + 1, np.intp)
+    references[np.searchsorted(starts, quotes[found]) - 1] = numbers
+    return view, references
 
 
 def _cut(data: Any, starts: Indexes, ends: Indexes) -> pa.BinaryArray:
     offsets = np.empty(2 * len(starts) + 1, np.int32)
     offsets[:-1:2], offsets[1::2], offsets[-1] = starts, ends, ends[-1]
+    return _make_binaries(offsets, data)
+
+
+def _make_binaries(offsets: NDArray[np.int32], data: Any) -> pa.BinaryArray:
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, [None, *map(pa.py_buffer, (offsets, data))])
+
+
+def _number_tags(pieces: pa.BinaryArray) -> tuple[list[bytes], Indexes]:
+    """Return the distinct tags, and each tag's place among them."""
+    # Marking the texts between them as null is far faster than copying the tags out.
+    every_other = pa.py_buffer(b"\x55" * (len(pieces) // 8 + 1))
+    tags = pa.Array.from_buffers(pa.binary(), len(pieces), [every_other, *pieces.buffers()[1:]])
+    encoded = tags.dictionary_encode()
+    codes = np.frombuffer(encoded.indices.buffers()[1], np.int32, len(pieces))
+    return encoded.dictionary.to_pylist(), codes[::2].astype(np.intp)
 
 
 def _parse_tag(text: bytes) -> Tag:
