@@ -71,6 +71,21 @@ def test_another_database_on_the_portals_server_is_allowed():
     assert decide("portal.test/warehouse", trusted=True) == ["10.0.0.5"]
 
 
+def test_a_private_folder_is_followed_again_after_each_task_and_a_file_every_time(tmp_path):
+    folder = endpoint(f"file://{tmp_path}", trusted=True, private_paths=(tmp_path / "private",))
+    with guard.following_folders_once():
+        assert guard.resolve_inside(folder, "private-not/a") == tmp_path / "private-not/a"
+        assert guard.resolve_inside(folder, "a") == tmp_path / "a"
+        (tmp_path / "a").symlink_to("private/key")
+        with pytest.raises(StepError, match="Towpath's own files"):
+            guard.resolve_inside(folder, "a")
+
+    (tmp_path / "private").symlink_to("private-not")
+
+    with pytest.raises(StepError, match="Towpath's own files"):
+        guard.resolve_inside(folder, "private-not/a")
+
+
 def test_a_tenants_paths_stay_in_its_folders(tmp_path):
     inbox = tmp_path / "acme"
     inbox.mkdir()

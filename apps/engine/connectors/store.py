@@ -23,7 +23,7 @@ from apps.engine.errors import FileAwaited, StepError
 from apps.engine.formats.read import SourceFile, open_files
 from apps.engine.formats.read.arrival import list_arrived
 from apps.engine.formats.read.empty_rows import attach_empty_row_notes
-from apps.engine.formats.read.source import refuse_changed
+from apps.engine.formats.read.source import keep_small, refuse_changed
 from apps.engine.job import Table
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ class FileStore(Connector):
                 raise refuse_changed(changed.path)
 
         check_not_replaced(self, (file.path for file in files if file.path != source.path))
-        known, name = attach_empty_row_notes(self, files), self.endpoint.name
+        known, name = attach_empty_row_notes(self, keep_small(files)), self.endpoint.name
         return self._closing.enter_context(
             open_files(known, source, self.monitor, connection=name, verify=verify, partitioned=True)
         )

@@ -30,6 +30,9 @@ MAX_ROW_CHARACTERS = 8_000_000
 MAX_DECOMPRESSED_BYTES = 100_000_000
 MAX_COMPRESSION_RATIO = 250
 
+# Files up to the first size are fetched once for all passes, as far as they fit in the second.
+SMALL_FILE_BYTES, KEPT_BYTES = 256 * 1024, 32_000_000
+
 # If this many bytes decompress from a hundredth of the size, the whole gzip file is measured first.
 WATCHED_BYTES = 1_000_000
 
@@ -159,6 +162,31 @@ class ParsedFile:
     read_unusual_times: Callable[[Sequence[str]], Iterator[Batch]] | None = None
     # Whether parsing it again would cost far more than keeping its rows on disk.
     is_slow: bool = False
+
+
+def keep_small(files: Iterable[SourceFile]) -> list[SourceFile]:
+    """Return the files, of which the small ones stay in memory once they are read."""
+    room = KEPT_BYTES
+
+    def keep(file: SourceFile) -> SourceFile:
+        nonlocal room
+        if file.size > min(SMALL_FILE_BYTES, room):
+            return file
+        room -= file.size
+        content = None
+
+        def reopen() -> BinaryIO:
+            nonlocal content
+            if content is None:
+                with file.open() as stream:
+                    content = stream.read(file.size + 1)
+            if len(content) != file.size:
+                raise refuse_changed(file.path)
+            return io.BytesIO(content)
+
+        return replace(file, open=reopen)
+
+    return list(map(keep, files))
 
 
 def refuse_wide(path: str) -> StepError:

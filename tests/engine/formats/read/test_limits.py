@@ -161,3 +161,14 @@ def test_gzip_that_compresses_well_in_places_loads():
     content = f"a,b\n1,{noise}\n" + f"2,{'x' * 1000}\n" * 3000
 
     assert len(load({"a.csv.gz": gzip.compress(content.encode())}).rows) == 3001
+
+
+def test_small_files_are_fetched_once_as_far_as_there_is_room(monkeypatch):
+    monkeypatch.setattr(source, "KEPT_BYTES", 8)
+    opened = []
+    files = [
+        source.SourceFile(name, 4, lambda n=name: opened.append(n) or io.BytesIO(b"n\n1\n")) for name in "abc"
+    ]
+
+    assert {file.open().read() for file in source.keep_small(files) * 2} == {b"n\n1\n"}
+    assert opened == list("abcc")

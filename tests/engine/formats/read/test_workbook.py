@@ -1,5 +1,9 @@
 import io
+import random
+import re
 from datetime import date, datetime
+from xml.etree import ElementTree
+from zipfile import ZipFile
 
 import pytest
 import xlsxwriter
@@ -7,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apps.engine.formats.read import workbook
+from apps.engine.formats.read.xlsx import archive
 from tests.engine.formats.read.loader import load, refusal
 from tests.engine.formats.read.workbooks import rewrite, save
 
@@ -148,6 +153,47 @@ def test_tags_may_have_a_prefix():
     files = rewrite(files, rb'(<x:\w+) (xmlns="[^"]*")', rb'\1 \2 xmlns:x="urn:sheet"')
 
     assert load(files).rows == [["Ann", "1"], ["Bo", "2"]]
+
+
+TEXTS = ["a > b & c", " é東 ", ' r="12"', "x\r\ny", "]]>"]
+MIXED = [["n", "text", "x"], *([n, TEXTS[n % 5], n / 8 if n % 3 else None] for n in range(1, 25))]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        (rb'(r|t)="([A-Zs]\w*)"', rb"\1 = '\2'"),
+        (rb"<(c|si)\b", rb'\n <!-- <c/> - --><?skip <v>?><\1 note=">" '),
+        (rb"a &gt; b &amp;", rb"<![CDATA[a > b &]]>"),
+        (rb"a &gt; b", rb"a > &#98;"),
+        (rb"(?s)^.*UTF-8.*", lambda found: found[0].decode().replace("UTF-8", "UTF-16").encode("utf-16")),
+    ],
+)
+@pytest.mark.parametrize("chunk_bytes", [487, 64_000])
+def test_any_spelling_of_the_xml_gives_the_same_rows(pattern, replacement, chunk_bytes, monkeypatch):
+    monkeypatch.setattr(archive, "FIRST_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(archive, "CHUNK_BYTES", chunk_bytes)
+
+    loaded = load(rewrite(save(MIXED), pattern, replacement), "text")
+
+    assert loaded.rows == [[str(n), text, x and f"{x:g}"] for n, text, x in MIXED[1:]]
+    assert loaded.lines == list(range(2, 26))
+
+
+def test_a_damaged_sheet_is_refused_exactly_where_an_xml_parser_refuses_it():
+    files, chance = save(MIXED), random.Random(1)
+    sheet = ZipFile(io.BytesIO(files["a.xlsx"])).read("xl/worksheets/sheet1.xml")
+    places = [found.start() for found in re.finditer(rb"<c |</(?:row|v|worksheet)>", sheet)]
+    for _ in range(60):
+        at, slip = chance.choice(places), chance.choice([b"<", b"&", b"\x02", b"</v>", b"<v>", b"<!--", b" "])
+        damaged = sheet[:at] + slip + sheet[at + chance.choice([0, 0, 4]) :]
+        changed = rewrite(files, rb"(?s).*<worksheet .*", lambda _, damaged=damaged: damaged)
+        try:
+            ElementTree.fromstring(damaged)
+        except ElementTree.ParseError:
+            assert "not well formed" in refusal(changed, "text")
+        else:
+            assert len(load(changed, "text").rows) == 24
 
 
 def test_a_header_is_found_below_many_titles():
