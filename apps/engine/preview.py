@@ -3,9 +3,13 @@
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from io import BytesIO
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from apps.engine.cdc import readiness
 from apps.engine.cdc.log import LogOptions
@@ -26,13 +30,13 @@ from apps.engine.definition.replicate import LOG_SYSTEMS
 from apps.engine.endpoints import Endpoint, scrub
 from apps.engine.errors import StepError
 from apps.engine.formats.read import SourceFile, open_files
-from apps.engine.formats.read.jsonlines import decode
+from apps.engine.formats.read.json_records import split_records
 from apps.engine.formats.read.nesting import Nesting
 from apps.engine.formats.read.reader import FileReader
-from apps.engine.formats.read.records import JsonObject
 from apps.engine.job import Table
 from apps.engine.monitor import Monitor
 from apps.engine.replicate.catalog import Catalog
+from apps.engine.values.json_text import JsonObject, decode, dump
 
 MAX_NAMES = 2_000
 MAX_ROWS = 20
@@ -153,7 +157,8 @@ def _find_nesting(connector: Connector, spec: SourceSpec, reader: Reader) -> dic
     names, nesting = [one.name for one in columns if one.kind is Kind.JSON], Nesting()
     if names and (batch := next(reader.batches(), None)):
         for row in batch.data.select(names).slice(0, NESTING_ROWS).to_pylist():
-            nesting.add_members([(name, decode(text)) for name, text in row.items() if text])
+            with suppress(ValueError, ArithmeticError):  # A number may be too large for Python.
+                nesting.add_members([(name, decode(text)) for name, text in row.items() if text])
     return {
         "objects": [{"name": name, "keys": list(keys)} for name, keys in nesting.objects.items()],
         "arrays": [
@@ -164,9 +169,8 @@ def _find_nesting(connector: Connector, spec: SourceSpec, reader: Reader) -> dic
 
 def _read_elements(name: str, elements: Sequence[Any], spec: SourceSpec, monitor: Monitor) -> dict[str, Any]:
     records = [one if isinstance(one, JsonObject) else JsonObject([(VALUE, one)]) for one in elements]
-    file = SourceFile(
-        f"`{name}`", 0, BytesIO, records=lambda: ((at, 1, one) for at, one in enumerate(records, 1))
-    )
+    block = split_records(pa.array(map(dump, records), pa.string()), np.arange(len(records)) + 1, name)
+    file = SourceFile(f"`{name}`", 0, BytesIO, records=lambda: iter([block]))
     has_objects = any(isinstance(value, JsonObject) for record in records for _, value in record)
     found = {"name": name, "has_objects": has_objects, "columns": [], "rows": [], "problem": ""}
     try:

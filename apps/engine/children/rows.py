@@ -17,7 +17,7 @@ from apps.engine.definition.base import suggest
 from apps.engine.definition.children import PARENT_PREFIX, ChildSpec
 from apps.engine.errors import StepError
 from apps.engine.formats.read import SourceFile, open_files
-from apps.engine.formats.read.source import Record
+from apps.engine.formats.read.json_records import Records
 from apps.engine.incremental.selection import make_quiet_monitor
 from apps.engine.incremental.stream import Stream
 from apps.engine.load.cast_rows import cast_batches
@@ -81,7 +81,7 @@ class ChildRows(ExitStack):
         return [one.parents for one in self.elements if one.parents.plan]
 
     def _open_reader(self, known: Sequence[str]) -> None:
-        def read(path: str) -> Iterator[Record]:
+        def read(path: str) -> Iterator[Records]:
             return chain.from_iterable(one.read(path) for one in self.elements)
 
         options = self.copy.source.with_hints(known=(*self.added, *known), pads_all=True)

@@ -4,11 +4,15 @@ import json
 import re
 from typing import Any, NoReturn
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.values.arrays import keep_matching, matches, read_bytes
+from apps.engine.values.json_items import mark_repeated_keys
+from apps.engine.values.json_marks import mark_too_deep
+from apps.engine.values.json_text import find_invalid
 from apps.engine.values.rules import POSTGRESQL, CastError, Rule
 
 UUID = r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}"
@@ -81,6 +85,19 @@ def is_jsonb(column: Column) -> bool:
     return column.system == POSTGRESQL and column.native_type.lower() != "json"
 
 
+def _accept_json(values: pa.StringArray, target: Column) -> pa.BooleanArray:
+    texts = values.fill_null("")
+    is_fine = np.ones(len(texts), np.bool_)
+    is_fine[list(find_invalid(texts.view(pa.binary()).to_pylist()))] = False
+    texts = texts.filter(pa.array(is_fine))
+    is_doubtful = mark_too_deep(texts)
+    if is_jsonb(target):
+        has_nul = pc.match_substring_regex(texts, r"\\u0000").to_numpy(zero_copy_only=False)
+        is_doubtful |= has_nul | mark_repeated_keys(texts)
+    is_fine[np.flatnonzero(is_fine)] = ~is_doubtful
+    return pa.array(is_fine)
+
+
 def _to_json(text: str, source: Column, target: Column) -> str:
     if source.kind in (Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.BINARY, Kind.UUID):
         return json.dumps(text)
@@ -99,7 +116,7 @@ RULES = {
     Kind.TEXT: Rule(_accept_texts, _to_text),
     Kind.OTHER: Rule(_accept_texts, _to_text),
     Kind.BINARY: Rule(_accept_binaries, _to_binary),
-    Kind.JSON: Rule(lambda values, _: matches(values, r"\{\}|\[\]|true|false|0|-?[1-9]\d*"), _to_json),
+    Kind.JSON: Rule(_accept_json, _to_json),
     Kind.UUID: Rule(
         lambda values, _: matches(values, UUID),
         _to_uuid,

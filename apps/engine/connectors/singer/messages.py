@@ -4,22 +4,49 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
+from decimal import Decimal
+from typing import Any, TypedDict
+
+import msgspec
 
 from apps.engine.columns import Reject
 from apps.engine.connectors.singer.catalog import list_names
 from apps.engine.connectors.singer.records import RecordSpool
 from apps.engine.connectors.singer.types import Fields, add_fields
 from apps.engine.errors import StepError
-from apps.engine.formats.read.jsonlines import parse_line
-from apps.engine.formats.read.records import dump
 from apps.engine.programs.transcript import Transcript
+from apps.engine.values.json_marks import is_too_deep
+from apps.engine.values.json_text import TOO_DEEP, JsonObject, decode, dump, is_python_json
 
 MAX_LINE_BYTES = 32_000_000
 MAX_STATE_CHARACTERS = 4_000_000
 MAX_OUTPUT_BYTES = 50_000_000_000
 MAX_STREAMS = 1_000
 _TYPE = re.compile(r'"type"\s*:\s*"(record|schema|state|activate_version|batch)"', re.IGNORECASE)
+
+
+class _Message(TypedDict, total=False):
+    """What says where a message goes. A record stays as text, to be split together with many others."""
+
+    type: Any
+    stream: Any
+    version: Any
+    record: msgspec.Raw
+
+
+_decode_message = msgspec.json.Decoder(_Message, float_hook=Decimal).decode
+
+
+def _parse(line: bytes) -> _Message | None:
+    try:
+        return _decode_message(line)
+    except (msgspec.DecodeError, ArithmeticError):
+        # msgspec refuses NaN, which a tap in Python may write.
+        if not is_python_json(text := line.decode()) or not isinstance(members := decode(text), JsonObject):
+            return None
+    get = dict(members).get
+    record = msgspec.Raw(dump(get("record")))
+    return _Message(type=get("type"), stream=get("stream"), version=get("version"), record=record)
 
 
 class Messages:
@@ -69,27 +96,26 @@ class Messages:
             return
         if not line:
             return
-        if isinstance(parsed := parse_line(line, self.tap, self.lines), Reject):
-            is_deep = parsed.code == "too_deep"
-            self._take_unreadable(
-                line, parsed.reason if is_deep else "The line is not one valid JSON object."
-            )
+        if is_too_deep(encoded := line.encode()):
+            self._take_unreadable(line, f"The record is {TOO_DEEP}.")
             return
-        message = dict(parsed)
+        if (message := _parse(encoded)) is None:
+            self._take_unreadable(line, "The line is not one valid JSON object.")
+            return
         kind, stream = str(message.get("type")).upper(), message.get("stream")
         if kind not in ("RECORD", "SCHEMA", "STATE", "ACTIVATE_VERSION", "BATCH"):
             self._log_stray(line)  # The specification allows any other type.
             return
         self.has_any = True
         if kind == "STATE":
-            self._take_state(message, len(line))
+            self._take_state(line)
         elif not isinstance(stream, str):
             raise self._refuse(f"printed a {kind} without a stream, on line {self.lines:,}")
         elif stream not in self.names:
             if stream in self.other_streams or len(self.other_streams) < MAX_STREAMS:
                 self.other_streams[stream] += kind in ("RECORD", "BATCH")
         elif kind == "RECORD":
-            self._take_record(message, len(line))
+            self._take_record(message)
         elif kind == "SCHEMA":
             self._take_schema(line)
         elif kind == "BATCH":
@@ -105,30 +131,36 @@ class Messages:
             self.has_any = True
             self.records.reject(Reject("invalid_json", reason, "", line))
         elif types or line.startswith('{"'):
-            raise self._refuse(f"printed a message that cannot be read, on line {self.lines:,}")
+            raise self._refuse_unreadable()
         else:
             self._log_stray(line)
 
     def _log_stray(self, line: str) -> None:
         self.strays.add(f"{line}\n".encode())
 
-    def _take_record(self, message: dict[str, Any], size: int) -> None:
+    def _take_record(self, message: _Message) -> None:
         if (version := message.get("version")) is not None and (version := str(version)) != self.version:
             self.version, self.is_activated = version, False
-        self.records.add(message.get("record"), size, version)
+        self.records.add(bytes(message.get("record", b"null")), version)
 
-    def _take_state(self, message: dict[str, Any], size: int) -> None:
-        if "value" not in message:
-            raise self._refuse(f"printed a STATE without a value, on line {self.lines:,}")
-        if size > MAX_STATE_CHARACTERS:
+    def _take_state(self, line: str) -> None:
+        if len(line) > MAX_STATE_CHARACTERS:
             raise self._refuse(f"printed a STATE of over {MAX_STATE_CHARACTERS:,} characters")
-        self._state = message
+        try:
+            self._state = dict(decode(line))
+        except (ValueError, ArithmeticError):  # A number is too large for Python.
+            raise self._refuse_unreadable() from None
+        if "value" not in self._state:
+            raise self._refuse(f"printed a STATE without a value, on line {self.lines:,}")
 
     def _take_schema(self, line: str) -> None:
         # A child stream repeats its SCHEMA for each record of its parent.
         if line == self._schema_line:
             return
-        self._schema_line, message = line, json.loads(line)
+        try:
+            self._schema_line, message = line, json.loads(line)
+        except ValueError:  # A number is too large for Python.
+            raise self._refuse_unreadable() from None
         schema, key = message.get("schema"), list_names(message.get("key_properties"))
         if not isinstance(schema, dict):
             raise self._refuse(f"printed a SCHEMA without a schema, on line {self.lines:,}")
@@ -138,6 +170,9 @@ class Messages:
             self.fields = {}
         self.key, self.schema = key, schema
         add_fields(self.fields, schema, schema)
+
+    def _refuse_unreadable(self) -> StepError:
+        return self._refuse(f"printed a message that cannot be read, on line {self.lines:,}")
 
     def _refuse(self, what: str) -> StepError:
         return StepError("bad_tap_output", f"Nothing was loaded, since {self.tap} {what}.")

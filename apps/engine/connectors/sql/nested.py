@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
-from apps.engine.values.arrays import join, keep, map_distinct, matches, patch
+from apps.engine.values.arrays import join, keep, matches, patch
 from apps.engine.values.casts import cast
+from apps.engine.values.json_text import quote_all
 from apps.engine.values.numbers import format_booleans
 from apps.engine.values.rules import Problem
 
@@ -54,15 +55,10 @@ def to_json(values: pa.Array, shape: Nested | Column, to_text: Convert) -> pa.St
             items = convert(values.flatten(), shape.parts[0])
         else:
             keys, held = map(convert, values.flatten().flatten(), shape.parts)
-            items = join(patch(keys, pc.invert(pc.starts_with(keys, '"')), _quote_all), ": ", held)
+            items = join(patch(keys, pc.invert(pc.starts_with(keys, '"')), quote_all), ": ", held)
         offsets = pa.array(accumulate(values.value_lengths().fill_null(0).to_pylist(), initial=0), pa.int32())
         body = keep(pc.binary_join(pa.ListArray.from_arrays(offsets, items), ", "), values.is_valid())
     return join("[", body, "]") if shape.form in ("list", "tuple") else join("{", body, "}")
-
-
-def _quote_all(values: pa.StringArray) -> pa.StringArray:
-    special = pc.match_substring_regex(values, r'["\\\x00-\x1f]')
-    return join('"', patch(values, special, lambda some: map_distinct(some, lambda s: _quote(s)[1:-1])), '"')
 
 
 def format_scalars(texts: pa.StringArray, kind: Kind) -> pa.StringArray:
@@ -71,8 +67,8 @@ def format_scalars(texts: pa.StringArray, kind: Kind) -> pa.StringArray:
         return format_booleans(texts)
     if kind in (Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT):
         # JSON has no number for NaN or infinity.
-        return patch(texts, pc.invert(matches(texts, _NUMBER)), _quote_all)
-    return texts if kind is Kind.JSON else _quote_all(texts)
+        return patch(texts, pc.invert(matches(texts, _NUMBER)), quote_all)
+    return texts if kind is Kind.JSON else quote_all(texts)
 
 
 class _Number(str):

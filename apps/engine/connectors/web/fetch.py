@@ -80,7 +80,7 @@ def _spool(pager: Pager, file: IO[bytes], sample_rows: int) -> bool:
     """Write each record to the file as a line. Return False if it stopped early, past `sample_rows`."""
     for _, lines in pager.read():
         # A lone surrogate is escaped again, so that the reader rejects only its record.
-        file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
+        file.write("\n".join([*lines, ""]).encode(errors="backslashreplace"))
         if file.tell() > MAX_TOTAL_BYTES:
             message = f"{pager.name} returns over {MAX_TOTAL_BYTES:,} bytes. Ask for less with `query`."
             raise StepError("response_too_large", message)

@@ -15,7 +15,7 @@ from apps.engine.connectors.web.response import MISSING, Page, Signal, look_up, 
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.pagination import PagingSpec
 from apps.engine.errors import StepError, cite
-from apps.engine.formats.read.records import JsonObject, dump
+from apps.engine.values.json_text import JsonObject, dump
 from apps.engine.webclient import MAX_REDIRECTS, WebClient
 from apps.engine.webclient.rate_limits import BUSY_STATUSES, TOO_LONG, Backoff
 
@@ -167,7 +167,7 @@ class Pager:
             page = Page(request.url, response, body, self.records_key, sent)
             if isinstance(page.found, JsonObject) and self.records_key and self.spec.one_page:
                 page.found = page.records = [page.found]
-            return page, [*map(dump, page.records)]
+            return page, page.dump_records()
         except (ValueError, ArithmeticError):
             raise self._fail("invalid_json", "is not valid JSON. Check the `path`") from None
         except RecursionError:

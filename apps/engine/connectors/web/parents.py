@@ -22,9 +22,9 @@ from apps.engine.definition.children import PARENT_PREFIX
 from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.parent import REFERENCE, fill_http, list_references, name_parent_column
 from apps.engine.errors import StepError
-from apps.engine.formats.read.jsonlines import decode
-from apps.engine.formats.read.records import JsonObject, dump, free_names
+from apps.engine.formats.read.json_records import free_name
 from apps.engine.monitor import POLL_SECONDS
+from apps.engine.values.json_text import JsonObject, decode, dump
 from apps.engine.webclient import WebClient
 
 GONE = (404, 410)
@@ -241,7 +241,9 @@ def _add_members(added: JsonObject, lines: IO[bytes]) -> Iterator[bytes]:
     start, taken = dump(added)[:-1].encode(errors="backslashreplace"), {fold_name(key) for key, _ in added}
     for line in lines:
         if line.startswith(b"{}") or PARENT_PREFIX.encode() in line.lower():
-            record = JsonObject([*added, *free_names(decode(line.decode()), taken)])
+            record = JsonObject(
+                [*added, *((free_name(key, taken), one) for key, one in decode(line.decode()))]
+            )
             yield f"{dump(record)}\n".encode(errors="backslashreplace")
         else:
             yield b"%s, %s" % (start, line[1:])

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from apps.engine.connectors.web.response import MISSING, Page, Signal, look_up, split_words
 from apps.engine.errors import StepError
-from apps.engine.formats.read.records import JsonObject, dump
+from apps.engine.values.json_text import JsonObject, dump
 
 # Keys that identify a record, in lower case.
 IDS = ("id", "_id", ":id", "uuid", "guid", "gid", "sid", "sys_id", "objectid", "pk")
@@ -63,8 +63,10 @@ class ReadStats:
 
     def _identify(self, record: JsonObject, content: int) -> int:
         if not self.key:
-            value = next((value for name, value in record if name == self._id), None)
-            return content if value is None else hash(dump(value))
+            for name, value in record:
+                if name == self._id:
+                    return content if value is None else hash(dump(value))
+            return content
         values = [look_up(record, name) for name in self.key]
         # One part of a longer key may be null.
         absent = (MISSING,) if len(values) > 1 else (None, MISSING)

@@ -12,7 +12,7 @@ import httpx
 
 from apps.engine.definition.pagination import PagingSpec
 from apps.engine.errors import StepError
-from apps.engine.formats.read.records import JsonObject, dump
+from apps.engine.values.json_text import JsonObject, dump
 from apps.engine.webclient import Call
 
 IN_BODY = "body."

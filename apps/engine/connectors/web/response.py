@@ -6,15 +6,19 @@ header `X-Has-More` are all the same signal.
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
 import httpx
+import msgspec
 
 from apps.engine.formats.read.jsondocument import TOP
-from apps.engine.formats.read.records import JsonObject
+from apps.engine.values.json_items import normalize_nested
+from apps.engine.values.json_marks import mark_too_deep, pack_texts
+from apps.engine.values.json_text import JsonObject, dump
 
 MISSING = object()
 MAX_DEPTH = 5
@@ -89,6 +93,7 @@ class Page:
         self._sent = url.params.multi_items() if sent is None else sent
         if records_key == TOP:  # The whole answer is one record, so none of its keys is about paging.
             self.body, records_key = [body] if isinstance(body, JsonObject) else body, None
+        self._records_key = records_key
         self.found = look_up(body, records_key) if records_key and body is not None else self.body
         self.records: list[JsonObject] = self.found if type(self.found) is list else []
         # Recognize total_orders as the record count of /orders.
@@ -98,6 +103,18 @@ class Page:
         # Beside a limit, `size` is the number of records.
         if sum(field.signal is Signal.SIZE for field in self.fields) > 1:
             self.fields = [field for field in self.fields if field.name.rpartition(".")[2] != "size"]
+
+    def dump_records(self) -> list[str]:
+        """Return each record as a line of JSON. Where they can be, the lines are cut out of the answer."""
+        if set(map(type, self.records)) == {JsonObject}:
+            # msgspec refuses NaN, any encoding but UTF-8, and a record that is not in an array.
+            with suppress(msgspec.DecodeError, TypeError, UnicodeError):
+                text = msgspec.Raw(self.response.content)
+                found = look_up(text, self._records_key) if self._records_key else text
+                texts = pack_texts(msgspec.json.decode(found, type=list[msgspec.Raw]))
+                if not mark_too_deep(texts).any():
+                    return list(normalize_nested(texts).to_pylist())
+        return [*map(dump, self.records)]
 
     def find(self, *signals: Signal) -> PagingField | None:
         return next((field for signal in signals for field in self.fields if field.signal is signal), None)
@@ -266,6 +283,8 @@ def _list_members(value: Any) -> list[tuple[str, Any]]:
     """Return an object's members. An array of links, each with a `rel`, counts as an object of URLs."""
     if isinstance(value, JsonObject):
         return value
+    if isinstance(value, msgspec.Raw):
+        return list(msgspec.json.decode(value, type=dict[str, msgspec.Raw]).items())
     if not (isinstance(value, list) and value and isinstance(value[0], JsonObject)):
         return []
     links = (dict(item) for item in value if isinstance(item, JsonObject))

@@ -27,7 +27,7 @@ from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.pagination import WAYS, PagingSpec
 from apps.engine.errors import StepError
 from apps.engine.formats.read.jsondocument import TOP
-from apps.engine.formats.read.records import JsonObject, dump
+from apps.engine.values.json_text import JsonObject, dump
 from apps.engine.webclient import WebClient
 
 Paging = dict[str, str | int | bool]  # keys under `http`
@@ -100,7 +100,7 @@ class _Probe:
     @cached_property
     def is_last(self) -> bool:
         stats = ReadStats(())
-        stats.add(1, self.page, [*map(dump, self.page.records)])
+        stats.add(1, self.page, self.page.dump_records())
         return says_last(self.page, stats, 1)
 
     def suggest(self) -> Suggestion:

@@ -1,78 +1,70 @@
 """JSON Lines: one record on each line. A line that cannot be parsed is rejected alone."""
 
-import io
-import json
 import re
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from decimal import Decimal
-from itertools import accumulate
+from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
 
 from apps.engine.columns import Reject
 from apps.engine.definition.files import FileOptions
+from apps.engine.formats.read.json_records import BATCH_ROWS, Records, split_records
 from apps.engine.formats.read.jsondocument import open_json
-from apps.engine.formats.read.records import (
-    MAX_NESTING,
-    JsonObject,
-    Record,
-    check_record,
-    dump,
-    parse_records,
-)
-from apps.engine.formats.read.source import Log, ParsedFile, SourceFile, open_bytes
+from apps.engine.formats.read.records import parse_records
+from apps.engine.formats.read.source import BATCH_CHARACTERS, ParsedFile, SourceFile, open_bytes
+from apps.engine.formats.read.spool import Spool
 from apps.engine.formats.read.text import TextFile
+from apps.engine.values.json_marks import is_too_deep, mark_too_deep, pack_texts
+from apps.engine.values.json_text import TOO_DEEP, find_invalid, is_python_json
 
-BLOCK_CHARACTERS = 500_000
-decode = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=JsonObject).decode
 _ARRAY_OF_RECORDS = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*\{")
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_PADDING = " \t\ufeff\x1a\x1e"
+_REASONS = {
+    "too_deep": f"The record is {TOO_DEEP}.",
+    "invalid_json": "The line is not valid JSON. If records span several lines, set `format: json`.",
+}
 
 
-@contextmanager
-def open_json_lines(file: SourceFile, options: FileOptions, log: Log) -> Iterator[ParsedFile]:
-    with ExitStack() as stack:
+def open_json_lines(file: SourceFile, options: FileOptions, spool: Spool) -> ParsedFile:
+    if "is array" not in file.scans:
         with open_bytes(file) as stream:
-            is_array = _ARRAY_OF_RECORDS.match(stream.read(1000))
-        if is_array:
-            yield stack.enter_context(open_json(file, options, log))
-            return
-        yield parse_records(
-            file,
-            options,
-            ("jsonl", options.encoding),
-            lambda: stack.enter_context(closing(_read(file, options))),
-        )
+            file.scans["is array"] = bool(_ARRAY_OF_RECORDS.match(stream.read(1000)))
+    if file.scans["is array"]:
+        return open_json(file, options, spool)
+    parsed = parse_records(file, options, spool, ("jsonl", options.encoding), partial(_read, file, options))
+    return replace(parsed, is_empty_list=False)  # A file without lines may have been cut short.
 
 
-def _read(file: SourceFile, options: FileOptions) -> Generator[Record, None, None]:
+def _read(file: SourceFile, options: FileOptions) -> Generator[Records, None, None]:
     with open_bytes(file) as stream:
         text = TextFile(stream, file.path, options.encoding)
-        number = 0
-        while block := text.read(BLOCK_CHARACTERS):
-            file.check()
-            for line in io.StringIO(block, newline=""):
-                number += 1
-                if line := line.strip(" \t\r\n\ufeff\x1a\x1e"):
-                    yield number, len(line), parse_line(line, file.path, number)
+        number = 1
+        while lines := text.read(BATCH_CHARACTERS).encode().splitlines():
+            for start in range(0, len(lines), BATCH_ROWS):
+                file.check()
+                yield _parse(lines[start : start + BATCH_ROWS], file.path, number + start)
+            number += len(lines)
 
 
-def is_too_deep(line: str) -> bool:
-    if line.count("{") + line.count("[") <= MAX_NESTING:
-        return False
-    brackets = re.finditer(r"[][{}]", _STRING.sub("", line))
-    return any(depth > MAX_NESTING for depth in accumulate(1 if b[0] in "[{" else -1 for b in brackets))
+def _parse(lines: list[bytes], path: str, first_number: int) -> Records:
+    is_kept = np.ones(len(lines), np.bool_)
+    rejects = []
 
+    def reject(index: int, code: str) -> None:
+        if line := lines[index].decode().strip(_PADDING):
+            rejects.append(Reject(code, _REASONS[code], "", line, path, first_number + index))
+        is_kept[index], lines[index] = False, b""
 
-def parse_line(line: str, path: str, number: int) -> JsonObject | Reject:
-    if is_too_deep(line):
-        reason = f"The record is nested deeper than the limit of {MAX_NESTING} levels."
-        return Reject("too_deep", reason, "", line, path, number)
-    try:
-        value = decode(line)
-        if _SURROGATE.search(line):
-            dump(value).encode()  # A lone surrogate cannot be encoded.
-    except (ValueError, ArithmeticError):
-        reason = "The line is not valid JSON. If records span several lines, set `format: json`."
-        return Reject("invalid_json", reason, "", line, path, number)
-    return check_record(value, path, number)
+    for index in find_invalid(lines):
+        line = lines[index].decode().strip(_PADDING)
+        if is_python_json(line):
+            lines[index] = line.encode()
+        else:
+            reject(index, "too_deep" if is_too_deep(lines[index]) else "invalid_json")
+    texts = pack_texts(lines)
+    for index in np.flatnonzero(mark_too_deep(texts)).tolist():
+        reject(index, "too_deep")
+    kept = texts if is_kept.all() else texts.filter(pa.array(is_kept))
+    return split_records(kept, np.flatnonzero(is_kept) + first_number, path, rejects)

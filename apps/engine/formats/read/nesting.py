@@ -4,7 +4,7 @@ from typing import Any
 
 from apps.engine.definition.children import EACH
 from apps.engine.definition.files import MAX_FLATTENED_DEPTH
-from apps.engine.formats.read.source import JsonObject
+from apps.engine.values.json_text import JsonObject
 
 MAX_OBJECTS = 50
 MAX_ARRAYS = 20

@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from apps.engine.errors import StepError
-from apps.engine.formats.read.records import MAX_NESTING
 from apps.engine.formats.read.source import (
     MAX_COLUMNS,
     MAX_DECOMPRESSED_BYTES,
@@ -23,6 +22,7 @@ from apps.engine.formats.read.source import (
     check_decompressed_size,
     refuse_wide,
 )
+from apps.engine.values.json_text import MAX_NESTING
 from apps.engine.values.nested import list_children
 
 BATCH_CELLS = 200_000

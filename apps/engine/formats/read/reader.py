@@ -14,6 +14,8 @@ from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.formats.read.body import reject_rows
 from apps.engine.formats.read.infer_types import TypeGuess, guessed_column
+from apps.engine.formats.read.jsondocument import open_json
+from apps.engine.formats.read.jsonlines import open_json_lines
 from apps.engine.formats.read.names import ColumnNames, refuse_missing
 from apps.engine.formats.read.partitions import read_partition
 from apps.engine.formats.read.records import parse_records
@@ -42,11 +44,10 @@ Format = Callable[[SourceFile, FileOptions, Log], AbstractContextManager[ParsedF
 # Imported lazily, so that a library is loaded only when a file needs it.
 FORMATS = {
     "csv": "apps.engine.formats.read.delimited:open_delimited",
-    "jsonl": "apps.engine.formats.read.jsonlines:open_json_lines",
-    "json": "apps.engine.formats.read.jsondocument:open_json",
     "parquet": "apps.engine.formats.read.parquet:open_parquet",
     "xlsx": "apps.engine.formats.read.workbook:open_workbook",
 }
+JSON_FORMATS = {"jsonl": open_json_lines, "json": open_json}
 # Delimited text has many extensions, so any extension but these is read as delimited text.
 OTHER_FORMATS = {"xls", "xlsb", "ods", "xml", "zip", "bz2", "xz", "zst", "avro", "orc", "pdf"}
 # The errors that can mean that a file was read as the wrong format.
@@ -154,10 +155,12 @@ class FileReader:
         if file.path in self._spool:
             return self._spool.replay(file.path, log)
         if file.records:
-            parsed = parse_records(file, self._options, "records", file.records)
-            return nullcontext(replace(parsed, is_empty_list=True, is_slow=True))
+            parsed = parse_records(file, self._options, self._spool, "records", file.records)
+            return nullcontext(replace(parsed, is_empty_list=True))
         name = self._options.format or file.extension
-        if self._options.flatten and name not in ("json", "jsonl"):
+        if name in JSON_FORMATS:
+            return nullcontext(JSON_FORMATS[name](file, self._options, self._spool))
+        if self._options.flatten:
             message = f"`flatten` applies only to JSON, and {file.path} is not read as that."
             raise StepError("unknown_format", f"{message} Remove it, or set `format`.")
         if name in OTHER_FORMATS:

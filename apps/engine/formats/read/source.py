@@ -9,15 +9,18 @@ from datetime import UTC, datetime
 from enum import IntEnum, auto
 from shutil import copyfileobj
 from tempfile import TemporaryFile
-from typing import Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import pyarrow as pa
 
-from apps.engine.columns import Batch, Column, Reject
+from apps.engine.columns import Batch, Column
 from apps.engine.compression import BadGzip, GunzipReader, NotGzip
 from apps.engine.definition.files import find_format, is_gzipped
 from apps.engine.errors import StepError
 from apps.engine.values.rules import Problem
+
+if TYPE_CHECKING:
+    from apps.engine.formats.read.json_records import Records
 
 Log = Callable[[str], None]
 T = TypeVar("T")
@@ -35,14 +38,6 @@ SMALL_FILE_BYTES, KEPT_BYTES = 256 * 1024, 32_000_000
 
 # If this many bytes decompress from a hundredth of the size, the whole gzip file is measured first.
 WATCHED_BYTES = 1_000_000
-
-
-class JsonObject(list[tuple[str, Any]]):
-    """A JSON object. A dict would silently drop one of two members with the same key."""
-
-
-# The line on which a record starts, its approximate length, and the record or its reject.
-Record = tuple[int, int, JsonObject | Reject]
 
 
 class Origin(IntEnum):
@@ -93,8 +88,8 @@ class SourceFile:
     has_empty_data: Callable[[str], bool] = field(default=lambda header: False, compare=False, repr=False)
     # Folded names in which letter case counts, since another file has them in two cases.
     case_sensitive: frozenset[str] = frozenset()
-    # Yields JSON records that are parsed already, in place of the file's bytes.
-    records: Callable[[], Iterator[Record]] | None = field(default=None, compare=False, repr=False)
+    # Yields JSON records that are split already, in place of the file's bytes.
+    records: Callable[[], Iterator["Records"]] | None = field(default=None, compare=False, repr=False)
 
     @property
     def stamp(self) -> str:

@@ -1,16 +1,24 @@
 """Keeps batches of rows in temporary files."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from os import SEEK_END
 from tempfile import TemporaryFile
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from apps.engine.columns import Batch
 from apps.engine.errors import StepError
 from apps.engine.formats.read.source import Log, ParsedFile
+
+T = TypeVar("T", default=Batch)
+
+# Past this, `Spool.keep` has a file parsed again instead.
+MAX_KEPT_BYTES = 1_000_000_000
 
 
 def explain_spool_failure(error: OSError) -> StepError:
@@ -18,14 +26,14 @@ def explain_spool_failure(error: OSError) -> StepError:
     return StepError("spool_failed", message, transient=True)
 
 
-class BatchFile:
+class BatchFile(Generic[T]):
     """Keeps batches in an anonymous temporary file."""
 
     def __init__(self) -> None:
         self.file = TemporaryFile()  # noqa: SIM115
         self.offsets: list[int] = []
 
-    def put(self, batch: Batch) -> int:
+    def put(self, batch: T) -> int:
         """Store a batch, and return its number."""
         try:
             self.offsets.append(self.file.seek(0, SEEK_END))
@@ -35,9 +43,9 @@ class BatchFile:
             raise explain_spool_failure(error) from None
         return len(self.offsets) - 1
 
-    def get(self, number: int) -> Batch:
+    def get(self, number: int) -> T:
         self.file.seek(self.offsets[number])
-        batch: Batch = pickle.load(self.file)  # safe, since the file has no name and only we write it
+        batch: T = pickle.load(self.file)  # safe, since the file has no name and only we write it
         return batch
 
     def close(self) -> None:
@@ -52,13 +60,32 @@ class Spool:
         self._stack = stack
         # For each file that was read to its end: its sheet, its batches' numbers, and what it logged.
         self._saved: dict[str, tuple[ParsedFile, list[int], list[str]]] = {}
+        self._kept: dict[str, list[int]] = {}
+        self._is_full = False
 
     def __contains__(self, path: str) -> bool:
         return path in self._saved
 
     @cached_property
-    def _batches(self) -> BatchFile:
+    def _batches(self) -> BatchFile[Any]:
         return self._stack.enter_context(closing(BatchFile()))
+
+    def keep(self, path: str, parse: Callable[[], Iterator[T]]) -> Generator[T, None, None]:
+        """Yield what `parse` does. Once that has run to its end it is not run again, if there was room."""
+        if path in self._kept:
+            yield from map(self._batches.get, self._kept[path])
+            return
+        numbers = []
+        for block in parse():
+            if not self._is_full:
+                try:
+                    numbers.append(self._batches.put(block))
+                    self._is_full = self._batches.file.tell() > MAX_KEPT_BYTES
+                except (StepError, OSError):
+                    self._is_full = True
+            yield block
+        if not self._is_full:
+            self._kept[path] = numbers
 
     def record(self, path: str, parsed: ParsedFile, messages: list[str]) -> ParsedFile:
         """Return the same parsed file, but save its batches as they are read."""

@@ -12,6 +12,7 @@ from apps.engine.formats.read.source import CellBatch, Origin
 from apps.engine.values.arrays import keep, map_distinct, matches, patch
 
 _SPREADSHEET_DIGITS = Context(prec=15, rounding=ROUND_HALF_UP)
+_EXACT = pa.scalar(Origin.EXACT, pa.int8())
 
 
 def merge_stated_types(stated: Set[Column | None]) -> Column | None:
@@ -49,7 +50,11 @@ def split_exact(batch: Batch, name: str) -> tuple[pa.StringArray, pa.StringArray
     values = batch.data[name]
     if not isinstance(batch, CellBatch):
         return values, pa.nulls(len(values), pa.string())
-    exact = pc.equal(batch.origins[name], Origin.EXACT)
+    exact = pc.equal(batch.origins[name], _EXACT)
+    if not exact.true_count:
+        return values, pa.nulls(len(values), pa.string())
+    if pc.and_(exact, values.is_valid()).true_count == len(values) - values.null_count:
+        return pa.nulls(len(values), pa.string()), values
     return keep(values, pc.invert(exact)), keep(values, exact)
 
 

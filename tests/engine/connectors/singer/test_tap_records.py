@@ -174,7 +174,7 @@ def read(*lines, size=10**9):
 
 
 def test_any_value_survives_however_the_output_is_cut_and_stray_lines_are_logged(monkeypatch):
-    monkeypatch.setattr("apps.engine.connectors.singer.records.BATCH_CELLS", 6)
+    monkeypatch.setattr("apps.engine.connectors.singer.records.BATCH_ROWS", 3)
     chance = random.Random(3)
     pool = ["", '"', "é\u2028日本", "a\nb", "null", None, 0, -1.5, True, [], {"type": "STATE"}, 10**30]
     strays = ["Fetching page 2", "{'python': 1}", '{"level": "info"}', '{"type": "METRIC"}', "[1]"]

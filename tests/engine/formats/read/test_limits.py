@@ -149,7 +149,7 @@ def test_a_far_cell_costs_no_memory():
 
 
 def test_a_json_record_of_countless_brackets_is_refused(monkeypatch):
-    monkeypatch.setattr("apps.engine.formats.read.jsondocument.MAX_RECORD_TOKENS", 50_000)
+    monkeypatch.setattr("apps.engine.formats.read.json_stream.MAX_RECORD_TOKENS", 50_000)
     record = '{"a": [%s{}]}'
 
     assert "JSON tokens" in refusal({"a.json": f"[{record % ('{},' * 100_000)}]"})
