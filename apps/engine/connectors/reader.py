@@ -46,8 +46,8 @@ class Reader(Protocol):
 class Writers:
     highest: str | None  # a column's highest value a moment ago
     still_open: frozenset[str]  # the transactions that were open then, and have not ended
-    # False where rows also come from transactions on another server, as on a standby.
-    is_complete: bool = True
+    # Whether only the server assigns the column's values, so that no row can be written with an old one.
+    is_row_version: bool = False
 
 
 class CursorReader(Reader, Protocol):

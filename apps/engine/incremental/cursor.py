@@ -137,7 +137,7 @@ class Cursor:
         self.new_unplaced = self.new_future = self.late_rows = 0
         self.hashed = list(reader.names)  # the columns by which a row near the watermark is known
         self.late_scan: LateCommitScan | None = None
-        self.sees_writers = self.appends = False
+        self.is_row_version = self.appends = False
         self.altered_at = old.altered_at
         self.start: int | None = None  # the position from which the source is read
         self.highest: int | None = None  # the highest position that the source is known to hold
@@ -202,7 +202,7 @@ class Cursor:
         """Hold the floor below any row that an open transaction may still add. Call this before reading."""
         if (writers := self.reader.watch_writers(self.column, claim)) is None:
             return
-        self.sees_writers = writers.is_complete
+        self.is_row_version = writers.is_row_version
         highest = self.highest = self.scale.to_position(writers.highest)
         if self.scale is TIME and writers.highest is not None:
             now = time_to_position(self.reader.database_now())
@@ -212,6 +212,9 @@ class Cursor:
         elif not writers.still_open & set(self.awaited):
             self.ceiling, self.hoped, self.awaited = self.hoped, highest, sorted(writers.still_open)
         self.pinned = self.ceiling is None
+        # A value in the future does not say where the floor will be.
+        if self.late_scan and self.ceiling is not None and self.ceiling == self.highest:
+            self.late_scan.expect_floor(self.ceiling - self.lookback)
 
     def read_highest(self, claim: UUID) -> None:
         """Ask the source for its highest value, where it can say, without holding the floor back."""
@@ -242,12 +245,11 @@ class Cursor:
 
     def skip_to_end(self) -> None:
         """Move the watermark as a read would, for a caller that then reads all rows in the same snapshot."""
-        needs_old_rows = self.pinned or (self.late_scan and not self.sees_writers)
         # A value in the future does not say where the watermark will be.
         if self.highest is not None and (self.now is None or self.highest <= self.now):
             start = (self.highest if self.ceiling is None else self.ceiling) - self.lookback
-            if self.start is None and not needs_old_rows:
-                self.narrow(start)
+            if self.start is None and not self.pinned:
+                self.narrow(self.late_scan.lowest if self.late_scan and not self.is_row_version else start)
         for rows in self.reader.scan():
             self.sift(rows)
 
@@ -259,7 +261,13 @@ class Cursor:
             return
         lowest = self.late_scan.lowest
         self.narrow(self.scale.bottom if lowest is None else lowest)
+        names = self.reader.names
+        if not isinstance(self.reader, FileRows):
+            # Where rows are known by their key, a database need not send their other columns.
+            needed = {self.column, *self.late_scan.names, *self.late_scan.id_names}
+            self.reader.names = [name for name in names if name in needed]
         late = self.late_scan.scan(self.reader.scan(), self.column, appends=self.appends)
+        self.reader.names = names
         if self.appends and self.late_scan.unclear is not None:
             raise refuse_unclear(
                 f"Among the rows whose {self.column} is {self._render(self.late_scan.unclear)}, some have "
@@ -334,7 +342,7 @@ class Cursor:
             self.top = highest if self.top is None else max(self.top, highest)
         known = hashes if self.old.names == self.hashed else None
         self.overlap.add(positions, rows.select(self.hashed), known, self.floor)
-        if self.late_scan and not self.sees_writers:
+        if self.late_scan and not self.is_row_version:
             self.late_scan.remember(positions, rows, self.floor)
         chosen = pc.replace_with_mask(chosen, near, new)
         return chosen if again is None else pc.or_(chosen, again)
@@ -394,7 +402,7 @@ class Cursor:
             self.hoped,
             self.awaited,
             self.late_scan.conclude(self.floor, monitor)
-            if self.late_scan and not self.sees_writers
+            if self.late_scan and not self.is_row_version
             else None,
             pack_table(described),
             self.overlap.id_names,

@@ -1,5 +1,6 @@
-"""Finds the rows that were committed after the floor had passed them, where open transactions cannot be seen.
+"""Finds the rows that were committed after the floor had passed them.
 
+Waiting for open transactions does not replace this: an application may stamp a row long before it writes it.
 Each row that the floor passes is remembered for a day, by its position and a hash. That range of the cursor
 is scanned again from time to time, and any row that is not remembered was committed late.
 """
@@ -112,6 +113,11 @@ class LateCommitScan:
     @property
     def has_rows_to_read(self) -> bool:
         return bool(self.old) and self.floor is not None and (self.lowest is None or self.lowest < self.floor)
+
+    def expect_floor(self, floor: int) -> None:
+        """Spare a first read the hashing of rows that will be over a day below the floor when it ends."""
+        if self.floor is None and self.scale is TIME:
+            self.lowest = floor - LATE_SECONDS * TIME.unit
 
     def scan(self, batches: Iterable[pa.RecordBatch], column: str, *, appends: bool) -> int | None:
         """Compare the source's rows with the remembered ones, and return the lowest late position."""

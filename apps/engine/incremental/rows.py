@@ -158,7 +158,7 @@ class NewRows(Selection):
                 name == "deletions"
                 or cursor.late_scan.is_cheap
                 or cursor.late_scan.is_due
-                or cursor.sees_writers
+                or cursor.is_row_version
             )
             if is_due if self.scans_late is None else self.scans_late:
                 cursor.scan_for_late_rows()

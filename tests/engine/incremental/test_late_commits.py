@@ -1,4 +1,4 @@
-"""Where open transactions cannot be seen, a late-commit scan finds the rows that were committed late."""
+"""A late-commit scan finds the rows that arrive with a cursor value below the watermark."""
 
 import random
 import time
@@ -65,7 +65,7 @@ def test_a_transaction_that_stays_open_in_mysql_is_loaded_once(follow, maria, sq
     assert feed.ids == [1, 2, 50_000]
 
 
-@pytest.mark.parametrize("system", ["duck", "alchemy", "file"])
+@pytest.mark.parametrize("system", ["postgresql", "duck", "alchemy", "file"])
 def test_every_kind_of_source_gets_a_late_commit_scan(request, steps, follow, make_store, sqlite, system):
     if system == "file":
         feed = follow("inbox", sqlite, reading={"path": "*.csv"})
@@ -89,6 +89,41 @@ def test_every_kind_of_source_gets_a_late_commit_scan(request, steps, follow, ma
 
     assert [feed.run().loaded, feed.run().received] == [1, 0]
     assert feed.ids == [*before, 3]
+
+
+@pytest.mark.parametrize(("column", "mode"), [("at", "append"), ("id", "merge")])
+def test_postgresql_loads_a_row_that_was_stamped_long_before_it_was_written(
+    follow, postgres, sqlite, column, mode
+):
+    postgres.run("CREATE TABLE s (id int PRIMARY KEY, at timestamptz, v text)")
+    feed = follow(postgres, sqlite, mode, column=column)
+    feed.add((1, stamp(-30)), (2, stamp(0)), (9000, stamp(24)))
+    feed.run()
+    assert not feed.has_work()
+
+    feed.add((3, stamp(0)), (4, stamp(23.5)))
+
+    assert feed.has_work()
+    assert [feed.run().loaded, feed.run().received] == [2, 0]
+    assert feed.ids == [1, 2, 3, 4, 9000]
+
+
+def test_a_state_that_remembers_no_old_rows_is_scanned_from_its_floor_up(
+    follow, postgres, sqlite, monkeypatch
+):
+    postgres.run("CREATE TABLE s (id int, at timestamptz)")
+    feed = follow(postgres, sqlite)
+    feed.add((1, stamp(1)), (2, stamp(4.9)), (3, stamp(5)))
+    with monkeypatch.context() as released:
+        released.setattr(late_commits.LateCommitScan, "conclude", lambda *_: None)
+        feed.run()
+    feed.add((5, stamp(9)))
+    feed.run()
+
+    feed.add((4, stamp(8.5)))
+
+    assert [feed.run().loaded, feed.run().received] == [1, 0]
+    assert feed.ids == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("key", ["", ", PRIMARY KEY (id)"])

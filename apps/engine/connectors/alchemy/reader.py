@@ -122,7 +122,11 @@ class AlchemyReader(FetchingReader):
             settled = self.dialect.find_settled_version(connection, self.origin, name)
         # Under snapshot isolation, the rows must come from a snapshot that is newer than the answer.
         self.source.roll_back()
-        return None if settled is None else Writers(values.format_value(settled), frozenset())
+        return (
+            None
+            if settled is None
+            else Writers(values.format_value(settled), frozenset(), is_row_version=True)
+        )
 
     def end_snapshot(self) -> None:
         self.source.roll_back()

@@ -38,10 +38,6 @@ LIST_OPEN = """
     UNION ALL
     SELECT 'prepared' FROM pg_prepared_xacts WHERE database = current_database()
 """
-# The transactions that write such rows are open on another server, where they cannot be listed.
-IS_FED_FROM_ELSEWHERE = """
-    SELECT pg_is_in_recovery() OR EXISTS (TABLE pg_foreign_table) OR EXISTS (TABLE pg_subscription_rel)
-"""
 # Of a binary COPY: the signature, no flags and no extension. It comes in the first row's message.
 HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 HashRow = Callable[[Any], int]  # is given a message's bytes
@@ -192,8 +188,7 @@ class CopyReader(CursorReader):
             database.monitor.stopped.wait(0.02)
             still_open &= self._list_open(claim)
         database.begin_reading()
-        [(is_fed,)] = database.query(IS_FED_FROM_ELSEWHERE)
-        return Writers(noted, still_open, is_complete=not is_fed)
+        return Writers(noted, still_open)
 
     def database_now(self) -> datetime:
         # As JSON it is in ISO 8601 also outside a transaction, where the role's DateStyle holds.

@@ -1,7 +1,5 @@
 """How a read from PostgreSQL ends, and what it knows of the source's writers."""
 
-from uuid import uuid4
-
 from apps.engine.connectors import connect
 from apps.engine.connectors.postgresql import connect as connect_module
 from apps.engine.definition.copy import SourceSpec
@@ -33,16 +31,3 @@ def test_leaving_a_read_does_not_wait_for_a_silent_server(postgres, make_store, 
     with Proxy(postgres.url) as proxy:
         leaving = background(leave_part_way, make_store("far", url=proxy.url).endpoint, fall_silent)
         assert leaving.exception(timeout=60) is None
-
-
-def test_writers_on_another_server_are_known_to_be_unseen(postgres):
-    def sees_all():
-        with connect(postgres.endpoint) as source:
-            reader = source.read(SourceSpec(connection="pg", table="s"), {})
-            return reader.watch_writers("id", uuid4()).is_complete
-
-    postgres.run("CREATE TABLE s (id int)")
-    assert sees_all()
-    postgres.run("CREATE FOREIGN DATA WRAPPER w; CREATE SERVER far FOREIGN DATA WRAPPER w")
-    postgres.run("CREATE FOREIGN TABLE f (id int) SERVER far")
-    assert not sees_all()
