@@ -1,49 +1,126 @@
-"""Refuses a wildcard over a Delta Lake table that still holds the files of its earlier versions."""
+"""Refuses a wildcard over a Delta Lake table whose files hold more rows than its current version."""
 
 import json
 import posixpath
-from collections.abc import Iterable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from glob import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+from apps.engine.columns import Column, Kind
+from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
+from apps.engine.formats.read import open_files
 
 if TYPE_CHECKING:
     from apps.engine.connectors.store import FileStore
 
-# The most commits to read, since each one is a separate file to fetch.
-NEWEST_COMMITS = 500
+# Only files that are named as Delta's writers name them cost a search for a log.
+DATA_FILE = re.compile(r"(?!\.).*(part-|[0-9a-f]{8}(-[0-9a-f]{4}){3}-).*\.parquet")
+COMMIT = re.compile(r"(\d+)\.json")
+CHECKPOINT = re.compile(r"(\d+)\.checkpoint(?:\.\d+\.(\d+)|\.[0-9a-f-]{36})?\.(?:parquet|json)")
+ADVICE = "Write the table out as plain Parquet files, and read those."
+
+Action = tuple[str, dict[str, Any]]  # add, remove or sidecar, and its fields
 
 
 def check_not_replaced(store: "FileStore", paths: Iterable[str]) -> None:
-    roots = {_find_root(path) for path in paths if path.endswith(".parquet") and "part-" in path}
-    for root in sorted(roots):
+    tables = defaultdict(set)
+    for path in filter(_is_data_file, paths):
+        tables[_split_table(path)[0]].add(posixpath.dirname(path))
+    for root, folders in sorted(tables.items()):
         with store.calling(root or "its folder"):
-            for name in _list_removed(store, root):
-                if store.stat(store.locate(name)):
-                    raise StepError(
-                        "delta_table",
-                        f"{name} belongs to an earlier version of a Delta table, so rows could come twice. "
-                        "Write the table out as plain Parquet files, and read those.",
-                    )
+            if log := list(store.glob(posixpath.join(escape(root), "_delta_log/*"))):
+                _check_folders(store, sorted(folders), _read_current(store, log))
 
 
-def _find_root(path: str) -> str:
-    """Return the table's folder, which is above any `column=value` partition folders."""
-    folder = posixpath.dirname(path).strip("/")
+def _check_folders(store: "FileStore", folders: Sequence[str], current: dict[str, bool]) -> None:
+    # Every file counts, since a copy that takes only new files may have loaded the replaced one before.
+    for folder in folders:
+        for path in filter(_is_data_file, store.glob(posixpath.join(escape(folder), "*.parquet"))):
+            if (name := _split_table(path)[1]) not in current:
+                raise StepError(
+                    "delta_table",
+                    f"{path} belongs to an earlier version of a Delta table, or to a write that has not "
+                    f"committed, so rows could come twice. {ADVICE}",
+                )
+            if current[name]:
+                raise StepError("delta_table", f"{path} has rows that its Delta table has deleted. {ADVICE}")
+
+
+def _is_data_file(path: str) -> bool:
+    return bool(DATA_FILE.fullmatch(posixpath.basename(path)))
+
+
+def _split_table(path: str) -> tuple[str, str]:
+    """Return the table's folder, which is above any `column=value` folders, and the path within it."""
+    folder, name = posixpath.split(path)
     while "=" in posixpath.basename(folder):
-        folder = posixpath.dirname(folder)
-    return folder
+        folder, partition = posixpath.split(folder)
+        name = f"{partition}/{name}"
+    return folder, name
 
 
-def _list_removed(store: "FileStore", root: str) -> Iterator[str]:
-    commits = sorted(store.glob(posixpath.join(escape(root), "_delta_log/*.json")), reverse=True)
-    for commit in commits[:NEWEST_COMMITS]:
-        store.monitor.check()
-        with store.open(commit) as stream:
-            removals = [line for line in stream if line.startswith(b'{"remove"')]
-        for line in removals:
-            with suppress(ValueError, KeyError, TypeError):
-                yield posixpath.join(root, unquote(json.loads(line)["remove"]["path"]))
+def _read_current(store: "FileStore", log: Sequence[str]) -> dict[str, bool]:
+    """Return the files of the table's current version, each with whether some of its rows are deleted."""
+    version, checkpoint = _find_checkpoint(log)
+    commits = {int(found[1]): path for path in log if (found := COMMIT.fullmatch(posixpath.basename(path)))}
+    current: dict[str, bool] = {}
+    for path in (*checkpoint, *(commits[number] for number in sorted(commits) if number > version)):
+        added = {}
+        for kind, action in _read_actions(store, path):
+            name = _split_table(unquote(action["path"]))[1]
+            if kind == "add":
+                added[name] = bool(action.get("deletionVector"))
+            elif path not in checkpoint:
+                current.pop(name, None)
+        # One commit may remove a file and add it again, in either order.
+        current |= added
+    return current
+
+
+def _find_checkpoint(log: Sequence[str]) -> tuple[int, list[str]]:
+    """Return the version and the files of the newest checkpoint that has all its parts."""
+    checkpoints = defaultdict(list)
+    for path in log:
+        if found := CHECKPOINT.fullmatch(posixpath.basename(path)):
+            checkpoints[int(found[1]), int(found[2] or 1)].append(path)
+    whole = ((version, paths) for (version, parts), paths in checkpoints.items() if len(paths) >= parts)
+    return max(whole, default=(-1, []))
+
+
+def _read_actions(store: "FileStore", path: str) -> Iterator[Action]:
+    """Yield the additions and removals in one file of the log, and in the sidecar files that it names."""
+    for kind, action in _parse_actions(store, path):
+        if kind == "sidecar":
+            name = posixpath.basename(unquote(action["path"]))
+            yield from _parse_actions(store, posixpath.join(posixpath.dirname(path), "_sidecars", name))
+        else:
+            yield kind, action
+
+
+def _parse_actions(store: "FileStore", path: str) -> Iterator[Action]:
+    files, options = store.list_files(path), FileOptions(format="jsonl" if path.endswith(".json") else None)
+    with open_files(files, options, store.monitor, connection=store.endpoint.name) as log:
+        kinds = [kind for kind in ("add", "remove", "sidecar") if kind in log.names]
+        log.select(dict.fromkeys(kinds, Column("", Kind.JSON)))
+        for batch in log.batches() if kinds else ():
+            if batch.rejects:
+                raise _refuse_log(path)
+            for kind in kinds:
+                for text in batch.data[kind].drop_null().to_pylist():
+                    yield kind, _parse_action(text, path)
+
+
+def _parse_action(text: str, path: str) -> dict[str, Any]:
+    with suppress(ValueError, KeyError, TypeError):
+        if isinstance((action := json.loads(text))["path"], str):
+            return dict(action)
+    raise _refuse_log(path)
+
+
+def _refuse_log(path: str) -> StepError:
+    return StepError("delta_table", f"{path} is not a valid part of a Delta table's log. {ADVICE}")

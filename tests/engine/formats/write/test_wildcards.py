@@ -1,12 +1,16 @@
 """The files that a wildcard ignores, in every store and every kind of step."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from apps.engine.connectors import connect
+from apps.engine.definition.copy import SourceSpec
 from apps.engine.definition.file import FileSpec
 from apps.engine.errors import FileAwaited, StepError
 from apps.engine.steps import file, file_wait, items
@@ -77,6 +81,50 @@ def test_a_delta_table_with_files_of_an_earlier_version_is_refused(export, steps
     commit(1, "remove", "part-0.parquet")
     with pytest.raises(StepError, match="earlier version of a Delta table"):
         steps.copy("outbox", sqlite, path="t/**/*.parquet")
+
+
+def add(number, **more):
+    return {"add": {"path": f"r=a%2520b/part-{number}.parquet", **more}}
+
+
+REMOVAL = {"remove": add(0)["add"]}
+
+
+@pytest.mark.parametrize(
+    ("log", "problem"),
+    [
+        ({"0.json": [add(0)], "1.json": [REMOVAL, add(1)], "900.checkpoint.parquet": [add(1)]}, "earlier"),
+        ({"9.checkpoint.parquet": [add(0)], "10.json": [add(1)], "11.json": [{"commitInfo": {}}]}, ""),
+        ({"0.json": [add(0), add(1)], "1.json": [REMOVAL], "2.json": [add(0)]}, ""),
+        ({"0.json": [add(0), add(1)], "0.checkpoint.1.2.parquet": [add(0)]}, ""),
+        (
+            {
+                f"9.checkpoint.{'0' * 36}.json": [{"sidecar": {"path": "s.parquet"}}],
+                "_sidecars/s.parquet": [add(0), add(1)],
+            },
+            "",
+        ),
+        ({"0.json": [add(1)]}, "has not committed"),
+        ({"0.json": [add(1)], "1.json": [add(0, deletionVector={"cardinality": 1}), REMOVAL]}, "has deleted"),
+        ({"0.json": [{"add": 1}]}, "not a valid part"),
+    ],
+)
+def test_a_delta_table_is_read_only_if_its_files_are_its_current_version(tmp_path, log, problem):
+    files = {f"r=a%20b/part-{number}.parquet": [{"id": number}] for number in (0, 1)}
+    for name, rows in (files | {f"_delta_log/{name}": rows for name, rows in log.items()}).items():
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".json"):
+            path.write_text("\n".join(map(json.dumps, rows)))
+        else:
+            pq.write_table(pa.Table.from_pylist(rows), path)
+
+    with connect(trust("in", f"file://{tmp_path}")) as store:
+        source = SourceSpec(connection="in", path="**/*.parquet")
+        if problem:
+            with pytest.raises(StepError, match=problem):
+                store.read(source, {})
+        else:
+            assert store.read(source, {}).names == ["id", "r"]
 
 
 def test_a_folder_that_may_not_be_listed_is_not_left_out_unnoticed():
