@@ -19,6 +19,8 @@ UNNAMED_VALUE = "The row has a value in a column that has no name. Name it with 
 _TOTAL_WORD = r"(?:(?:grand |sub[ -]?)?total(?:s|e|es)?|sum|summe|gesamt(?:summe)?|totaal|totalt|合计|合計)"
 _TOTAL = rf"(?i:\s*{_TOTAL_WORD}\s*:?\s*)"
 _LOOSE_TOTAL = re.compile(rf"{_TOTAL_WORD}\b.*|.* total:?|average|mean", re.IGNORECASE)
+# These also name real rows, even ones that equal the sum of the rest, as in Read 1, Write 2, All 3.
+_POSSIBLE_TOTAL = re.compile(r"\(?(?:all(?: \w+)?|overall|combined)\)?:?", re.IGNORECASE)
 _NOTE = re.compile(
     r"\(?\d+ (?:rows?|records?)\b|(?:sources?|notes?) ?:|(?:generated|exported|printed|end of)\b|# ",
     re.IGNORECASE,
@@ -160,6 +162,11 @@ class Body:
                 "ambiguous_footer",
                 f"Line {batch.lines[-1]} of {self._path} looks like totals or a note, not data. "
                 "Set `footer_rows: 1` to leave it out, or `footer_rows: 0` to load it.",
+            )
+        if has_values and labels and all(map(_POSSIBLE_TOTAL.fullmatch, labels)):
+            self._log(
+                f"{self._path}: the last row, line {batch.lines[-1]}, may be totals, and is read as data. "
+                "If it is totals, set `footer_rows: 1`."
             )
 
     def _holds_a_sum(self, batch: Batch, cells: Sequence[str]) -> bool:

@@ -68,6 +68,14 @@ def test_rows_that_only_look_like_totals_or_units_can_be_loaded():
     assert len(load(content, skip_rows=0, footer_rows=0).rows) == 5
 
 
+@pytest.mark.parametrize(("label", "is_noted"), [("All", True), ("All regions", True), ("Allen", False)])
+def test_a_last_row_that_may_be_totals_is_loaded_and_noted(label, is_noted):
+    loaded = load(f"name,bits\nRead,1\nWrite,2\n{label},3\n")
+
+    assert len(loaded.rows) == 3
+    assert str(loaded.monitor.messages).count("line 4, may be totals") == is_noted
+
+
 def test_subtotals_are_rejected():
     loaded = load("name,amount\nAnn,1\nSubtotal,1\nBob,2\nTotal,3\n", footer_rows=1)
 
