@@ -330,7 +330,7 @@ class Run(Tracked):
         if self.scope == Scope.RELOAD:
             return "Loads rejected rows again."
         if self.scope == Scope.VERIFY:
-            return f"Verifies {self._name_tables()} against the source, and writes nothing."
+            return f"Verifies {self._name_tables()} against the source."
         if self.scope == Scope.REPAIR:
             return f"Repairs {self._name_tables()} from the source."
         if self.scope == Scope.TEST:

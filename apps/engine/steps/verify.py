@@ -179,6 +179,7 @@ class _Verify:
     ) -> Evidence:
         spec, plan, evidence = self.spec, found.plan, Evidence(refused=set(last.refused))
         if spec.target.mode == "merge" and spec.deletes == "keep":
+            # A merge that leaves out `deletes` loads alike, but its author may not know that rows pile up.
             evidence.undeleted = "kept" if "deletes" in spec.model_fields_set else "extra"
         if not (found.missing or found.different or found.extra):
             return evidence

@@ -12,8 +12,9 @@ from apps.engine.load.plan import Plan
 from apps.engine.verify.logged_changes import LoggedChanges
 
 NEVER_DELETES = (
-    "This merge never deletes, so a row that the source has lost counts as extra. Repair removes such rows "
-    "only if the copy has `deletes: remove` or `deletes: mark`. With `deletes: keep` they count as kept."
+    "This merge has no `deletes` key, so rows that the source has lost stay in the target, and count as "
+    "extra. If you keep them on purpose, write `deletes: keep`: the load stays the same, and Verify accepts "
+    "them. Repair removes such rows only if the copy has `deletes: remove` or `deletes: mark`."
 )
 NOT_LOADED = "This step has not loaded the table since it was created or reset, so every difference counts."
 NO_SUMS = (

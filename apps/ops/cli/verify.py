@@ -76,6 +76,8 @@ def verify(
         click.echo(json.dumps(report, indent=2))
     else:
         _print_report(report)
+        if repair and report["ok"] and "repair" not in report:
+            click.echo("\nThere was nothing to repair.")
     sys.exit(0 if report["ok"] else 1)
 
 

@@ -47,7 +47,7 @@ def test_a_row_that_the_source_lost_counts_as_deletes_says(steps, sqlite, lite, 
     sqlite.run("DELETE FROM t WHERE id = 1")
 
     assert (t.verify(), t.found["is_equal"]) == ({problem: 1}, False)
-    assert ("Repair removes such rows only if" in str(t.job.monitor.messages)) == (not options)
+    assert ("write `deletes: keep`: the load stays the same" in str(t.job.monitor.messages)) == (not options)
 
 
 def test_a_replace_is_compared_by_the_sources_key_and_a_repeat_is_extra(steps, sqlite, lite):

@@ -184,6 +184,8 @@ def test_the_command_exits_with_1_until_the_differences_are_repaired(tampered, c
     ]
     assert counts == [["customers", 2, 0, 0, 0], ["orders", 3, 0, 0, 0]]
     assert (repaired["repair"]["inserted"], repaired["repair"]["updated"]) == (1, 1)
+    again = command("verify mirror --repair")
+    assert "There was nothing to repair." in again and "writes nothing" not in again
 
     undone = json.loads(command(f"undo {repaired['repair']['run']} --yes --json"))
 
