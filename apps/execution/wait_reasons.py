@@ -94,6 +94,7 @@ class _Facts(NamedTuple):
     attended_until: datetime | None
     follows: int | None
     follows__status: str | None
+    backfill: int | None
     tenant: int
     tenant__suspended_at: datetime | None
     tenant__max_running_nodes: int
@@ -249,6 +250,8 @@ class _Explainer:
 
     def _explain_lock(self, run: _Facts, wait: Wait) -> WaitReason:
         holder = None if self.reader is Audience.ANYONE else wait.holder
+        if holder and run.backfill and holder.backfill_id == run.backfill:
+            return WaitReason("lock", f"The days of its back-fill take turns at {wait.table}.", ahead=holder)
         who = holder or ("A run that you may not see" if self.member else "Another run")
         held = f"{who} has held it since {run.format_time(wait.since)}"
         reason = f"It is waiting for {wait.table}. {held}{', and is releasing it' * wait.is_releasing}."

@@ -15,6 +15,7 @@ from apps.alerts.models import Incident
 from apps.alerts.overdue import check_overdue
 from apps.engine.job import Table
 from apps.execution.actions.reset import reset_workflow
+from apps.execution.backfills.progress import explain_wait
 from apps.execution.models import ProcessHeartbeat, SiteState
 from apps.execution.wait_reasons import Audience, explain_run_waits
 from apps.execution.worker.dispatch import claim_node
@@ -203,6 +204,18 @@ def test_a_lock_tells_nothing_of_another_tenant_or_a_hidden_workflow(prices, the
     run.nodes.update(nested_types="warehouse ")
     lake_only = join_as(tenant_admin, {"lake": ["view"]})
     assert (list_codes(run, lake_only), list_codes(run, viewer)) == (["nested"], ["lock"])
+
+
+def test_days_that_take_turns_at_a_table_do_not_hold_up_their_back_fill(acme, inbox, warehouse):
+    add_process()
+    daily = Daily(acme, inbox, warehouse)
+    backfill = daily.start(1, 2, parallel=2)
+    take_locks(claim_node("default"), ORDERS)
+    with pytest.raises(MustWait):
+        take_locks(second := claim_node("default"), ORDERS)
+
+    assert list(map(str, ask(second.run))) == ["The days of its back-fill take turns at main.orders."]
+    assert explain_wait(daily.member, backfill) == ""
 
 
 def test_many_runs_take_as_many_queries_as_one(prices, viewer):

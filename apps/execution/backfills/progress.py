@@ -186,5 +186,9 @@ def explain_wait(member: Member, backfill: Backfill) -> str:
     if run := find_run_in_the_way(backfill, find_traits(backfill.workflow)):
         return f"Waiting for {name_run(member, run)} to end, since a workflow's other runs go first."
     days = Run.objects.restrict(member).active().filter(backfill=backfill).values_list("pk", flat=True)
-    waits = sorted(explain_run_waits(member, list(days)).items())
-    return next((f"Run {pk}: {found[0]}" for pk, found in waits if found and found[0] != STARTING), "")
+    for pk, waits in sorted(explain_run_waits(member, list(days)).items()):
+        for wait in waits:
+            # A day that waits for another day does not hold up the back-fill.
+            if wait != STARTING and not (wait.ahead and wait.ahead.backfill_id == backfill.pk):
+                return f"Run {pk}: {wait}"
+    return ""

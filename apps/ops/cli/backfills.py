@@ -1,6 +1,7 @@
 """`towpath backfill` and `towpath calendar`."""
 
 import json
+import re
 import sys
 import time
 from collections import Counter
@@ -183,10 +184,10 @@ def _follow(member: "Member", chosen: "Backfill", interruption: Interruption, *,
 
     unended = (DayStatus.PENDING, DayStatus.RUNNING)
     awaited = {day.date for day in list_days(member, chosen) if day.status in unended}
-    reported_at, wait, is_stopping = 0.0, "", False
+    reported_at, cause, is_stopping = 0.0, "", False
 
     def report(current: "Backfill") -> None:
-        nonlocal reported_at, wait, is_stopping
+        nonlocal reported_at, cause, is_stopping
         if interruption.happened and not is_stopping:
             is_stopping = True
             click.echo("Stopping and rolling back. Press Ctrl-C again to leave at once.", err=stderr)
@@ -200,8 +201,11 @@ def _follow(member: "Member", chosen: "Backfill", interruption: Interruption, *,
             if day.date in awaited and day.status not in unended and has_news:
                 awaited.remove(day.date)
                 click.echo("  ".join(filter(None, _describe(day, "run "))), err=stderr)
-        if (now_waits := explain_wait(member, current)) and now_waits != wait:
-            click.echo(wait := now_waits, err=stderr)
+        wait = explain_wait(member, current)
+        # Day after day may wait for the same thing.
+        if wait and (now_cause := re.sub(r"^Run \d+: ", "", wait)) != cause:
+            cause = now_cause
+            click.echo(wait, err=stderr)
 
     attend(chosen, on_progress=report)
 
