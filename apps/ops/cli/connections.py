@@ -105,7 +105,7 @@ def change(member: "Member", name: str, only_test: bool, watermarks: str, **addr
 
 @connection.command()
 @click.argument("name")
-@click.option("--log-sql", is_flag=True, help="Print only the SQL that following its log still needs.")
+@click.option("--log-sql", is_flag=True, help="Print the SQL that change data capture still needs.")
 @in_tenant
 def test(member: "Member", name: str, log_sql: bool) -> None:
     """Test a connection, and print what answered."""
@@ -119,13 +119,10 @@ def _print_test(found: dict[str, Any], log_sql: bool = False) -> None:
         raise click.ClickException("Only the logs of PostgreSQL and MySQL can be followed.")
     click.echo(log["sql"] if log_sql else found["answer"])
     # Scripts read the one line of standard output.
-    if log and log["can_follow"]:
+    if log_sql and log["can_follow"]:
         click.echo("Its log can be followed, so a replicate step may use `changes: log`.", err=True)
-    elif log and not (log_sql and log["sql"]):
-        needs = log["sql"] or "\n".join(f"{one['problem']} {one['advice']}" for one in log["requirements"])
-        click.echo(
-            f"Optional: for `changes: log`, the database's owner has this to set up.\n\n{needs}", err=True
-        )
+    elif log_sql and not log["sql"]:
+        click.echo("\n".join(f"{one['problem']} {one['advice']}" for one in log["requirements"]), err=True)
 
 
 @connection.command()

@@ -44,9 +44,9 @@ def test_test_connection_passes_and_offers_the_sql_for_the_log(editor, acme, own
     assert (found["answer"].startswith("PostgreSQL"), found["log"]["can_follow"]) == (True, False)
     assert "The connection works" in page.text and "REPLICATION" in page.text
     assert (printed.exit_code, printed.stdout) == (0, f"{found['answer']}\n")
-    assert script == f"{found['log']['sql']}\n" and script in printed.stderr
+    assert script == f"{found['log']['sql']}\n" and not printed.stderr
     typed = f"connection change crm {crm.display_url} --test --tenant acme"
-    assert CliRunner().invoke(main, typed).stderr == printed.stderr
+    assert CliRunner().invoke(main, typed).output == printed.output
     assert api.post("/api/v1/connections/warehouse/test/").json()["log"] is None
     owner.execute(script)
     assert api.post("/api/v1/connections/crm/test/").json()["log"]["can_follow"]
