@@ -24,7 +24,7 @@ from apps.workflows.models import LastOutcome, Limit
 MAX_ERROR_LENGTH = 300
 SUSPENDED = "Its tenant is suspended."
 DELETING = "Its tenant is being deleted."
-NEVER_RUN = "No run has ended yet, apart from any test or back-fill."
+NEVER_RUN = "No run has ended yet that counts towards health. Back-fills and tests do not count."
 NO_SUCCESS = "No run has succeeded yet."
 NO_RUN_SINCE = "No run has come since."
 NO_INPUT = "It is waiting for what its `after` names."

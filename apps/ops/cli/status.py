@@ -49,7 +49,7 @@ def status(slug: str | None, all_tenants: bool, unhealthy: bool, as_json: bool) 
         rows = (
             (
                 *(tenant.slug, one.workflow_name, one.health),
-                format_age(now - one.data_as_of) if one.data_as_of else "no data",
+                format_age(now - one.data_as_of) if one.data_as_of else "-",
                 show_controls(" ".join(one.reason.split())),
             )
             for tenant, one in found
