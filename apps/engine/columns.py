@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import pairwise
-
-import pyarrow as pa
-import pyarrow.compute as pc
+from typing import TYPE_CHECKING
 
 from apps.engine.errors import StepError
-from apps.engine.without_pandas import hide_pandas_from_arrow
 
-hide_pandas_from_arrow()
+if TYPE_CHECKING:  # Definitions import this module, and reading one need not wait for Arrow.
+    import pyarrow as pa
 
 # Where at most one value in this many changes, copying the runs between them is faster than filtering each.
 SPARSE = 200
@@ -74,28 +72,31 @@ class Reject:
 
 @dataclass(frozen=True)
 class Batch:
-    data: pa.RecordBatch
+    data: "pa.RecordBatch"
     # For each row, the line of the file on which it starts, or its position in a query's result.
-    lines: pa.Int64Array
+    lines: "pa.Int64Array"
     file: str = ""
     # Rows that the source itself could not read. They were received, and are not in `data`.
     rejects: tuple[Reject, ...] = ()
     # The same rows as the source gave them, once `data` differs from that. A reject is made from these.
-    original: pa.RecordBatch | None = None
+    original: "pa.RecordBatch | None" = None
     # How many rows the row filter took out. They too were received.
     skipped: int = 0
 
     @property
-    def source_rows(self) -> pa.RecordBatch:
+    def source_rows(self) -> "pa.RecordBatch":
         return self.data if self.original is None else self.original
 
-    def filter(self, mask: pa.BooleanArray) -> "Batch":
+    def filter(self, mask: "pa.BooleanArray") -> "Batch":
         original = None if self.original is None else _filter_rows(self.original, mask)
         data, lines = _filter_rows(self.data, mask), self.lines.filter(mask)
         return replace(self, data=data, lines=lines, original=original)
 
 
-def _filter_rows(rows: pa.RecordBatch, mask: pa.BooleanArray) -> pa.RecordBatch:
+def _filter_rows(rows: "pa.RecordBatch", mask: "pa.BooleanArray") -> "pa.RecordBatch":
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
     if mask.true_count == len(rows):
         return rows
     if mask.null_count or not rows.num_columns or not 0 < mask.false_count * SPARSE <= len(rows):

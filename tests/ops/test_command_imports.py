@@ -34,3 +34,6 @@ def test_commands_load_only_what_they_use(portal_command, acme, tmp_path):
     assert "django" in modules
     assert (modules & (DRIVERS | SERVERS)) == set()
     assert (modules & {"pyarrow", "apps.engine.definition.step"}) == set()
+
+    modules = list_modules(portal_command, "status", "--tenant", "acme")
+    assert (modules & (DRIVERS | SERVERS | {"pyarrow"})) == set()

@@ -31,6 +31,7 @@ def test_workers_and_the_scheduler_load_no_pages_until_an_export_is_written(port
 
     modules = list_modules(worker) | list_modules(scheduler)
     assert {"apps.engine.steps.copy", "apps.exports.worker"} <= modules
+    assert not modules & {"duckdb", "gunicorn", "pandas"}
     assert set(filter(PAGES_AND_API.match, modules)) == set()
 
     export = start_export(source=RunSource(viewer.user, viewer), format="xlsx", query=QueryDict())

@@ -8,6 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import SPARSE
+from apps.engine.without_pandas import hide_pandas_from_arrow
+
+hide_pandas_from_arrow()
 
 NO_TEXT = pa.scalar(None, pa.string())
 
