@@ -31,3 +31,5 @@ def adapt_to_pooler(connection: Any, **details: Any) -> None:
         driver = connection.connection
         is_pooled = driver.execute("SELECT pg_backend_pid()").fetchone() != (driver.info.backend_pid,)
         connection.settings_dict["DISABLE_SERVER_SIDE_CURSORS"] = is_pooled
+        if not is_pooled:  # Compiling a search takes longer than running it. A pooler would pass this on.
+            driver.execute("SET jit = off")
