@@ -17,6 +17,7 @@ from django.db.models.functions import Now
 from django.http import Http404, QueryDict
 from django.utils import timezone
 
+from apps.core.db.id_lists import IdTable
 from apps.core.errors import Invalid, Refused
 from apps.exports.models import KEPT, Export, State, make_lease
 from apps.exports.sources import BATCH_ROWS, Source, find_source
@@ -99,7 +100,7 @@ def _act_in_each_tenant(source: Source, ids: Sequence[int], channel: str) -> lis
     owners = rows.values_list(rows.model.ownership.tenant, flat=True).distinct()
     found: set[int] = set()
     for start in range(0, len(ids), 10 * BATCH_ROWS):
-        found.update(owners.filter(among(ids[start : start + 10 * BATCH_ROWS])))
+        found.update(owners.filter(pk__in=IdTable(ids[start : start + 10 * BATCH_ROWS])))
     return [
         make_trusted_member(one, channel, source.user) for one in Tenant.objects.filter(among(list(found)))
     ]

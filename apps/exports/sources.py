@@ -1,8 +1,8 @@
 """The base class for a list that can be exported."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, tzinfo
+from datetime import UTC, datetime, tzinfo
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -10,9 +10,9 @@ from django.db.models import Func, QuerySet
 from django.http import QueryDict
 from django.utils.module_loading import autodiscover_modules
 
+from apps.core.db.id_lists import IdTable
 from apps.permissions.actions import READING
 from apps.permissions.models import Member
-from apps.ui.pagination import among
 
 BATCH_ROWS = 2_000
 
@@ -26,6 +26,15 @@ class Column:
     labels: Mapping[Any, str] | None = None  # the page's labels for stored values
     is_time: bool = False
     script_value: Any = None  # in place of `value`, where the API's field of this name differs from the page
+    convert: Callable[[Any], Any] | None = None
+
+    def show(self, values: Sequence[Any], *, for_scripts: bool) -> Iterable[Any]:
+        """Return the cells for what the query gave."""
+        if self.is_time:  # This is several times as fast as `replace(tzinfo=UTC)`.
+            return [moment and datetime.combine(moment, moment.time(), UTC) for moment in values]
+        if self.labels and not for_scripts:
+            return map(self.labels.get, values, values)
+        return map(self.convert, values) if self.convert else values
 
 
 class _WithoutZone(Func):
@@ -65,8 +74,8 @@ class Source:
         """Return the columns that say in JSON what these say on the page."""
         return names
 
-    def correct(self, rows: dict[int, list[Any]], names: Sequence[str]) -> None:
-        """Change the values that a query alone cannot give. `rows` is a batch, by id."""
+    def correct(self, rows: dict[int, Sequence[Any]], names: Sequence[str]) -> None:
+        """Replace the rows whose values a query alone cannot give. `rows` is a batch, by id."""
 
     def list_rights(self) -> list[str]:
         """Return the user's permissions. A file can be downloaded only while its owner keeps them all."""
@@ -88,17 +97,12 @@ class Source:
         rows = self.get_rows().order_by().values_list(*values, "pk")
         for start in range(0, len(ids), BATCH_ROWS):
             some = ids[start : start + BATCH_ROWS]
-            found = {row[-1]: list(row[:-1]) for row in rows.filter(among(some))}
+            found = {row[-1]: row for row in rows.filter(pk__in=IdTable(some))}
             self.correct(found, names)
-            batch = [found[pk] for pk in some if pk in found]
-            for at, column in enumerate(columns):
-                if column.is_time:
-                    for row in batch:
-                        row[at] = row[at] and row[at].replace(tzinfo=UTC)
-                elif column.labels and not for_scripts:
-                    for row in batch:
-                        row[at] = column.labels.get(row[at], row[at])
-            yield batch
+            cells = zip(*filter(None, map(found.get, some)), strict=True)
+            # This leaves out the last column, which is the id.
+            shown = [one.show(its, for_scripts=for_scripts) for one, its in zip(columns, cells, strict=False)]
+            yield list(zip(*shown, strict=True))
 
 
 def find_source(name: str) -> type[Source]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, timedelta, tzinfo
 from decimal import Decimal
+from types import NoneType
 from typing import Any
 
 # A spreadsheet looks past white space for the start of a formula, and some read the wide forms alike.
@@ -35,7 +36,7 @@ class CellFormatter:
     """Formats each value with the function for its type."""
 
     def __init__(self, formats: dict[type, Format], otherwise: Format) -> None:
-        self._formats: dict[type, Format] = {type(None): _keep, bool: _keep, int: _keep, **formats}
+        self._formats: dict[type, Format] = {NoneType: _keep, bool: _keep, int: _keep, **formats}
         self._otherwise = otherwise
 
     def format_value(self, value: Any) -> Any:
@@ -46,13 +47,14 @@ class CellFormatter:
         return zip(*map(self._format_column, zip(*rows, strict=True)), strict=True)
 
     def _format_column(self, values: Sequence[Any]) -> Iterable[Any]:
-        kind, *others = set(map(type, values))
+        kind, *others = set(map(type, values)) - {NoneType} or {NoneType}
         if others:
             return map(self.format_value, values)
-        convert = self._formats.get(kind, self._otherwise)
+        if (convert := self._formats.get(kind, self._otherwise)) is _keep:
+            return values
         if kind in (str, date):  # Equal numbers or timestamps can be written differently.
-            return map({value: convert(value) for value in set(values)}.__getitem__, values)
-        return values if convert is _keep else map(convert, values)
+            return map({value: convert(value) for value in set(values) - {None}}.get, values)
+        return [None if value is None else convert(value) for value in values]
 
 
 def make_text_formatter(zone: tzinfo) -> CellFormatter:

@@ -1,6 +1,5 @@
 """The audit trail, as an export."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.db.models import F, QuerySet
@@ -22,7 +21,7 @@ COLUMNS = {
     "subject": Column("Subject", "subject"),
     "details": Column("Details as JSON", "details"),
     # A query returns a field only once, unless it is given as an expression.
-    "summary": Column("Details", F("details")),
+    "summary": Column("Details", F("details"), convert=summarise),
 }
 
 
@@ -46,11 +45,3 @@ class AuditSource(Source):
 
     def get_columns(self) -> dict[str, Column]:
         return COLUMNS
-
-    def read(self, ids: Sequence[int], names: Sequence[str], *, for_scripts: bool) -> Iterator[list[Any]]:
-        for batch in super().read(ids, names, for_scripts=for_scripts):
-            if "summary" in names:
-                at = names.index("summary")
-                for row in batch:
-                    row[at] = summarise(row[at])
-            yield batch

@@ -1,7 +1,6 @@
 """The list of runs, as an export."""
 
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 from django.db.models import Case, F, QuerySet, When
@@ -78,15 +77,18 @@ class RunSource(Source):
     def complete_for_json(self, names: list[str]) -> list[str]:
         return list(dict.fromkeys([*names, *(AS_SHOWN[name] for name in names if name in AS_SHOWN)]))
 
-    def correct(self, rows: dict[int, list[Any]], names: Sequence[str]) -> None:
+    def correct(self, rows: dict[int, Sequence[Any]], names: Sequence[str]) -> None:
         """Give the errors of nested workflows of other types to those who may view them, as the list does."""
-        places = {name: names.index(name) for name in ("error", "trace") if name in names}
+        if not (texts := {"error", "trace"}.intersection(names)):
+            return
         redacted = Run.objects.filter(among(list(rows)), error_code=NESTED_FAILED)
-        runs = list(redacted.only("error_step", "error_code", "error", "trace")) if places else []
+        runs = list(redacted.only("error_step", "error_code", "error", "trace"))
         reveal_errors(self.member, runs)
-        for run, (name, place) in product(runs, places.items()):
-            if rows[run.pk][place] is not None:
-                rows[run.pk][place] = getattr(run, name)
+        for run in runs:
+            rows[run.pk] = row = list(rows[run.pk])
+            for name in texts:
+                if row[place := names.index(name)] is not None:
+                    row[place] = getattr(run, name)
 
     def _get_trace(self) -> Any:
         if self.member is None or self.member.role.is_admin:
