@@ -5,11 +5,11 @@ from typing import Any
 
 from django.core import signing
 from django.core.exceptions import ValidationError
-from django.db.models import DateTimeField, F, Q, QuerySet, Value
+from django.db.models import DateTimeField, F, QuerySet, Value
 from django.db.models.functions import Now
 from django.utils import timezone
 
-from apps.ui.pagination import Key, fetch, find_first_ids, read_keys
+from apps.ui.pagination import Key, fetch, find_ids, read_keys
 
 MICROSECOND = timedelta(microseconds=1)
 
@@ -26,17 +26,10 @@ def read_after(rows: QuerySet[Any], cursor: str | None, size: int) -> tuple[list
         except signing.BadSignature:
             raise ValidationError({"cursor": "It is not from this list. Start again without it."}) from None
     rows = _stop_clock(rows, keys, datetime.fromisoformat(moment))
-    if cursor:
-        rows = rows.filter(_match_later(keys, [_unpack(value) for value in values]))
+    ids = find_ids(rows, size + 1, [_unpack(value) for value in values])
     names = {f"sort_value_{number}": F(key.name) for number, key in enumerate(keys)}
-    if len(keys) == 1:
-        page = list(rows.annotate(**names).order_by(keys[0].order)[: size + 1])
-        has_more = len(page) > size
-    else:
-        ids, _ = find_first_ids(rows, size + 1)
-        page, has_more = fetch(rows.annotate(**names), ids), len(ids) > size
-    page = page[:size]
-    if not (has_more and page):
+    page = fetch(rows.annotate(**names), ids)[:size]
+    if len(ids) <= size or not page:
         return page, None
     values = [_pack(getattr(page[-1], name)) for name in names]
     return page, signing.Signer(salt=salt).sign_object([moment, *values], compress=True)
@@ -49,15 +42,6 @@ def _stop_clock(rows: QuerySet[Any], keys: list[Key], moment: datetime) -> Query
     for name in annotations.keys() & {key.name for key in keys}:
         annotations[name] = annotations[name].replace_expressions({Now(): Value(moment, DateTimeField())})
     return rows
-
-
-def _match_later(keys: list[Key], values: list[Any]) -> Q:
-    later, tied = Q(), Q()
-    for key, value in zip(keys, values, strict=True):
-        if value is not None:  # Nulls sort last.
-            later |= tied & key.after(value)
-        tied &= key.at(value)
-    return later
 
 
 def _pack(value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import F, OrderBy, Q, QuerySet, Subquery
+from django.db.models import AutoField, F, OrderBy, Q, QuerySet
 
 from apps.core.db.id_lists import list_ids
 from apps.core.db.sorting import MostlyField
@@ -12,6 +12,9 @@ from apps.core.db.sorting import MostlyField
 COUNT_LIMIT = 1_000
 # The database scans the rows before a page, so paging ends here. Filters, the API and exports go further.
 MAX_PAGED_ROWS = 100_000
+NEAR_IDS_FOR_A_ROW = 150  # A list in the order of its ids first looks among this many for each row it needs.
+MAX_GATHERED_ROWS = 30_000
+MAX_PARENT_VALUES = 1_000
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,12 @@ class Key:
     def is_id(self) -> bool:
         return self.name in ("pk", "id")
 
-    def after(self, value: object) -> Q:
-        later = Q((f"{self.name}__{'lt' if self.descending else 'gt'}", value))
-        return later if self.is_id else later | self.at(None)
+    def beyond(self, value: object) -> Q:
+        """Match the values that come later, but not nulls, which would keep an index from serving it."""
+        return Q((f"{self.name}__{'lt' if self.descending else 'gt'}", value))
+
+    def filled(self, after: Sequence[Any]) -> Q:
+        return self.beyond(after[0]) if after else Q((f"{self.name}__isnull", False))
 
     def at(self, value: object) -> Q:
         return Q((self.name, value))
@@ -113,20 +119,38 @@ def get_page(rows: QuerySet[Any], size: int, number: str | int | None = 1) -> Ro
 
 def fetch(rows: QuerySet[Any], ids: Sequence[int]) -> list[Any]:
     found = {row.pk: row for row in _narrow(rows, ids).order_by()}
-    return [found[pk] for pk in ids if pk in found]
+    return [found[pk] for pk in dict.fromkeys(ids) if pk in found]
 
 
 def find_first_ids(rows: QuerySet[Any], count: int) -> tuple[list[int], Total]:
     """Return the ids of the list's first rows, in order, and the list's total."""
     keys = read_keys(rows)
-    # Unsorted, the database is free to use the index that suits the filters. A narrow filter runs only once.
-    some = list(rows.order_by().values_list("pk", flat=True)[: COUNT_LIMIT + 1])
-    if len(some) <= COUNT_LIMIT:
-        return _sort_ids(_narrow(rows, some), keys, count), Total(len(some), is_exact=True)
+    if (few := _gather(rows, COUNT_LIMIT)) is not None:
+        return _sort_ids(_narrow(rows, few), keys, count), Total(len(few), is_exact=True)
     ids = list(dict.fromkeys(_take(rows, keys, count)))  # A row that changes meanwhile could come twice.
     if len(ids) < count:
         return ids, Total(len(ids), is_exact=True)
     return ids, Total(max(COUNT_LIMIT, count - 1), is_exact=False)
+
+
+def find_ids(rows: QuerySet[Any], count: int, after: Sequence[Any] = ()) -> list[int]:
+    """Return the ids of the list's first rows, or of those after the row that has these sort values.
+
+    A row that changes meanwhile can come twice, and `fetch` gives it once.
+    """
+    keys = read_keys(rows)
+    if len(keys) > 1 and (few := _gather(rows, COUNT_LIMIT)) is not None:
+        return _sort_ids(_narrow(rows, few), keys, count, after)
+    return _take(rows, keys, count, after)
+
+
+def _gather(rows: QuerySet[Any], limit: int) -> list[int] | None:
+    """Return all the ids, or None if there are more than `limit`.
+
+    Unsorted, the database is free to use the index that suits the filters. A narrow filter runs only once.
+    """
+    ids = list(rows.order_by().values_list("pk", flat=True)[: limit + 1])
+    return ids if len(ids) <= limit else None
 
 
 def _narrow(rows: QuerySet[Any], ids: Sequence[int]) -> QuerySet[Any]:
@@ -144,44 +168,91 @@ def _joins_only_parents(rows: QuerySet[Any]) -> bool:
     return all(join is None or join.many_to_one or join.one_to_one for join in joins)
 
 
-def _sort_ids(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]:
-    return list(rows.order_by(*(key.order for key in keys)).values_list("pk", flat=True)[:count])
+def _sort_ids(rows: QuerySet[Any], keys: Sequence[Key], count: int, after: Sequence[Any] = ()) -> list[int]:
+    later, tied = Q(), Q()
+    for key, value in zip(keys, after, strict=False):
+        if value is not None:  # Nulls sort last.
+            later |= tied & (key.beyond(value) if key.is_id else key.beyond(value) | key.at(None))
+        tied &= key.at(value)
+    ordered = rows.filter(later).order_by(*(key.order for key in keys))
+    return list(ordered.values_list("pk", flat=True)[:count])
 
 
-def _take(rows: QuerySet[Any], keys: Sequence[Key], count: int) -> list[int]:
+def _take(rows: QuerySet[Any], keys: Sequence[Key], count: int, after: Sequence[Any] = ()) -> list[int]:
     """Sort one key at a time, so that a plain index on each serves both directions and any mix of keys.
 
     The last value on the page splits the rows into the few before it and those tied with it.
     """
     key, *rest = keys
-    if not rest or count <= 0:
-        return _sort_ids(rows, keys, max(count, 0))
+    if count <= 0:
+        return []
+    if not rest:
+        return _take_by_id(rows, key, count, after)
     if isinstance(value := rows.query.annotations.get(key.name), MostlyField):
-        usual = _take(rows.exclude(value.exceptions), [Key(value.field_name, key.descending), *rest], count)
-        unusual = _sort_ids(rows.filter(value.exceptions), keys, count)
+        plain = [Key(value.field_name, key.descending), *rest]
+        usual = _take(rows.exclude(value.exceptions), plain, count, after)
+        unusual = _sort_ids(rows.filter(value.exceptions), keys, count, after)
         return _sort_ids(_narrow(rows, usual + unusual), keys, count)
-    if ids := _take_from_first_parents(rows, key, rest, count):
+    ids = _take(rows.filter(key.at(after[0])), rest, count, after[1:]) if after else []
+    if after and after[0] is None:
         return ids
-    filled = rows.filter(Q((f"{key.name}__isnull", False)))
-    ordered = filled.order_by(OrderBy(F(key.name), descending=key.descending))
-    first = list(ordered.values_list("pk", key.name)[:count])
-    edge = first[-1][1] if len(first) == count else None
-    ids = _sort_ids(_narrow(rows, [pk for pk, value in first if value != edge]), keys, count)
+    if "__" in key.name and len(ids) < count:
+        found, after = _take_by_parent(rows, keys, count - len(ids), after)
+        ids += found
+    if len(ids) == count:
+        return ids
+    ordered = rows.filter(key.filled(after)).order_by(OrderBy(F(key.name), descending=key.descending))
+    first = list(ordered.values_list("pk", key.name)[: count - len(ids)])
+    edge = first[-1][1] if len(ids) + len(first) == count else None
+    if before := [pk for pk, value in first if value != edge]:
+        ids += _sort_ids(_narrow(rows, before), keys, count)
     return ids + _take(rows.filter(key.at(edge)), rest, count - len(ids))
 
 
-def _take_from_first_parents(rows: QuerySet[Any], key: Key, rest: Sequence[Key], count: int) -> list[int]:
+def _take_by_id(rows: QuerySet[Any], key: Key, count: int, after: Sequence[Any]) -> list[int]:
+    """Read the nearest ids in order. Once few of them match, find the rest by the filters' indexes.
+
+    Left to itself, the database expects matches to be spread evenly, and reads every run since an old outage.
+    """
+    if not isinstance(rows.model._meta.pk, AutoField):
+        return _sort_ids(rows, [key], count, after)
+    ids: list[int] = []
+    end = after[0] if after else next(iter(_sort_ids(rows.model._base_manager.all(), [key], 1)), 0)
+    while True:
+        end += count * NEAR_IDS_FOR_A_ROW * (-1 if key.descending else 1)
+        near = rows.filter(Q(("pk__gte" if key.descending else "pk__lte", end)))
+        found = _sort_ids(near, [key], count - len(ids), after)
+        ids, after = ids + found, [end]
+        if len(ids) == count or end <= 0:
+            return ids
+        if len(found) < count / 5:
+            break
+    if (later := _gather(rows.filter(key.beyond(end)), MAX_GATHERED_ROWS)) is None:
+        return ids + _sort_ids(rows, [key], count - len(ids), after)
+    return ids + sorted(later, reverse=key.descending)[: count - len(ids)]
+
+
+def _take_by_parent(
+    rows: QuerySet[Any], keys: Sequence[Key], count: int, after: Sequence[Any]
+) -> tuple[list[int], Sequence[Any]]:
     """Sort by a parent's field, which no index serves, by reading only the rows of the first parents.
 
-    Return no ids if those rows do not fill the page, or if the key is not a parent's field.
+    Return the ids and, for when those are too few, the value after which to go on.
     """
+    key, *rest = keys
     relation, _, name = key.name.partition("__")
-    if not name:
-        return []
-    parents = rows.model._meta.get_field(relation).related_model.objects
-    first = parents.order_by(Key(name, key.descending).order).values(name)[:1]
-    tied = list(parents.filter(Q((name, Subquery(first)))).values_list("pk", flat=True)[: COUNT_LIMIT + 1])
-    if len(tied) > COUNT_LIMIT:
-        return []
-    ids = _take(rows.filter(Q((f"{relation}__in", tied))), rest, count)
-    return ids if len(ids) == count else []
+    own = Key(name, key.descending)
+    parents = rows.model._meta.get_field(relation).related_model._base_manager.filter(own.filled(after))
+    values = list(parents.order_by(own.order).values_list(name, flat=True).distinct()[:MAX_PARENT_VALUES])
+    ids, step = list[int](), 1
+    while values and len(ids) < count:
+        some = rows.filter(Q((f"{key.name}__in", values[:step])))
+        if step == 1:
+            ids += _take(some, rest, count - len(ids))
+        elif (few := _gather(some, max(count, COUNT_LIMIT))) is not None:
+            ids += _sort_ids(_narrow(rows, few), keys, count - len(ids))
+        else:
+            step = 1
+            continue
+        after, values, step = values[:step][-1:], values[step:], step * 4
+    return ids, after

@@ -23,7 +23,7 @@ from apps.runs.models import Run
 from apps.runs.web.filters import RunSearch, SiteRunSearch
 from apps.tenants.models import Tenant
 from apps.ui.filters import SearchFilter, read_id
-from apps.ui.pagination import fetch, find_first_ids
+from apps.ui.pagination import fetch, find_ids
 from apps.ui.sites import MenuGroup, tenant_url
 from apps.workflows.models import TableUse, Workflow
 
@@ -198,12 +198,12 @@ class Search:
         visible: Any = self._restrict(Run).select_related("tenant").defer("trace").order_by("-id")
         number = read_id(" ".join(self.words).lower().removeprefix("run").strip())
         exact = list(visible.filter(pk=number)) if number else []
-        exact += fetch(visible, find_first_ids(visible.filter(external_id=self.text), SHOWN + 1)[0])
+        exact += fetch(visible, find_ids(visible.filter(external_id=self.text), SHOWN + 1))
         others = []
         if INDEXED_WORD.search(self.text):
             search = RunSearch() if self.member else SiteRunSearch()
             listed = search.search(visible.history().filter(is_routine=False), self.text, self.member)
-            others = fetch(visible, find_first_ids(listed, SHOWN + 1)[0])
+            others = fetch(visible, find_ids(listed, SHOWN + 1))
         runs = list(islice(dict.fromkeys([*exact, *others]), SHOWN + 1))
         reveal_errors(self.member, runs)
         for run in runs:
