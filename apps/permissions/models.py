@@ -8,6 +8,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import models
 from django.utils import timezone
 
+from apps.core.db.indexes import TrigramIndex
 from apps.core.db.prepared import prepared
 from apps.permissions.actions import READING, Action
 from apps.permissions.restrict import Ownership, RestrictedQuerySet
@@ -244,6 +245,9 @@ class Invitation(models.Model):
         return self.email
 
 
+AUDIT_SEARCH_FIELDS = ("actor", "action", "subject", "details")
+
+
 class AuditEvent(models.Model):
     """Who did what. Names are copied, so that an entry outlives its actor and its subject."""
 
@@ -261,7 +265,11 @@ class AuditEvent(models.Model):
 
     class Meta:
         ordering = ["-id"]
-        indexes = [models.Index(fields=["tenant", "-id"], name="audit_by_tenant")]
+        indexes = [
+            models.Index(fields=["tenant", "-id"], name="audit_by_tenant"),
+            models.Index(fields=["at"], name="audit_by_time"),
+            TrigramIndex(fields=AUDIT_SEARCH_FIELDS, name="audit_search"),
+        ]
 
     def __str__(self) -> str:
         return f"{self.actor}: {self.action} {self.subject}"

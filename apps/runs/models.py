@@ -7,7 +7,7 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
-from apps.core.db.indexes import TrigramIndex
+from apps.core.db.indexes import NonAsciiIndex, TrigramIndex
 from apps.core.db.prepared import insert
 from apps.core.db.time_of_day import UtcTime
 from apps.core.errors import Refused
@@ -33,9 +33,11 @@ PROBLEM_FIELDS = ("error", "error_step", "error_code", "warning")
 SEARCH_FIELDS = ("workflow_name", "started_by", "note", "external_id", "parameters", *PROBLEM_FIELDS)
 # Each has an index, for the list's sorts and filters.
 LISTED_FIELDS = (
-    *("workflow_name", "started_at", "finished_at", "duration", "execution_type", "for_date", "restarts"),
-    *("external_id", "note", "started_by", "loaded", "trigger", "agent"),
+    *("started_at", "finished_at", "duration", "execution_type", "for_date", "restarts"),
+    *("loaded", "trigger", "agent"),
 )
+# So have these. Their values differ by tenant, so a sort must pass over other tenants' runs in the index.
+NAMING_FIELDS = ("workflow_name", "external_id", "note", "started_by")
 MAX_NOTE_LENGTH = 500
 
 
@@ -254,6 +256,8 @@ class Run(Tracked):
                 fields=["scope", "tenant"], name="run_by_scope", condition=~models.Q(scope="workflow")
             ),
             *(models.Index(fields=[name], name=f"run_by_{name}") for name in LISTED_FIELDS),
+            *(models.Index(fields=[name, "tenant"], name=f"run_by_{name}") for name in NAMING_FIELDS),
+            models.Index(fields=["id", "started_at", "finished_at", "for_date"], name="run_dates"),
             models.Index(RECORDS_LOADED, name="run_by_records"),
             models.Index(fields=["undo_status", "tenant"], name="run_undone", condition=IS_UNDONE),
             models.Index(fields=["tenant", "-id"], name="run_routine", condition=models.Q(is_routine=True)),
@@ -262,6 +266,7 @@ class Run(Tracked):
             ),
             models.Index(UtcTime("started_at"), name="run_by_time_of_day"),
             TrigramIndex(fields=SEARCH_FIELDS, name="run_search"),
+            NonAsciiIndex(fields=SEARCH_FIELDS, name="run_non_ascii"),
             models.Index(
                 fields=["attended_until"],
                 name="run_attended",

@@ -28,6 +28,8 @@ def test_a_match_is_what_python_finds_without_regard_to_case(prices):
 
     texts = [(draw(LETTERS * 2 + SIGNS, 30), draw(LETTERS, 12)) for _ in range(40)]
     runs = [(add_run(prices, note=note, parameters={"p": value}).pk, note, value) for note, value in texts]
+    if connection.vendor == "postgresql":  # The indexes must find all that the text holds.
+        connection.cursor().execute("SET LOCAL enable_seqscan = off")
     for _ in range(150):
         for place, field in (1, "note"), (2, "parameters"):
             start = chance.randrange(10)
@@ -64,7 +66,9 @@ def test_words_lose_only_the_punctuation_around_them():
     assert split_words("load: (`id`). “a.b”, shop[2] .csv ... 100%\0load") == words
 
 
-@pytest.mark.parametrize("text", ["too_many_errors", "Zürich-west", "region=eu-west", "undone", "2026-03-01"])
+@pytest.mark.parametrize(
+    "text", ["too_many_errors", "Zürich-west", "region=eu-west", "undone", "2026-03-01", "zq", "ошибка"]
+)
 def test_an_index_serves_each_way_that_a_run_can_match(viewer, text):
     if connection.vendor != "postgresql":
         pytest.skip("SQLite has no index for text inside a column.")
@@ -73,4 +77,4 @@ def test_an_index_serves_each_way_that_a_run_can_match(viewer, text):
 
     plan = RunSearch().search(Run.objects.order_by(), text, viewer).explain()
 
-    assert "Bitmap Index Scan on run_search" in plan
+    assert ("Bitmap Index Scan on run_search" if text.isascii() else " run_non_ascii ") in plan

@@ -1,4 +1,6 @@
+import random
 from datetime import UTC, datetime, time, timedelta
+from itertools import product
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -15,7 +17,8 @@ from apps.runs.progress import attach_progress
 from apps.runs.web.cards import find_cards
 from apps.runs.web.filters import SORT_KEYS, RunFilterSet, SiteRunFilterSet
 from apps.ui import pagination
-from apps.workflows.models import Agent
+from apps.ui.cursors import read_after
+from apps.workflows.models import Agent, Version
 from tests.support.api import make_client
 from tests.support.cast import connect
 from tests.support.pages import add_node, add_run, add_workflow
@@ -63,6 +66,15 @@ def test_each_filter_finds_its_run_alone(acme, orders, viewer):
     ):
         assert find(viewer, query) == [run], query
     assert find(viewer, "q=orders failed") == find(viewer, "version=2") == []
+
+
+def test_metrics_are_searched_alike_when_many_nodes_match(orders, viewer, monkeypatch):
+    monkeypatch.setattr("apps.runs.web.filters.MAX_GATHERED_ROWS", 1)
+    runs = [add_run(orders) for _ in range(3)]
+    for run in runs[1:]:
+        add_node(run, "load", error="It timed out.")
+
+    assert find(viewer, "metrics=timed out") == runs[:0:-1]
 
 
 def test_a_long_running_run_is_found_by_its_time_so_far(orders, viewer):
@@ -124,6 +136,8 @@ def test_days_and_times_are_those_in_the_tenants_zone(orders, viewer, name):
 
 def test_pages_and_the_api_go_through_any_order_without_gaps_or_repeats(acme, orders, viewer, monkeypatch):
     monkeypatch.setattr(pagination, "COUNT_LIMIT", 4)  # so that these few rows are a long list
+    monkeypatch.setattr(pagination, "NEAR_IDS_FOR_A_ROW", 1)
+    monkeypatch.setattr(pagination, "MAX_GATHERED_ROWS", 2)
     workflows, api, now = [orders, add_workflow(acme, "stock")], make_client(viewer), timezone.now()
     for n in range(13):
         add_run(
@@ -247,6 +261,30 @@ def test_cards_of_failing_workflows_come_first(acme, orders, viewer):
     add_run(add_workflow(acme, "stock"), "failed", is_unresolved=True)
 
     assert [card.name for card in find_cards(viewer)] == ["stock", "agents", "orders"]
+
+
+@pytest.mark.parametrize(("parent_values", "gathered"), [(2, 1), (50, 50)])
+def test_a_filtered_list_is_whole_however_it_is_read(orders, monkeypatch, parent_values, gathered):
+    """Matches come in clusters, and the sorts are by a parent's field that many rows lack."""
+    limits = {"COUNT_LIMIT": 3, "NEAR_IDS_FOR_A_ROW": 1}
+    for name, limit in {**limits, "MAX_PARENT_VALUES": parent_values, "MAX_GATHERED_ROWS": gathered}.items():
+        monkeypatch.setattr(pagination, name, limit)
+    chance = random.Random(3)
+    versions = [Version.objects.create(workflow=orders, number=number) for number in range(2, 14)]
+    for n in range(40):
+        run = add_run(orders, note=f"n{n // 8}", scope=chance.choice(["workflow", "workflow", "verify"]))
+        Run.objects.filter(pk=run.pk).update(
+            version=chance.choice([None, *versions[::2], *[versions[4]] * 3])
+        )
+
+    for query, sort in product(["", "note=n0", "note=n4"], ["id", "-id", "version", "-version,id", "-scope"]):
+        rows = RunFilterSet(QueryDict(f"{query}&sort={sort}"), Run.objects.all()).qs
+        assert pagination.get_page(rows, 6, 2).rows == list(rows)[6:12], (query, sort)
+        seen, cursor = read_after(rows, None, 6)
+        while cursor:
+            page, cursor = read_after(rows, cursor, 6)
+            seen += page
+        assert seen == list(rows), (query, sort)
 
 
 def test_a_long_list_is_sorted_by_tenant(orders, globex, tmp_path, monkeypatch):

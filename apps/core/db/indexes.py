@@ -1,8 +1,10 @@
-"""The index behind search boxes."""
+"""The indexes behind search boxes."""
 
 from typing import Any
 
 from django.db import models
+
+from apps.core.db.search import render_non_ascii
 
 # PostgreSQL may lack the extension, or the role the right to add it. Searches then work, only more slowly.
 CREATE = """
@@ -31,3 +33,16 @@ class TrigramIndex(models.Index):
 
     def remove_sql(self, model: Any, schema_editor: Any, **options: Any) -> Any:
         return f"DROP INDEX IF EXISTS {schema_editor.quote_name(self.name)}"
+
+
+class NonAsciiIndex(TrigramIndex):
+    """Lists the rows with text outside ASCII, for the searches that trigrams alone cannot serve."""
+
+    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **options: Any) -> Any:
+        if schema_editor.connection.vendor != "postgresql":
+            return "SELECT 1"
+        quote = schema_editor.quote_name
+        columns = (quote(model._meta.get_field(name).column) for name in self.fields)
+        tests = (render_non_ascii(f"{column}::text") for column in columns)
+        table = quote(model._meta.db_table)
+        return f"CREATE INDEX {quote(self.name)} ON {table} (id) WHERE {' OR '.join(tests)}"

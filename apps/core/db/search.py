@@ -14,6 +14,7 @@ from django.db.models import Field, JSONField, Lookup, Q
 MAX_SEARCH_LENGTH = 200
 MAX_WORDS = 12
 NOTHING = Q(pk__in=[])
+ASCII = r"\x01-\x7f"
 
 Label = tuple[Q, str]  # a condition, and the text that rows show where it holds
 
@@ -55,6 +56,11 @@ def match_labels(labels: Iterable[Label], word: str) -> Q:
     return reduce(or_, find_labelled(labels, word), NOTHING)
 
 
+def render_non_ascii(text: str) -> str:
+    """Return PostgreSQL's test for a character outside ASCII, in a form that it expects few rows to pass."""
+    return f"({text} <> '' AND ({text} ~ $$[^{ASCII}]$$)::int = 1)"
+
+
 @Field.register_lookup
 class Holds(Lookup):  # type: ignore[type-arg]
     """Like `icontains`, which ignores only the case of ASCII letters on SQLite and in PostgreSQL's C locale.
@@ -73,7 +79,16 @@ class Holds(Lookup):  # type: ignore[type-arg]
         else:
             test, pattern = "~ %s", "".join(_make_class(one) or re.escape(one) for one in self.rhs)
         # Most columns are empty in most rows, and the first test is far cheaper than the second.
-        return f"({text} <> '' AND UPPER({text}) {test})", [*params, *params, pattern]
+        sql, values = f"{text} <> '' AND UPPER({text}) {test}", [*params, *params, pattern]
+        # What follows is true of every match, and is there so that an index can serve it.
+        if re.fullmatch("[A-Za-z0-9]{2}", self.rhs):  # With what comes after it, it is a trigram.
+            in_ascii = f"UPPER({text}) ~ (UPPER(%s) || %s) OR UPPER({text}) LIKE UPPER(%s)"
+            sql += f" AND ({in_ascii} OR {render_non_ascii(text)})"
+            values += [*params, self.rhs, f"[{ASCII}]", *params, f"%{self.rhs}", *params * 2]
+        elif any(map(_is_beyond_ascii, self.rhs)):  # In the C locale, only ASCII has trigrams.
+            sql += f" AND {render_non_ascii(text)}"
+            values += params * 2
+        return f"({sql})", values
 
     def as_sqlite(self, compiler: Any, connection: Any) -> Any:
         column, params = self.process_lhs(compiler, connection)
@@ -109,6 +124,11 @@ def _unescape_json(text: str) -> str:
 def _make_class(character: str) -> str:
     """Return a letter's cases in brackets, or "" if it has none."""
     return "" if character.lower() == character.upper() else f"[{_list_cases()[_fold_letter(character)]}]"
+
+
+def _is_beyond_ascii(character: str) -> bool:
+    """Say whether none of its cases is in ASCII. The capital of the dotless i is."""
+    return not any(map(str.isascii, _make_class(character)[1:-1] or character))
 
 
 def _fold_letter(letter: str) -> str:

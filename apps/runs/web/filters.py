@@ -6,11 +6,14 @@ from operator import or_
 from typing import Any
 
 from django import forms
-from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
+from django.db import connection
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 from django.db.models.lookups import GreaterThanOrEqual, LessThanOrEqual
 from django.utils import timezone
 
+from apps.core.db.id_lists import IdTable
 from apps.core.db.search import NOTHING, find_labelled, label_values, match_text
+from apps.core.db.sorting import MostlyField
 from apps.nodes.models import FILE_SEARCH_FIELDS, NODE_SEARCH_FIELDS, FileOperation, Node
 from apps.nodes.nested_workflows import search_redacted
 from apps.permissions.models import Member
@@ -26,7 +29,7 @@ from apps.runs.models import PROBLEM_FIELDS, SEARCH_FIELDS, ExecutionType, Run, 
 from apps.runs.status import ACTIVE, DISPLAY_CHOICES
 from apps.tenants.models import Tenant
 from apps.ui import filters
-from apps.ui.pagination import Total, among, count_rows
+from apps.ui.pagination import MAX_GATHERED_ROWS, Total, among, count_rows
 from apps.workflows.models import DEFAULT_AGENT, Agent, Version, Workflow
 
 LISTED_SCOPES = (Scope.WORKFLOW, Scope.VERIFY, Scope.REPAIR)
@@ -48,7 +51,7 @@ SORT_KEYS = {
     "status": DISPLAY_STATUS,
     "duration": ELAPSED,
     "execution_type": "execution_type",
-    "scope": "scope",
+    "scope": MostlyField("scope", exceptions=~Q(scope=Scope.WORKFLOW), then=F("scope")),  # as its index is
     "for_date": "for_date",
     "restarts": "restarts",
     "version": "version__number",
@@ -116,6 +119,17 @@ class ElapsedFilter(filters.DurationFilter):
         return super().match(value) | Q(match_between(TIMED_FROM, earliest, latest), status__in=ACTIVE)
 
 
+class DaysFilter(filters.DateRangeFilter):
+    """Also bounds the id, from the index `run_dates`, so that an old period's list reads no later runs."""
+
+    def match(self, value: Any) -> Q:
+        days = super().match(value)
+        if value[1] is None:
+            return days
+        newest = Run.objects.filter(days).order_by("-id").values_list("pk", flat=True).first()
+        return days & Q(pk__lte=newest or 0)
+
+
 class RecordsFilter(filters.RangeFilter):
     def match(self, value: Any) -> Q:
         return Q(match_between(RECORDS_LOADED, *value), is_counted=True)
@@ -163,14 +177,14 @@ class RunFilterSet(filters.FilterSet):
     workflow = filters.ValueListFilter(
         "workflow_name", column="workflow", label="Workflow Name", find=_find_workflows
     )
-    started = filters.DateRangeFilter("started_at", column="started", label="Start Date")
+    started = DaysFilter("started_at", column="started", label="Start Date")
     status = DisplayStatusFilter(column="status", label="Status")
     duration = ElapsedFilter(column="duration", label="Duration")
     execution_type = filters.ValueListFilter(
         column="execution_type", label="Execution Type", choices=ExecutionType.choices
     )
     scope = filters.ValueListFilter(column="scope", label="Run Scope", choices=Scope.choices)
-    for_date = filters.DateRangeFilter(column="for_date", label="Current Date")
+    for_date = DaysFilter(column="for_date", label="Current Date")
     restarted = RestartedFilter(column="restarts", label="Restarted", choices=[("yes", "Yes"), ("no", "No")])
     version = filters.ValueListFilter(
         "version__number",
@@ -180,7 +194,7 @@ class RunFilterSet(filters.FilterSet):
         find=_find_versions,
     )
     external_id = filters.TextFilter(column="external_id", label="External ID")
-    finished = filters.DateRangeFilter("finished_at", column="finished", label="End Date")
+    finished = DaysFilter("finished_at", column="finished", label="End Date")
     parameters = filters.TextFilter(column="parameters", label="Parameters")
     error = filters.TextFilter(column="error", label="Error", method="filter_error")
     note = filters.TextFilter(column="note", label="Note")
@@ -240,18 +254,25 @@ class RunFilterSet(filters.FilterSet):
         return runs.filter(agent__in=list(names))
 
     def filter_metrics(self, runs: Runs, name: str, text: str) -> Runs:
-        return self._having(runs, Node.objects.filter(match_text(NODE_SEARCH_FIELDS, text)))
+        nodes = self._keep_visible(Node.objects.filter(match_text(NODE_SEARCH_FIELDS, text)))
+        # A page reads its list several times, and each would go through the index's matches again.
+        if connection.vendor == "postgresql":
+            found = list(nodes.order_by().values_list("run", "tenant")[: MAX_GATHERED_ROWS + 1])
+            if len(found) <= MAX_GATHERED_ROWS:  # No index has a node's tenant.
+                own = (run for run, tenant in found if not self.member or tenant == self.member.tenant_id)
+                return runs.filter(pk__in=IdTable(own))
+        return runs.filter(Exists(nodes.filter(run=OuterRef("pk"))))
 
     def filter_file_metrics(self, runs: Runs, name: str, text: str) -> Runs:
-        return self._having(runs, FileOperation.objects.filter(match_text(FILE_SEARCH_FIELDS, text)))
+        files = self._keep_visible(FileOperation.objects.filter(match_text(FILE_SEARCH_FIELDS, text)))
+        return runs.filter(Exists(files.filter(run=OuterRef("pk"))))
 
-    def _having(self, runs: Runs, parts: Any) -> Runs:
-        # A visible run can have steps that are hidden, in a nested workflow of another type.
-        if self.member and not self.member.role.is_admin:
-            # The rest of `restrict` holds for the runs already, and would join them a second time.
-            types = sorted(self.member.find_types("view"))
-            parts = parts.filter(allow_nested(parts.model.ownership.node, types))
-        return runs.filter(Exists(parts.filter(run=OuterRef("pk"))))
+    def _keep_visible(self, parts: Any) -> Any:
+        """A visible run can have steps that are hidden, in a nested workflow of another type."""
+        if self.member is None or self.member.role.is_admin:
+            return parts
+        # The rest of `restrict` holds for the runs already, and would join them a second time.
+        return parts.filter(allow_nested(parts.model.ownership.node, sorted(self.member.find_types("view"))))
 
 
 class SiteRunFilterSet(RunFilterSet):
