@@ -28,10 +28,11 @@ class Lineage:
 def find_tables(member: Member) -> QuerySet[TableUse]:
     """Return one TableUse for each table that the member may see."""
     uses = TableUse.objects.restrict(member).exclude(name="")
-    return uses.filter(pk__in=uses.values("identity").annotate(first=Min("pk")).values("first"))
+    # If it were restricted again, SQLite would try every table with every workflow.
+    return TableUse.objects.filter(pk__in=uses.values("identity").annotate(first=Min("pk")).values("first"))
 
 
-def find_loads(member: Member, identity: str) -> QuerySet[Node]:
+def find_loads(member: Member, identity: str | OuterRef) -> QuerySet[Node]:
     return Node.objects.restrict(member).filter(table_loads__identity=identity)
 
 
@@ -59,9 +60,13 @@ def trace(member: Member, tables: Sequence[TableUse]) -> dict[str, Lineage]:
     for use in uses.order_by("workflow__name", "used_at"):
         lineage = found[use.identity]
         (lineage.readers if use.is_read else lineage.writers)[use.workflow.name] = use
-    for identity, lineage in found.items():
-        # A table's loads run one by one, nearly always oldest first, so the last to end is among the newest.
-        loads = find_loads(member, identity).filter(status__in=SUCCEEDED, error_code="", undo_status=None)
-        newest = loads.exclude(finished_at=None).order_by("-pk").values("pk")[:100]
-        lineage.last_load = Node.objects.filter(pk__in=newest).order_by("-finished_at").first()
+    # A table's loads run one by one, nearly always oldest first, so the last to end is among the newest.
+    loads = find_loads(member, OuterRef(OuterRef("identity")))
+    ended = loads.filter(status__in=SUCCEEDED, error_code="", undo_status=None).exclude(finished_at=None)
+    last = Node.objects.filter(pk__in=ended.order_by("-pk").values("pk")[:100]).order_by("-finished_at")
+    chosen = TableUse.objects.filter(pk__in=[table.pk for table in tables])
+    ids = dict(chosen.values_list("identity", Subquery(last.values("pk")[:1])))
+    nodes = Node.objects.in_bulk({*ids.values()} - {None})
+    for identity, pk in ids.items():
+        found[identity].last_load = nodes.get(pk)
     return found

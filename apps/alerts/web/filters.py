@@ -1,13 +1,18 @@
-from django.db.models import Exists, OuterRef, Q
+from functools import cached_property
+
+from django.db.models import Q
 
 from apps.alerts.causes import KINDS_WITH_CAUSES
 from apps.alerts.models import Delivery, Kind
+from apps.core.db.id_lists import list_ids
 from apps.core.db.search import label_values
 from apps.runs.models import Run
 from apps.runs.web.filters import match_problem
 from apps.ui import filters
+from apps.ui.pagination import among
 
 STATES = [("open", "Open"), ("recovered", "Recovered")]
+HAS_CAUSE = Q(kind__in=KINDS_WITH_CAUSES, closed_at=None, run__isnull=False)
 SEARCH_FIELDS = ("workflow__name", "reason", "recovery", "error_code")
 LABELS = [
     *label_values("state", STATES),
@@ -21,8 +26,12 @@ class IncidentSearch(filters.SearchFilter):
 
     def match_word(self, word: str) -> Q:
         runs = Run.objects.restrict(self.member) if self.member else Run.objects.all()
-        has_error = Exists(runs.filter(match_problem(self.member, word), pk=OuterRef("run")))
-        return super().match_word(word) | Q(has_error, kind__in=KINDS_WITH_CAUSES, closed_at=None)
+        found = runs.filter(among(self._open_runs), match_problem(self.member, word)).order_by()
+        return super().match_word(word) | Q(HAS_CAUSE, run__in=list_ids(found.values_list("pk", flat=True)))
+
+    @cached_property
+    def _open_runs(self) -> list[int]:
+        return list(self.rows.filter(HAS_CAUSE).order_by().values_list("run", flat=True))
 
 
 class IncidentFilterSet(filters.FilterSet):
