@@ -34,9 +34,13 @@ steps:
 
 def generate(runs: int, tenants: int = TENANTS, workflows: int = WORKFLOWS) -> None:
     """Fill an empty site. Each run has two nodes, and every tenth a file operation."""
-    with transaction.atomic(), _without_indexes(Run, Node, FileOperation):
+    with transaction.atomic(), without_indexes(Run, Node, FileOperation):
         _add_runs(runs, tenants, workflows, *_add_tenants(tenants, workflows))
         _add_nodes()
+    analyse()
+
+
+def analyse() -> None:
     if connection.vendor == "postgresql":  # Autovacuum does this on a real site.
         _execute("VACUUM ANALYZE")
 
@@ -51,7 +55,7 @@ def add_rollups() -> None:
     owners = {"tenant": "tenant_id", "workflow": "workflow_id"}
     origin = owners | {name: name for name in ("type", "starter", "source")}
     grouped = f"monitoring_share GROUP BY {', '.join(origin.values())}"
-    with transaction.atomic(), _without_indexes(Share, Rollup):
+    with transaction.atomic(), without_indexes(Share, Rollup):
         insert_rows(
             Share,
             f"runs_run WHERE scope IN {scopes} AND status IN {statuses}",
@@ -204,7 +208,7 @@ def insert_rows(model: Any, source: str, /, **given: str) -> None:
 
 
 @contextmanager
-def _without_indexes(*models: Any) -> Iterator[None]:
+def without_indexes(*models: Any) -> Iterator[None]:
     """Building an index at the end is many times quicker than keeping it up."""
     tables = ", ".join(f"'{model._meta.db_table}'" for model in models)
     if connection.vendor == "postgresql":
