@@ -14,6 +14,7 @@ from typing import Any
 import httpx
 
 from apps.ops.startup import set_up_django
+from benchmarks.harness import stop_on_signals
 from tests.support.processes import Towpath
 from tests.support.servers import Postgres
 
@@ -35,6 +36,7 @@ def open_big_site(
     options: argparse.Namespace, runs: int = 1_000_000, generate: Callable[[int], None] | None = None
 ) -> Iterator[Any]:
     """`towpath up` on generated history. What is printed meanwhile is progress, and goes to stderr."""
+    stop_on_signals()
     with redirect_stdout(sys.stderr), ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="towpath-bench-")))
         url = options.database_url

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from apps.ops.startup import set_up_django
-from benchmarks.harness import print_table
+from benchmarks.harness import print_table, stop_on_signals
 from tests.support.servers import Postgres
 
 RUNS = 100_000
@@ -139,4 +139,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

@@ -23,7 +23,7 @@ from urllib.parse import urlsplit
 
 from apps.ops.startup import set_up_django
 from benchmarks import fleet
-from benchmarks.harness import STACKS, print_table, read_stat
+from benchmarks.harness import STACKS, print_table, read_stat, stop_on_signals
 from tests.support.open_page import OpenPage
 from tests.support.processes import Towpath
 from tests.support.servers import Postgres, Redis
@@ -293,4 +293,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

@@ -9,7 +9,7 @@ import httpx
 
 from benchmarks.peers.environments import prepare_environment
 from benchmarks.peers.homes import Runners, open_home
-from benchmarks.shapes import Ending, Shape
+from benchmarks.runs.shapes import Ending, Shape
 from tests.support.programs import free_port
 from tests.support.servers import Postgres
 

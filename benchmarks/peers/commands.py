@@ -1,4 +1,4 @@
-"""Sling and reladiff, which are run as commands between two PostgreSQL databases."""
+"""Sling and reladiff, which are run as commands."""
 
 import os
 import platform
@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.peers.environments import prepare_environment
 
 SLING = f"sling-linux-{'arm64' if platform.machine() == 'aarch64' else 'amd64'}"
-QUIET = {"SLING_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "1"}
+QUIET = {"SLING_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "1", "SLING_LOADED_AT_COLUMN": "false"}
 
 
 def install_sling() -> Path:
@@ -21,10 +21,19 @@ def install_reladiff() -> Path:
     return prepare_environment("reladiff", "reladiff==0.6.0", "psycopg2-binary==2.9.10") / "reladiff"
 
 
-def refresh_with_sling(source: str, table: str, target: str, copy: str) -> float:
-    reading = ["--src-conn", f"{source}?sslmode=disable", "--src-stream", table]
-    writing = ["--tgt-conn", f"{target}?sslmode=disable", "--tgt-object", copy, "--mode", "full-refresh"]
-    return _run(install_sling(), "run", *reading, *writing)[0]
+def load_with_sling(source: str, table: str, target: str, copy: str, *options: str) -> float:
+    """`source` is a file's path, or the URL of the database that has `table`. The target is PostgreSQL."""
+    if source.startswith("/"):
+        reading = ["--src-stream", f"file://{source}", "--src-options", '{"flatten": true}']
+    else:
+        reading = [
+            "--src-conn",
+            source + "?sslmode=disable" * source.startswith("postgres"),
+            "--src-stream",
+            table,
+        ]
+    writing = ["--tgt-conn", f"{target}?sslmode=disable", "--tgt-object", copy]
+    return _run(install_sling(), "run", *reading, *writing, *options)[0]
 
 
 def compare_with_reladiff(source: str, table: str, target: str, copy: str) -> tuple[float, int]:

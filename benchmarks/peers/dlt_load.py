@@ -36,11 +36,14 @@ def read_csv(path: str) -> Iterator[pa.RecordBatch]:
     yield from csv.open_csv(
         path,
         csv.ReadOptions(block_size=100 * BATCH_ROWS),
-        convert_options=csv.ConvertOptions(column_types=TYPES, true_values=["t"], false_values=["f"]),
+        csv.ParseOptions(newlines_in_values=True),
+        csv.ConvertOptions(
+            column_types=TYPES, true_values=["t"], false_values=["f"], strings_can_be_null=True
+        ),
     )
 
 
-def load(source: str, target: str, table: str, mode: str, folder: str) -> float:
+def load(source: str, source_table: str, target: str, table: str, mode: str, folder: str) -> float:
     if target.startswith("sqlite"):
         destination, dataset = dlt.destinations.sqlalchemy(target), "main"
     else:
@@ -55,7 +58,7 @@ def load(source: str, target: str, table: str, mode: str, folder: str) -> float:
         streaming = {"conn": source, "return_type": "arrow_stream"}
         rows = sql_table(
             source.replace("postgresql:", "postgresql+psycopg2:"),
-            "source",
+            source_table,
             backend="connectorx",
             backend_kwargs=streaming,
             chunk_size=BATCH_ROWS,
@@ -71,10 +74,10 @@ def load(source: str, target: str, table: str, mode: str, folder: str) -> float:
 
 if __name__ == "__main__":
     os.environ["DATA_WRITER__FILE_MAX_ITEMS"] = str(BATCH_ROWS)
-    source, target, table, mode = sys.argv[1:]
+    source, source_table, target, table, mode = sys.argv[1:]
     if target.startswith("sqlite"):
         os.environ["LOAD__WORKERS"] = "1"  # A SQLite file has one writer.
     with tempfile.TemporaryDirectory(prefix="towpath-dlt-") as folder:
-        seconds = load(source, target, table, mode, folder)
+        seconds = load(source, source_table, target, table, mode, folder)
     peak_kb = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     print(json.dumps([seconds, int(peak_kb) / 1024]))

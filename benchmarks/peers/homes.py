@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.shapes import WARM_UP, Ending, Runner, Shape, poll
+from benchmarks.runs.shapes import WARM_UP, Ending, Runner, Shape, poll
 
 DEFINITIONS = Path(__file__).with_name("definitions")
 

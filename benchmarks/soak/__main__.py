@@ -1,7 +1,6 @@
 """Run many workflows while workers, a remote agent, schedulers and servers fail, and check what is left."""
 
 import argparse
-import signal
 from collections import Counter
 from dataclasses import fields
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
-from benchmarks.harness import print_table
+from benchmarks.harness import print_table, stop_on_signals
 from benchmarks.soak.runner import soak
 from benchmarks.soak.site import Size
 
@@ -28,8 +27,7 @@ def main() -> None:
     size = Size(**{field.name: getattr(options, field.name) for field in fields(Size)})
     log = options.log or Path(gettempdir(), f"towpath-soak-{options.seed}.log")
 
-    # Or the servers and workers, which have sessions of their own, would outlive the soak.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stop_on_signals()
     report = soak(size, options.seed, log, partial(print, flush=True))
 
     print()

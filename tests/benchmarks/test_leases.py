@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def test_a_few_stand_in_steps_keep_their_leases():
-    command = [sys.executable, "-m", "benchmarks.leases", "--steps", "12", "--seconds", "2"]
+    command = [sys.executable, "-m", "benchmarks.runs.leases", "--steps", "12", "--seconds", "2"]
     env = {name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"}
 
     result = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True)

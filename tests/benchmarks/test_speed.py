@@ -1,10 +1,10 @@
 import pytest
+from benchmarks.speed import compare_with_best
 
 from benchmarks.harness import open_site
-from benchmarks.orchestration import TowpathRunner
-from benchmarks.schedules import time_schedules
-from benchmarks.shapes import Ending, Timing, make_shapes, time_run
-from benchmarks.speed import compare_with_best
+from benchmarks.runs.orchestration import TowpathRunner
+from benchmarks.runs.schedules import time_schedules
+from benchmarks.runs.shapes import Ending, Timing, make_shapes, time_run
 
 
 def test_towpaths_side_runs_at_a_tiny_size():

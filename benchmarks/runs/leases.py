@@ -19,7 +19,7 @@ from typing import Any
 from unittest.mock import patch
 
 from apps.ops.startup import set_up_django
-from benchmarks.harness import print_table
+from benchmarks.harness import print_table, stop_on_signals
 from tests.support.servers import Postgres
 
 PROCESSES = 4
@@ -168,4 +168,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

@@ -21,7 +21,7 @@ from apps.engine.endpoints import Access, parse_url
 from apps.engine.job import Job
 from apps.engine.programs.catalog import Programs, Tap
 from apps.engine.steps import copy
-from benchmarks.harness import print_table, read_peak_mb
+from benchmarks.harness import print_table, read_peak_mb, stop_on_signals
 from tests.support.servers import Postgres
 from tests.support.taps import ON_SDK
 
@@ -97,4 +97,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

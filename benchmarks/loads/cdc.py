@@ -1,4 +1,10 @@
-"""Measures `changes: log`: a stream's lag, a backlog beside a PostgreSQL subscription, and a quiet poll."""
+"""Measures `changes: log`: a stream's lag, a backlog beside a PostgreSQL subscription, and a quiet poll.
+
+Lag is the time from each commit at the source until the target shows it, with `every: 2s`. A quarter of those
+changes are inserts, and the rest are updates. The backlog is 60% updates, 30% inserts and 10% deletes, and no
+row changes twice. After each, the copy's checksum must equal its source's. A quiet poll is a run that finds
+nothing in two tables. Quiet streams each follow one table, and their cores are those of the whole machine.
+"""
 
 import argparse
 import os
@@ -17,8 +23,8 @@ from urllib.parse import urlsplit
 import psycopg
 import pymysql
 
-from benchmarks.harness import Site, open_site, print_table
-from benchmarks.replication import MAX_MB, SMALL_ROWS
+from benchmarks.harness import Site, open_site, print_table, stop_on_signals
+from benchmarks.loads.replication import MAX_MB, SMALL_ROWS
 from tests.support.mysql import MariaDB
 from tests.support.servers import Postgres
 
@@ -324,4 +330,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

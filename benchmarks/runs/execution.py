@@ -1,4 +1,9 @@
-"""How soon Stop and a dead worker take effect, and how a loop's cost grows."""
+"""How soon Stop and a dead worker take effect, and how a loop's cost grows.
+
+Stop is timed from the API request, during a `pg_sleep`, until the API says `cancelled`. A killed worker is
+timed from SIGKILL until its node has ended as lost, which is mostly the lease. Loops run one `SELECT 1` in
+each iteration.
+"""
 
 import argparse
 import os
@@ -9,7 +14,7 @@ from typing import Any
 
 import psycopg
 
-from benchmarks.harness import STACKS, Bench, open_bench, print_table
+from benchmarks.harness import STACKS, Bench, open_bench, print_table, stop_on_signals
 from tests.support.waiting import wait_for
 
 STOPS = 10
@@ -89,4 +94,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

@@ -13,8 +13,9 @@ from urllib.parse import urlsplit
 
 import psycopg
 
-from benchmarks.harness import TENANT, Bench, open_bench, print_table, rate
-from benchmarks.loads_data import create_data
+from benchmarks.harness import TENANT, Bench, open_bench, print_table, rate, stop_on_signals
+from benchmarks.loads.data import Rows
+from benchmarks.loads.databases import PostgreSQL
 from tests.support.bastion import Bastion, list_relays
 from tests.support.programs import find_program, free_port, is_listening
 from tests.support.servers import ServerProcess
@@ -97,7 +98,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     options, results = parser.parse_args(), []
     with open_bench() as bench, open_both_ways(bench):
-        create_data(bench, options.rows)
+        rows, database = Rows(bench.files, options.rows), PostgreSQL(bench.files, bench.postgres_url)
+        rows.export(bench.files / "source.csv")
+        database.create("source", rows, "FROM source")
+        database.create("plain", rows)
         bench.psql(WIDE.format(rows=options.rows // 10))
         bench.apply({load.name(way): load.make_steps(way) for load in LOADS for way in WAYS})
         time_load(bench, LOADS[0], "ssh")  # The worker's first run loads modules.
@@ -109,4 +113,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

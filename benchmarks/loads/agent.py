@@ -2,18 +2,16 @@
 
 import argparse
 import random
-import re
 import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 from apps.ops.agent.pool import IDLE_SECONDS
-from benchmarks.harness import TENANT, Site, open_site, print_table
-from benchmarks.replication import CHECKSUM, SMALL_ROWS, define_replicate, execute, query, render_table
+from benchmarks.harness import TENANT, Site, open_site, print_table, stop_on_signals, weigh
+from benchmarks.loads.replication import CHECKSUM, SMALL_ROWS, define_replicate, execute, query, render_table
 from tests.support.processes import Process, start_agent_process
 from tests.support.servers import Postgres
 from tests.support.waiting import wait_for
@@ -36,16 +34,12 @@ class Trial:
         wait_for(lambda: len(self.agent.members()) == 1, 6 * IDLE_SECONDS, "the agent's children to end")
 
     def weigh(self, title: str, *, is_idle: bool) -> list[str]:
-        """Add up the whole process tree. RSS counts a shared page in each process, and PSS divides it."""
         if is_idle:
             self.cool_down()
-        texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self.agent.members()]
-        rss, pss = (
-            sum(int(re.findall(rf"^{name}:\s*(\d+)", text, re.MULTILINE)[0]) for text in texts) / 1024
-            for name in ("Rss", "Pss")
-        )
+        pids = self.agent.members()
+        rss, pss = weigh(pids, "Rss"), weigh(pids)
         verdict = _judge(rss, MAX_IDLE_MB) if is_idle else ["", ""]
-        return [title, str(len(texts)), f"{rss:.0f}", f"{pss:.0f}", *verdict]
+        return [title, str(len(pids)), f"{rss:.0f}", f"{pss:.0f}", *verdict]
 
     def time_starts(self, repeats: int) -> list[list[str]]:
         execute(self.warehouse, "CREATE TABLE starts (at timestamptz)")
@@ -160,4 +154,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

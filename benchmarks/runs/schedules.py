@@ -1,4 +1,8 @@
-"""How soon the runs start and end when many schedules are due at the same moment."""
+"""How soon the runs start and end when many schedules are due at the same moment.
+
+Each of 50 tenants has its own SQLite file. The benchmark sets every schedule's next slot to the same second,
+and fails unless each schedule made exactly one run, whose one step succeeded.
+"""
 
 import argparse
 import json
@@ -11,9 +15,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from apps.ops.startup import set_up_django
-from benchmarks.harness import STACKS, Site, open_site, print_table
-from benchmarks.orchestration import STEPS, TowpathRunner
-from benchmarks.shapes import WARM_UP, poll, time_run
+from benchmarks.harness import STACKS, Site, open_site, print_table, stop_on_signals
+from benchmarks.runs.orchestration import STEPS, TowpathRunner
+from benchmarks.runs.shapes import WARM_UP, poll, time_run
 
 SCHEDULES = 1000
 TENANTS = 50
@@ -130,4 +134,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

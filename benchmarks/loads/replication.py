@@ -1,4 +1,10 @@
-"""Times `replicate` and verify between two PostgreSQL databases, beside its own tools, Sling and reladiff."""
+"""Times `replicate` and verify between two PostgreSQL databases, beside its own tools, Sling and reladiff.
+
+Both databases are on one server. Small tables have 1,000 rows each, and are loaded into a new schema. Before
+each turn, 0.1% of the large table's rows are updated, deleted or added, all over the table. Each figure is
+the median of the turns, from the API request to the end of the run, and each copy's checksum must equal its
+source's. The peers run with telemetry off, where only loopback is reachable.
+"""
 
 import argparse
 import sys
@@ -10,7 +16,7 @@ from typing import Any
 
 import psycopg
 
-from benchmarks.harness import Site, open_site, print_table, rate, render_psql, time_pipe
+from benchmarks.harness import Site, open_site, print_table, rate, render_psql, stop_on_signals, time_pipe
 from benchmarks.peers import commands
 from benchmarks.peers.isolation import leave_network
 from tests.support.servers import Postgres
@@ -103,7 +109,10 @@ class Trial:
         if found < 4 * added:
             raise SystemExit(f"reladiff found only {found:,} rows that differ.")
         self.note("reladiff", seconds)
-        self.note("Sling's full refresh", commands.refresh_with_sling(*pair, "by_sling.orders"))
+        self.note(
+            "Sling's full refresh",
+            commands.load_with_sling(*pair, "by_sling.orders", "--mode", "full-refresh"),
+        )
         count = "SELECT count(*), sum(price) FROM {}.orders"
         if query(self.shop, count.format("big")) != query(self.warehouse, count.format("by_sling")):
             raise SystemExit("Sling's copy differs from the source.")
@@ -122,7 +131,7 @@ class Trial:
                 "met",
             ],
             [
-                [ours, theirs.replace("|", r"\|"), *rate(found[theirs], found[ours], limit)]
+                [ours, theirs, *rate(found[theirs], found[ours], limit)]
                 for ours, theirs, limit in TARGETS
                 if ours in found and theirs in found
             ],
@@ -184,4 +193,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    stop_on_signals()
     main()

@@ -1,0 +1,1 @@
+"""Running steps: triggers, schedules, Stop, lost workers and leases."""
