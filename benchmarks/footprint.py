@@ -16,8 +16,8 @@ from benchmarks.report import Report, Result
 MAX_IDLE_MB = 300
 ROWS = 20
 SETTLING_SECONDS = 5
-# By default, a worker's processes end after a minute without work.
-COOLING_SECONDS = 75
+# By default, a worker's processes end after one or two minutes without work.
+COOLING_SECONDS = 130
 # Each command's arguments, and its target in seconds.
 COMMANDS: dict[str, tuple[tuple[str, ...], float | None]] = {
     "towpath tenant list": (("tenant", "list"), 0.65),

@@ -1,4 +1,9 @@
-"""Stop and page loads while 100 people watch an active run. The aims at p95 are 1 s and 300 ms."""
+"""Stop and page loads while 100 people watch an active run. The aims at p95 are 1 s and 300 ms.
+
+The viewers are different users, who poll as the browser's script does. Half have the run's page open, and the
+rest are on Runs. Each round starts another run, loads each page as one more user, and stops that run during
+its statement. A quiet poll finds nothing new; its CPU is the web server's and the portal database's.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""Times how soon a remote agent starts a step, weighs it when idle, and compares its loads to a worker's."""
+"""Times how soon a remote agent starts a step, weighs it when idle, and compares its loads to a worker's.
+
+The agent calls the portal over loopback, so a real network adds its round trips. The worker is warm. The
+agent starts each load without children, so its times include importing the drivers.
+"""
 
 import argparse
 import random

@@ -1,4 +1,19 @@
-"""Run many workflows while workers, a remote agent, schedulers and servers fail, and check what is left."""
+"""Run many workflows while workers, a remote agent, schedulers and servers fail, and check what is left.
+
+It starts two PostgreSQL servers, Redis, the web site, two schedulers, three workers and two processes of one
+remote agent, all on loopback. The sources change all the time, and some rows commit late. Faults overlap.
+The seed fixes their order, but not which node each meets, so a seed does not replay a run exactly.
+
+When the faults cease, everything must drain by itself, and each workflow runs once more. The soak fails
+unless:
+
+- every target holds the same rows as its source, and the portal's loaded counts add up to them;
+- a large copy that is broken in mid-read ends by itself, on a worker and on the agent;
+- no run or node is active, no lock is left, and no step has left a session open;
+- no schedule fired twice, and each start through the API made one run, however often it was repeated;
+- no process died unasked or logged a traceback, and the portal's database logged no deadlock;
+- the faults did meet working nodes, and some node lost its worker, and some node its agent.
+"""
 
 import argparse
 from collections import Counter
@@ -18,7 +33,9 @@ def format_tally(tally: Counter[Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--log", type=Path, help="where to keep what the processes printed")
     for field in fields(Size):

@@ -1,8 +1,7 @@
 import pytest
-from benchmarks.speed import compare_with_best
 
 from benchmarks.harness import open_site
-from benchmarks.runs.orchestration import TowpathRunner
+from benchmarks.runs.orchestration import TowpathRunner, compare_with_best
 from benchmarks.runs.schedules import time_schedules
 from benchmarks.runs.shapes import Ending, Timing, make_shapes, time_run
 
