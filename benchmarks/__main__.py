@@ -10,7 +10,8 @@ Loads run on `towpath up` with one worker process, after one small load of the s
 the API request to the end of the run, and CPU is the worker's alone. Rows have ten mixed columns, with NULLs,
 quotes, line breaks and non-ASCII text. A merge or replace finds half of the rows in its target, all changed.
 After each loader's first turn, a checksum of the target must equal that of the source. Memory is the highest
-resident size of a worker that has run nothing else.
+resident size of a worker that has run nothing else. An idle site's figure is its proportional set size, which
+other Python processes on the machine lower by sharing its libraries.
 
 dlt and Sling are installed on first use under ~/.cache/towpath-peers, or $TOWPATH_PEERS_CACHE. They run with
 telemetry off, where only loopback is reachable. Sling is timed as a command, and dlt without its imports.

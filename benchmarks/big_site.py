@@ -14,7 +14,7 @@ from typing import Any
 import httpx
 
 from apps.ops.startup import set_up_django
-from benchmarks.harness import stop_on_signals
+from benchmarks.harness import LASTING, stop_on_signals
 from tests.support.processes import Towpath
 from tests.support.servers import Postgres
 
@@ -45,7 +45,7 @@ def open_big_site(
         os.environ.update(TOWPATH_HOME=str(folder), DATABASE_URL=url, REDIS_URL="")
         set_up_django()
         _fill(min(runs, 100_000) if options.sqlite else runs, generate)
-        yield stack.enter_context(Towpath(cwd=folder)).up("--concurrency", 1)
+        yield stack.enter_context(Towpath(cwd=folder)).up("--concurrency", 1, **LASTING)
 
 
 def _fill(runs: int, generate: Callable[[int], None] | None) -> None:

@@ -43,6 +43,7 @@ class SmallSite:
         site.apply({"small": steps})
 
     def weigh(self, *, after_load: bool) -> Result:
+        self.site.restart(lasting=False)
         time.sleep(SETTLING_SECONDS)
         if after_load:
             self._load(lambda: self.site.run("small").seconds)

@@ -23,6 +23,8 @@ from tests.support.servers import Postgres, Redis
 
 TENANT = ("--tenant", "bench")
 STACKS = ("embedded", "production")
+# Figures are read from a site's processes, so they must not end when they are idle.
+LASTING = {"TOWPATH_IDLE_SECONDS": 86400}
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -47,8 +49,7 @@ class Site:
         self.token = towpath.run("token", "add", "bench", *TENANT).stdout.strip()
         for name, url in {"lite": f"sqlite:///{self.sqlite_path}", **urls}.items():
             towpath.run("connection", "add", name, url, *TENANT)
-        # Figures are read from its processes, so they must last.
-        self.server = towpath.up(*up_options, TOWPATH_IDLE_SECONDS=86400)
+        self.server = towpath.up(*up_options, **LASTING)
 
     def apply(self, workflows: dict[str, list[dict[str, Any]]], **keys: Any) -> None:
         """Save workflows, given as each name's steps."""
@@ -82,10 +83,10 @@ class Site:
         seconds = datetime.fromisoformat(run["finished_at"]).timestamp() - started
         return Measurement(seconds, self.read_peak_mb(), self.read_cpu_seconds() - cpu_before, run["rows"])
 
-    def restart(self) -> None:
+    def restart(self, *, lasting: bool = True) -> None:
         """Replace every process, so that none holds memory from earlier runs."""
         self.server.stop()
-        self.server = self.towpath.up(*self.up_options)
+        self.server = self.towpath.up(*self.up_options, **(LASTING if lasting else {}))
 
     def list_workers(self) -> list[int]:
         return [pid for pid, command in self.server.members().items() if "towpath-worker" in command]

@@ -61,7 +61,9 @@ def _load_with_dlt(trial: Trial, load: Load) -> Measurement:
 def _load_with_sling(trial: Trial, load: Load) -> Measurement:
     mode = ["incremental", "--primary-key", "id"] if load.mode == "merge" else ["truncate"]
     target = trial.bench.postgres_url, f"public.{load.table}"
-    return Measurement(load_with_sling(*trial.locate(load), *target, "--mode", *mode))
+    source, table = trial.locate(load)
+    schema = {"shop": "public", "sqlite": "main"}.get(load.source, source.rpartition("/")[2])
+    return Measurement(load_with_sling(source, f"{schema}.{table}", *target, "--mode", *mode))
 
 
 def _read(library: str, trial: Trial, load: Load) -> Measurement:

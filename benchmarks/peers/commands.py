@@ -24,16 +24,22 @@ def install_reladiff() -> Path:
 def load_with_sling(source: str, table: str, target: str, copy: str, *options: str) -> float:
     """`source` is a file's path, or the URL of the database that has `table`. The target is PostgreSQL."""
     if source.startswith("/"):
-        reading = ["--src-stream", f"file://{source}", "--src-options", '{"flatten": true}']
-    else:
         reading = [
-            "--src-conn",
-            source + "?sslmode=disable" * source.startswith("postgres"),
             "--src-stream",
-            table,
+            f"file://{source}",
+            "--src-options",
+            '{"flatten": true, "empty_as_null": true}',
         ]
-    writing = ["--tgt-conn", f"{target}?sslmode=disable", "--tgt-object", copy]
+    else:
+        reading = ["--src-conn", _convert_url(source), "--src-stream", table]
+    writing = ["--tgt-conn", _convert_url(target), "--tgt-object", copy]
     return _run(install_sling(), "run", *reading, *writing, *options)[0]
+
+
+def _convert_url(url: str) -> str:
+    return (
+        f"{url}?sslmode=disable" if url.startswith("postgres") else url.replace("sqlite:////", "sqlite:///")
+    )
 
 
 def compare_with_reladiff(source: str, table: str, target: str, copy: str) -> tuple[float, int]:
