@@ -20,13 +20,14 @@ telemetry off, where only loopback is reachable. Sling is timed as a command, an
 import argparse
 import re
 
-from benchmarks import footprint, overview
+from benchmarks import footprint
 from benchmarks.harness import stop_on_signals
 from benchmarks.loads.cases import COMPARISONS, EXTRAS, SURVEY
 from benchmarks.loads.loaders import LOADERS
 from benchmarks.loads.parts import print_loads
 from benchmarks.loads.trial import open_trial
 from benchmarks.peers.isolation import leave_network
+from benchmarks.portal import summary
 from benchmarks.report import Report
 
 
@@ -73,7 +74,7 @@ def main() -> None:
     sites = (
         (footprint.TITLES, lambda: footprint.print_footprint(report, options.repeats)),
         (load_titles, measure_loads),
-        (overview.TITLES, lambda: overview.print_lists(report, options.rows, options.repeats)),
+        (summary.TITLES, lambda: summary.print_lists(report, options.rows, options.repeats)),
     )
     wanted = [
         (

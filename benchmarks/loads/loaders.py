@@ -60,6 +60,8 @@ def _load_with_dlt(trial: Trial, load: Load) -> Measurement:
 
 def _load_with_sling(trial: Trial, load: Load) -> Measurement:
     mode = ["incremental", "--primary-key", "id"] if load.mode == "merge" else ["truncate"]
+    if load.source == "mysql":  # Sling cannot put MySQL's 0 and 1 into an existing boolean column.
+        mode = ["full-refresh"]
     target = trial.bench.postgres_url, f"public.{load.table}"
     source, table = trial.locate(load)
     schema = {"shop": "public", "sqlite": "main"}.get(load.source, source.rpartition("/")[2])

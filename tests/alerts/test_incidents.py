@@ -18,7 +18,7 @@ from apps.execution.outbox import find_pending, publish_end
 from apps.interop.openlineage.intake import mark_silent_runs
 from apps.runs.models import Run, Scope
 from apps.workflows.models import Schedule
-from benchmarks.alerts import simulate
+from benchmarks.portal.alerts import simulate
 from tests.alerts.conftest import end, tick
 from tests.support.api import make_client
 from tests.support.cast import LOAD_PRICES, PRICES, apply

@@ -1,4 +1,4 @@
-"""How many planted faults the rule for row counts catches: python -m benchmarks.alerts"""
+"""How many planted faults the rule for row counts catches: python -m benchmarks.portal.alerts"""
 
 import math
 import random

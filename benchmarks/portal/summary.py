@@ -10,7 +10,7 @@ from benchmarks.report import Report, Result
 
 MAX_EXPORT_SECONDS = 4
 SLOW, MIDDLE, SLOWEST = (
-    f"cases over {lists.AIM_MS} ms at p95",
+    "slow cases",
     "the middle case, p95",
     "the slowest case, p95",
 )
@@ -34,7 +34,13 @@ def print_lists(report: Report, runs: int, repeats: int) -> None:
 
         def count_slow() -> Result:
             slow = sum(ms > lists.AIM_MS for ms in time_lists().values())
-            return Result(slow, "cases", f"all cases, at {runs:,} runs", len(time_lists()), max_figure=0)
+            return Result(
+                slow,
+                "cases",
+                f"all cases at {runs:,} runs; slow is a p95 over {lists.AIM_MS} ms",
+                len(time_lists()),
+                max_figure=0,
+            )
 
         def find_slowest() -> Result:
             name = max(time_lists(), key=time_lists().__getitem__)

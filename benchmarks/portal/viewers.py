@@ -28,7 +28,7 @@ from urllib.parse import urlsplit
 
 from apps.ops.startup import set_up_django
 from benchmarks import fleet
-from benchmarks.harness import STACKS, print_table, read_stat, stop_on_signals
+from benchmarks.harness import LASTING, STACKS, print_table, read_stat, stop_on_signals
 from tests.support.open_page import OpenPage
 from tests.support.processes import Towpath
 from tests.support.servers import Postgres, Redis
@@ -130,7 +130,7 @@ class Site:
             client.force_login(user)
             self.cookies.append({"Cookie": f"sessionid={client.cookies['sessionid'].value}"})
         token = towpath.run("token", "add", "analyst", "--tenant", "tenant-00").stdout.strip()
-        self.server = towpath.up()
+        self.server = towpath.up(**LASTING)
         self.api = Browser(self.server.url, {"Authorization": f"Bearer {token}"})
         self.reader = Browser(self.server.url, self.cookies.pop())
 

@@ -1,0 +1,1 @@
+"""The portal on a big site: its pages, lists, exports and periodic duties."""
