@@ -1,5 +1,6 @@
 """The OpenAPI description and its page. They hold no tenant's data, so they are public."""
 
+import threading
 from functools import cache
 from typing import Any
 
@@ -7,6 +8,9 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_safe
 from drf_spectacular.generators import SchemaGenerator
+
+# drf-spectacular loads its extensions on first use, and fails if two threads do so at once.
+_describing = threading.Lock()
 
 
 @cache
@@ -16,7 +20,9 @@ def describe_api() -> Any:
 
 @require_safe
 def send_description(request: HttpRequest) -> JsonResponse:
-    return JsonResponse(describe_api())
+    with _describing:
+        description = describe_api()
+    return JsonResponse(description)
 
 
 @require_safe
