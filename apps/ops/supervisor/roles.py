@@ -10,6 +10,7 @@ import socket
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -143,6 +144,8 @@ def _preload_workers() -> None:
             *(kind.module for kind in load_step_kinds().values()),
         )
         load_parser()
+        with suppress(OSError):  # Each pool process makes a like call, and the first builds a parser for C.
+            import_module("billiard.util").get_pdeathsig()
 
 
 def tick(ready: Ready) -> None:
