@@ -10,7 +10,7 @@ from apps.engine.catalogue import ENTRY_POINTS
 
 
 class _NoPandas(MetaPathFinder):
-    def find_spec(self, name: str, *details: object) -> None:  # type: ignore[override]
+    def find_spec(self, name: str, *details: object) -> None:
         if name == "pandas":
             raise ModuleNotFoundError(name=name)
 
