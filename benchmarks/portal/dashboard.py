@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from benchmarks.big_site import make_parser, open_big_site, sign_in, time_pages
 from benchmarks.harness import print_table
+from benchmarks.portal.big_site import make_parser, open_big_site, sign_in, time_pages
 
 FOLDED_RUNS = 2_000
 
@@ -24,7 +24,7 @@ def measure_rollups() -> float:
 
 
 def measure_pages(server: Any, repeats: int) -> list[list[str]]:
-    from benchmarks.history import ANALYST, BIG_TENANT, SITE_ADMIN, add_rollups
+    from benchmarks.portal.history import ANALYST, BIG_TENANT, SITE_ADMIN, add_rollups
 
     add_rollups()
     analyst, admin, home = sign_in(server, ANALYST), sign_in(server, SITE_ADMIN), f"/t/{BIG_TENANT}/"

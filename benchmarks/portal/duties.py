@@ -129,7 +129,7 @@ def main() -> None:
         os.environ.update(TOWPATH_HOME=home, DATABASE_URL=url, REDIS_URL="")
         set_up_django()
         from apps.ops import database
-        from benchmarks import history
+        from benchmarks.portal import history
 
         database.migrate()
         history.generate(RUNS)

@@ -5,8 +5,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from benchmarks.big_site import make_parser, open_big_site, sign_in, time_pages
 from benchmarks.harness import print_table
+from benchmarks.portal.big_site import make_parser, open_big_site, sign_in, time_pages
 
 STALE_PERCENT, PAUSED_PERCENT, NEVER_RUN_PERCENT = 5, 2, 1
 ERRORS = (
@@ -24,7 +24,7 @@ def generate(runs: int, *, tenants: int, workflows: int = 20) -> None:
 
     from apps.workflows.freshness import plan
     from apps.workflows.models import Freshness, LastOutcome, Schedule, Workflow
-    from benchmarks import history
+    from benchmarks.portal import history
 
     history.generate(runs, tenants, workflows)
     now, lots = timezone.now(), random.Random(1)
@@ -77,7 +77,7 @@ def fail(percent: int) -> None:
 
 def measure(server: Any, repeats: int) -> list[list[str]]:
     from apps.health.causes import list_causes
-    from benchmarks.history import SITE_ADMIN
+    from benchmarks.portal.history import SITE_ADMIN
 
     admin, refresh, cause = sign_in(server, SITE_ADMIN), sign_in(server, SITE_ADMIN), list_causes()[0]
     refresh.headers.update({"HX-Request": "true", "HX-Target": "fleet"})

@@ -3,8 +3,8 @@
 from datetime import timedelta
 from typing import Any
 
-from benchmarks.big_site import make_parser, open_big_site, sign_in, time_pages
 from benchmarks.harness import print_table
+from benchmarks.portal.big_site import make_parser, open_big_site, sign_in, time_pages
 
 NODES = 100_000
 OTHER_RUNS = 20_000
@@ -23,7 +23,7 @@ def add_big_run() -> tuple[Any, Any]:
     from apps.nodes.models import LogLine, Node
     from apps.runs.models import Run
     from apps.workflows.models import Version
-    from benchmarks.history import BIG_TENANT, insert_rows
+    from benchmarks.portal.history import BIG_TENANT, insert_rows
 
     workflow = Run.objects.filter(tenant__slug=BIG_TENANT).latest("pk").workflow
     version = Version.objects.create(workflow=workflow, number=1000, source=SOURCE)
@@ -66,7 +66,7 @@ def add_big_run() -> tuple[Any, Any]:
 
 def measure(server: Any, repeats: int) -> list[list[str]]:
     from apps.runs.web.run_page import VIEWS
-    from benchmarks.history import ANALYST, BIG_TENANT
+    from benchmarks.portal.history import ANALYST, BIG_TENANT
 
     run, loop = add_big_run()
     client, page = sign_in(server, ANALYST), f"/t/{BIG_TENANT}/runs/{run.pk}/"

@@ -4,8 +4,8 @@ from argparse import Namespace
 from functools import cache
 from statistics import median
 
-from benchmarks import lists
-from benchmarks.big_site import open_big_site
+from benchmarks.portal import lists
+from benchmarks.portal.big_site import open_big_site
 from benchmarks.report import Report, Result
 
 MAX_EXPORT_SECONDS = 4

@@ -9,8 +9,8 @@ from typing import Any
 
 import httpx
 
-from benchmarks.big_site import make_parser, open_big_site, sign_in, time_page
 from benchmarks.harness import print_table, read_peak_mb
+from benchmarks.portal.big_site import make_parser, open_big_site, sign_in, time_page
 from tests.support.processes import Towpath
 
 AIM_MS = 200
@@ -22,7 +22,7 @@ COMMANDS = (
 
 
 def generate(runs: int) -> None:
-    from benchmarks import records
+    from benchmarks.portal import records
 
     records.generate(runs)
 
@@ -34,7 +34,7 @@ def open_api(server: Any, username: str) -> httpx.Client:
     from apps.permissions.members import command_line_member
     from apps.permissions.tokens import create_token
     from apps.tenants.models import Tenant
-    from benchmarks.history import BIG_TENANT
+    from benchmarks.portal.history import BIG_TENANT
 
     member = command_line_member(Tenant.objects.get(slug=BIG_TENANT))
     _, token = create_token(member=member, user=User.objects.get(username=username))
@@ -45,7 +45,7 @@ def open_site_api(server: Any) -> httpx.Client:
     from django.contrib.auth.models import User
 
     from apps.permissions.tokens import create_site_token
-    from benchmarks.history import SITE_ADMIN
+    from benchmarks.portal.history import SITE_ADMIN
 
     _, token = create_site_token(user=User.objects.get(username=SITE_ADMIN))
     return _make_client(f"{server.url}/api/v1/site/", token)
@@ -58,8 +58,8 @@ def _make_client(url: str, token: str) -> httpx.Client:
 
 def measure_lists(server: Any, repeats: int, only: str) -> list[tuple[str, list[tuple[float, float] | None]]]:
     """Time each case in the big tenant, as an operator where that is allowed, and on the whole site."""
-    from benchmarks.history import ANALYST, BIG_TENANT, SITE_ADMIN
-    from benchmarks.list_cases import Case, list_cases
+    from benchmarks.portal.history import ANALYST, BIG_TENANT, SITE_ADMIN
+    from benchmarks.portal.list_cases import Case, list_cases
 
     pages = {name: sign_in(server, name) for name in (ANALYST, SITE_ADMIN)}
     apis, site_api = {name: open_api(server, name) for name in pages}, open_site_api(server)
@@ -93,7 +93,7 @@ def _format(times: tuple[float, float] | None) -> str:
 
 def measure_commands(only: str) -> list[list[str]]:
     """`tenant list` reads next to nothing, so it shows what starting a command costs."""
-    from benchmarks.history import BIG_TENANT
+    from benchmarks.portal.history import BIG_TENANT
 
     towpath, rows = Towpath(cwd=os.environ["TOWPATH_HOME"]), []
     for command in (one.format(BIG_TENANT) for one in COMMANDS):
@@ -108,7 +108,7 @@ def measure_commands(only: str) -> list[list[str]]:
 
 
 def measure_exports(server: Any) -> list[list[str]]:
-    from benchmarks.history import ANALYST
+    from benchmarks.portal.history import ANALYST
 
     api = open_api(server, ANALYST)
 

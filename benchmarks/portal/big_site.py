@@ -51,7 +51,7 @@ def open_big_site(
 def _fill(runs: int, generate: Callable[[int], None] | None) -> None:
     from apps.ops import database
     from apps.tenants.models import Tenant
-    from benchmarks import history
+    from benchmarks.portal import history
 
     database.migrate()
     if not Tenant.objects.exists():

@@ -1,8 +1,8 @@
 """How quickly Ctrl-K and the lists' searches answer with a million runs, 2,000 workflows and 5,000 tables."""
 
-from benchmarks.big_site import make_parser, open_big_site, sign_in, time_pages
 from benchmarks.harness import print_table
-from benchmarks.lists import generate
+from benchmarks.portal.big_site import make_parser, open_big_site, sign_in, time_pages
+from benchmarks.portal.lists import generate
 
 TEXTS = (
     *("o", "ord", "orders-05", "stock failed", "70000", "ticket-7000", "timed out", "finance"),
@@ -17,8 +17,8 @@ LISTS = (
 def main() -> None:
     options = make_parser(__doc__).parse_args()
     with open_big_site(options, generate=generate) as server:
-        from benchmarks.history import ANALYST, BIG_TENANT, SITE_ADMIN
-        from benchmarks.list_cases import DAY
+        from benchmarks.portal.history import ANALYST, BIG_TENANT, SITE_ADMIN
+        from benchmarks.portal.list_cases import DAY
 
         texts = (*TEXTS, str(DAY))
         analyst, admin, home = sign_in(server, ANALYST), sign_in(server, SITE_ADMIN), f"/t/{BIG_TENANT}/"

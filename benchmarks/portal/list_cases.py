@@ -1,4 +1,4 @@
-"""The addresses that `benchmarks.lists` asks for. Import it after Django is set up."""
+"""The addresses that `benchmarks.portal.lists` asks for. Import it after Django is set up."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -12,8 +12,8 @@ from apps.permissions.models import AuditEvent
 from apps.runs.models import Run
 from apps.tenants.models import Tenant
 from apps.workflows.models import TableUse, Version, Workflow
-from benchmarks import history
-from benchmarks.history import insert_rows
+from benchmarks.portal import history
+from benchmarks.portal.history import insert_rows
 
 WORKFLOWS, TABLES = 2_000, 5_000  # of the big tenant
 
