@@ -84,7 +84,7 @@ def _find_set(values: Items, keys: KeyPath) -> Indexes:
     for key in keys:
         values = _list_elements(values) if key == EACH else _look_up(values, key)
     is_unset = matches(values.quote(), r'null|false|"(?:false)?"|-?[0.]+(?:[eE].*)?|\[\s*\]|\{\s*\}')
-    return values.owners[~is_unset.to_numpy(zero_copy_only=False)]
+    return values.pick(~is_unset.to_numpy(zero_copy_only=False)).owners
 
 
 def _parse(texts: pa.StringArray, kind: Kind) -> Items:

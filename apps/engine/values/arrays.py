@@ -17,6 +17,10 @@ NO_TEXT = pa.scalar(None, pa.string())
 
 def matches(values: pa.StringArray, pattern: str) -> pa.BooleanArray:
     """Return which values match the whole pattern. A null stays null."""
+    if values.null_count * 2 > len(values):
+        # Arrow would match each null as an empty text.
+        found = matches(values.drop_null(), pattern)
+        return pc.replace_with_mask(pa.nulls(len(values), pa.bool_()), values.is_valid(), found)
     return pc.match_substring_regex(values, f"^(?:{pattern})$")
 
 

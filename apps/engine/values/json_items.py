@@ -217,7 +217,7 @@ def _view_spans(data: Bytes, starts: Indexes, ends: Indexes, validity: pa.Buffer
 
 def _cut(data: Bytes, starts: Indexes, ends: Indexes) -> pa.StringArray:
     spans = _view_spans(data, starts, ends)
-    return pc.take(spans, np.arange(1, len(spans), 2, np.int32), boundscheck=False)
+    return pc.take(spans, np.arange(1, len(spans), 2, dtype=np.int32), boundscheck=False)
 
 
 def _read_keys(data: Bytes, starts: Indexes, ends: Indexes) -> tuple[Indexes, list[str]]:

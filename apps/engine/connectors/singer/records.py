@@ -11,8 +11,15 @@ import pyarrow.compute as pc
 from apps.engine.columns import Batch, Column, Kind, Reject
 from apps.engine.errors import StepError
 from apps.engine.formats.read.flatten import Flattener
-from apps.engine.formats.read.json_records import BATCH_ROWS, Cells, Records, reject_values, split_records
-from apps.engine.formats.read.source import BATCH_CHARACTERS, MAX_COLUMNS, refuse_wide
+from apps.engine.formats.read.json_records import (
+    BATCH_ROWS,
+    BLOCK_BYTES,
+    Cells,
+    Records,
+    reject_values,
+    split_records,
+)
+from apps.engine.formats.read.source import MAX_COLUMNS, refuse_wide
 from apps.engine.formats.read.spool import BatchFile
 from apps.engine.values.arrays import map_distinct
 from apps.engine.values.json_items import Type, encode, find_repeats, number_names, read_values
@@ -83,7 +90,7 @@ class RecordSpool:
 
     def _grow(self, size: int) -> None:
         self._size += size
-        if self._size > BATCH_CHARACTERS or len(self._held) + len(self._rejects) >= BATCH_ROWS:
+        if self._size > BLOCK_BYTES or len(self._held) + len(self._rejects) >= BATCH_ROWS:
             self.flush()
 
     def activate(self, version: str) -> None:

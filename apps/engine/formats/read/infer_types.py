@@ -93,6 +93,10 @@ class TypeGuess:
 
     def add(self, values: pa.StringArray, lines: pa.Int64Array) -> None:
         self._has_null |= values.null_count > 0
+        if values.null_count == len(values):
+            return
+        if values.null_count * 2 > len(values):
+            values, lines = values.drop_null(), lines.filter(values.is_valid())
         self._has_empty_text = self._has_empty_text or pc.min(pc.binary_length(values)).as_py() == 0
         for part in [slice(None)] if self._has_values else [slice(_FIRST_SAMPLE), slice(_FIRST_SAMPLE, None)]:
             if values[part].null_count == len(values[part]) or (
@@ -127,7 +131,7 @@ class TypeGuess:
         if values.null_count == len(values):
             return
         lists = [kinds for formats in self._in_file.values() for kinds in formats.values()]
-        fits = _find_fits(values, set().union(*lists))
+        fits = _find_fits(values := values.drop_null(), set().union(*lists))
         for kinds in lists:
             kinds &= fits
         for kind in fits:

@@ -2,17 +2,20 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from apps.engine.columns import Reject, fold_name
-from apps.engine.values.arrays import keep
 from apps.engine.values.json_items import Items, Type, read_values, split_objects
 from apps.engine.values.json_marks import Indexes, read_texts
 
 BATCH_ROWS = 10_000
+# With larger blocks, the system spends more time on fresh memory than is saved.
+BLOCK_BYTES = 1_000_000
 # Far more than other formats have, since a key that a record lacks costs little, and each column costs much.
 BATCH_SPARSE_CELLS = 4_000_000
 
@@ -91,10 +94,12 @@ class Cells:
         """Return the columns. A string has its quotes in a column of JSON, and under a repeated key."""
         members = self._members
         texts = members.quote(np.array(are_json, np.bool_).take(self._columns) | self.is_repeat)
-        texts = keep(texts, pa.array(~members.are(Type.NULL) | self.is_repeat))
-        return self.arrange(texts, None)
+        is_null = self.arrange(members.are(Type.NULL) & ~self.is_repeat, True)
+        return [
+            pc.take(texts, pa.array(column, mask=nulls if nulls.any() else None), boundscheck=False)
+            for column, nulls in zip(self._grid, is_null, strict=True)
+        ]
 
-    def arrange(self, values: pa.Array, missing: object) -> list[pa.Array]:
+    def arrange(self, values: NDArray[Any], missing: object) -> NDArray[Any]:
         """Return the columns, given a value for each member and one for the cells without a member."""
-        values = pa.concat_arrays([values, pa.array([missing], values.type)])
-        return [values.take(column) for column in self._grid]
+        return np.append(values, np.array(missing, values.dtype))[self._grid]

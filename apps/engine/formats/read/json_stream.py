@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from apps.engine.errors import StepError
-from apps.engine.formats.read.json_records import BATCH_ROWS
-from apps.engine.formats.read.source import BATCH_CHARACTERS, MAX_ROW_CHARACTERS, SourceFile
+from apps.engine.formats.read.json_records import BATCH_ROWS, BLOCK_BYTES
+from apps.engine.formats.read.source import MAX_ROW_CHARACTERS, SourceFile
 from apps.engine.formats.read.text import refuse_encoding, refuse_long_row
 from apps.engine.values.json_marks import COMMA, Indexes, Marks, find_marks, pack_texts, read_texts
 from apps.engine.values.json_text import MAX_NESTING, TOO_DEEP, decode, find_invalid, find_syntax_error
@@ -78,7 +78,7 @@ class JsonStream:
         size = self._window
         while not (run := self._take_whole(window := self._look(size))):
             self._check_unfinished(window, is_last=len(window) < size)
-            size += min(size, BATCH_CHARACTERS // 4)
+            size += min(size, BLOCK_BYTES // 2)
         return run
 
     def refuse_syntax(self, offset: int = 0) -> StepError:
@@ -121,10 +121,10 @@ class JsonStream:
     def _take_whole(self, window: bytes) -> Run | None:
         """Take the values that end within the window, up to the first that is not valid."""
         data = np.frombuffer(window, np.uint8)
-        ends = self._find_ends(find_marks(data))[:BATCH_ROWS].tolist()
+        ends = self._find_ends(find_marks(data))
         gap = bool(self._depth)  # a comma
         texts = [window[start + gap : end].lstrip(b" \t\n") for start, end in pairwise([-gap, *ends])]
-        self._window = min(4 * self._window, BATCH_CHARACTERS, 8 * (ends or [len(window)])[-1] + 1)
+        self._window = min(4 * self._window, BLOCK_BYTES, 8 * (ends or [len(window)])[-1] + 1)
         if (bad := next(find_invalid(texts), None)) == 0:
             # Without room after it, half a surrogate pair would look like the end of the text.
             raise self.refuse_syntax(min(find_syntax_error(window[: ends[0]] + b" " * 12) or 0, ends[0]))
@@ -136,15 +136,17 @@ class JsonStream:
         self._advance(ends[len(texts) - 1])
         return run, lines
 
-    def _find_ends(self, marks: Marks) -> Indexes:
+    def _find_ends(self, marks: Marks) -> list[int]:
         """Return where each value ends, as far as the array goes and its values are not nested too deeply."""
         depths = marks.depths
         stops = np.flatnonzero((depths < 0) | (depths > MAX_NESTING - self._depth))
         depths = depths[: stops[0] + 1] if len(stops) else depths
         outer = np.flatnonzero(depths <= 0)
-        if not self._depth:
-            return marks.places[outer[marks.steps[outer] < 0]] + 1
-        return marks.places[outer[(marks.characters[outer] == COMMA) | (depths[outer] < 0)]]
+        if self._depth:
+            ends = marks.places[outer[(marks.characters[outer] == COMMA) | (depths[outer] < 0)]]
+        else:
+            ends = marks.places[outer[marks.steps[outer] < 0]] + 1
+        return list(ends[:BATCH_ROWS].tolist())
 
     def _check_unfinished(self, window: bytes, *, is_last: bool) -> None:
         """Refuse a record that does not end within the window, unless a larger window may hold it."""
@@ -191,7 +193,7 @@ class JsonStream:
         self._file.check()
         text = ""
         try:
-            more = (text := self._text.read(BATCH_CHARACTERS // 4)).encode()
+            more = (text := self._text.read(BLOCK_BYTES // 2)).encode()
         except UnicodeError as error:
             before = text[: error.start] if isinstance(error, UnicodeEncodeError) else ""
             line = self._find_line(len(self._data)) + before.count("\n")

@@ -8,10 +8,10 @@ import pyarrow as pa
 from apps.engine.columns import fold_name
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
-from apps.engine.formats.read.json_records import BATCH_ROWS, Records, split_records
+from apps.engine.formats.read.json_records import BATCH_ROWS, BLOCK_BYTES, Records, split_records
 from apps.engine.formats.read.json_stream import JsonStream, Run
 from apps.engine.formats.read.records import parse_records
-from apps.engine.formats.read.source import BATCH_CHARACTERS, ParsedFile, SourceFile, open_bytes
+from apps.engine.formats.read.source import ParsedFile, SourceFile, open_bytes
 from apps.engine.formats.read.spool import Spool
 
 # As the value of `records`, this means that each top-level value is a record.
@@ -43,7 +43,7 @@ def _group(runs: Iterator[Run]) -> Iterator[list[Run]]:
     for texts, lines in runs:
         held.append((texts, lines))
         rows, size = rows + len(texts), size + texts.nbytes
-        if 2 * rows >= BATCH_ROWS or 2 * size >= BATCH_CHARACTERS:
+        if 2 * rows >= BATCH_ROWS or 2 * size >= BLOCK_BYTES:
             yield held
             held, rows, size = [], 0, 0
     if held:

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from apps.engine.columns import Reject
 from apps.engine.definition.files import FileOptions
-from apps.engine.formats.read.json_records import BATCH_ROWS, Records, split_records
+from apps.engine.formats.read.json_records import BATCH_ROWS, BLOCK_BYTES, Records, split_records
 from apps.engine.formats.read.jsondocument import open_json
 from apps.engine.formats.read.records import parse_records
-from apps.engine.formats.read.source import BATCH_CHARACTERS, ParsedFile, SourceFile, open_bytes
+from apps.engine.formats.read.source import ParsedFile, SourceFile, open_bytes
 from apps.engine.formats.read.spool import Spool
 from apps.engine.formats.read.text import TextFile
 from apps.engine.values.json_marks import is_too_deep, mark_too_deep, pack_texts
@@ -41,7 +41,7 @@ def _read(file: SourceFile, options: FileOptions) -> Generator[Records, None, No
     with open_bytes(file) as stream:
         text = TextFile(stream, file.path, options.encoding)
         number = 1
-        while lines := text.read(BATCH_CHARACTERS).encode().splitlines():
+        while lines := text.read(BLOCK_BYTES).encode().splitlines():
             for start in range(0, len(lines), BATCH_ROWS):
                 file.check()
                 yield _parse(lines[start : start + BATCH_ROWS], file.path, number + start)

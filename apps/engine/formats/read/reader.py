@@ -241,7 +241,9 @@ class FileReader:
                 break
             messages: list[str] = []
             with self._open(file, messages.append) as opened:
-                is_kept = opened.is_slow or (size <= MAX_SPOOLED_BYTES and not opened.read_only)
+                is_kept = opened.is_slow or (
+                    size <= MAX_SPOOLED_BYTES and not (opened.read_only or opened.sparse)
+                )
                 parsed = self._spool.record(file.path, opened, messages) if is_kept else opened
                 for name, guess in guesses.items():
                     guess.start_file(self._make_parsers(parsed, file.path, name))
@@ -315,8 +317,8 @@ class FileReader:
                 values = parses[column.name][parser.choose()]
                 if fmt := parser.find_detected():
                     self._detected[parser.option].add(fmt)
-                if isinstance(batch, CellBatch):
-                    values = pc.coalesce(split_exact(batch, column.name)[1], values)
+                if (exact := split_exact(batch, column.name)[1]).null_count < len(exact):
+                    values = exact if values.null_count == len(values) else pc.coalesce(exact, values)
             elif self._read_as[column.name].kind is not Kind.TEXT:
                 values = keep(values, pc.not_equal(values, ""))
             if column.kind is not Kind.TEXT and column.name not in self._typed:

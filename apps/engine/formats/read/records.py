@@ -158,5 +158,5 @@ def _make_batch(records: Records, places: Sequence[int], nested: dict[str, bool]
         pa.array(records.lines, pa.int64()),
         path,
         records.rejects,
-        origins=pa.record_batch(cells.arrange(pa.array(origins), Origin.WRITTEN), names=list(nested)),
+        origins=pa.record_batch([*map(pa.array, cells.arrange(origins, Origin.WRITTEN))], names=list(nested)),
     )

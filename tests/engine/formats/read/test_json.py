@@ -1,11 +1,20 @@
 import gzip
 import json
+import random
+from dataclasses import replace
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.formats.read.loader import load, refusal
+from apps.engine.columns import Column, Kind
+from apps.engine.definition.files import FileOptions
+from apps.engine.formats.read import json_records, json_stream, jsondocument, jsonlines, open_files, spool
+from apps.engine.monitor import Monitor
+from apps.engine.values.casts import cast
+from apps.engine.values.json_text import JsonObject, decode, dump
+from tests.engine.formats.read.loader import load, refusal, source_file
 
 
 def as_lines(*records):
@@ -96,13 +105,17 @@ def test_either_layout_may_have_the_other_extension():
     [
         ('[{"a": 1},\n{"a": 2}', "not valid JSON at line 2"),
         ('[{"a": "\\ud800"}]', "not valid JSON at line 1"),
+        ("[" + '{"a": 1},\n' * 5000 + '{"a":\n NaN}]', "not valid JSON at line 5002"),
+        ('[{"a": 1},\n]', "not valid JSON at line 2"),
+        ('{"skipped": [1,\n2 3], "data": [{"a": 1}]}', "not valid JSON at line 2"),
+        ('[{"a": 1}]\n{"a": 2}', "Line 2 of a.json is outside the array"),
         ("[" * 5000, "nested deeper"),
         ('[{"a": "' + "x" * 9_000_000 + '"}]', "longer than the limit"),
         (json.dumps([{f"k{n}": 1} for n in range(2001)]), "2,000 columns"),
         (b'[\n{"a": "\xe9"}]', "line 2. Set `encoding`"),
         ("[{}]", "holds no records"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_bad_document_is_refused(text, message):
     assert message in refusal({"a.json": text})
@@ -119,3 +132,110 @@ def test_files_of_several_formats_make_one_table():
 def test_any_text_arrives_as_it_was(save, texts, escaped):
     records = [json.dumps({"a": text}, ensure_ascii=escaped) for text in texts]
     assert load(save(*records), "text").rows == [[text] for text in texts]
+
+
+SCALARS = [
+    r"0",
+    r"-0",
+    r"-0.0",
+    r"1.10",
+    r"1e2",
+    r"-1.5E-7",
+    r"1e60",
+    r"123456789012345678901234567890",
+    r"true",
+    r"false",
+    r"null",
+    r'""',
+    r'"x"',
+    r'"é日本"',
+    r'"a\\"',
+    r'"\\\""',
+    r'"\u00e9\n\/"',
+    r'"\ud83d\ude00"',
+    r'"{[,:]}"',
+    r'"\u001F\b"',
+    r'"\\u0041"',
+    r'",1e5"',
+] + [f"0.{1:045}"]
+KEYS = ['"a"', r'"\u0061"', '"b"', '"c"', '"é"', r'"x\"y"', '"k:,{"', '"d"', '"e"']
+
+
+def make_value(chance, spaces, depth=0):
+    """Return awkward JSON, which is an object at the top."""
+    if depth > 2 or (depth and chance.random() < 0.6):
+        return chance.choice(SCALARS)
+    is_object = not depth or chance.random() < 0.6
+    items = [
+        chance.choice(spaces).join(["", *[key, ":"] * is_object, make_value(chance, spaces, depth + 1), ""])
+        for key in chance.sample(KEYS, chance.randrange(4))
+    ]
+    return ("{%s}" if is_object else "[%s]") % (",".join(items) or chance.choice(spaces))
+
+
+def has_repeat(value):
+    if isinstance(value, JsonObject):
+        return len(dict(value)) < len(value) or any(has_repeat(item) for _, item in value)
+    return isinstance(value, list) and any(map(has_repeat, value))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize("size", [50, 5000])
+def test_records_arrive_as_python_reads_them_however_the_file_is_cut(monkeypatch, name, size):
+    for module in (jsonlines, json_stream, jsondocument):
+        monkeypatch.setattr(module, "BLOCK_BYTES", size)
+    monkeypatch.setattr(json_stream, "FIRST_WINDOW_BYTES", 5)
+    monkeypatch.setattr(json_records, "BATCH_SPARSE_CELLS", 50)
+    chance, is_lines = random.Random(size), name == "a.jsonl"
+    spaces = ["", " ", " \t"] if is_lines else ["", " ", "\n  "]
+    texts = [make_value(chance, spaces) for _ in range(100)]
+    content = "\n".join(texts) if is_lines else '{"all": {"rows": [%s]}}' % ",\n".join(texts)  # noqa: UP031
+
+    loaded = load({name: content}, "text")
+
+    line, rows, rejects = 1, {}, []
+    for text in texts:
+        members = decode(text)
+        if len(record := dict(members)) < len(members):
+            rejects.append((line, "repeated_key"))
+        else:
+            rows[line] = [None if (one := record.get(key)) is None else dump(one) for key in loaded.names]
+        line += text.count("\n") + 1
+    assert set(loaded.kinds) == {"json"}
+    assert (dict(zip(loaded.lines, loaded.rows, strict=True)), sorted(loaded.rejects)) == (rows, rejects)
+
+
+def test_jsonb_takes_no_value_with_a_repeated_key_at_any_depth():
+    chance = random.Random(1)
+    texts = [make_value(chance, ["", " ", "\n"]) for _ in range(500)]
+    jsonb = Column("", Kind.JSON, system="postgresql", native_type="jsonb")
+
+    made = cast(pa.array(texts), Column(""), jsonb)
+
+    assert made.problems
+    assert made.values.to_pylist() == [None if has_repeat(decode(text)) else text for text in texts]
+
+
+def test_what_python_writes_for_a_missing_number_is_read_in_json_lines():
+    loaded = load(as_lines('{"a": NaN, "b": [ NaN,1e1]}', '{"a": 1.5}', '{"a": NaN, "b": "\\udc00"}'), "text")
+    assert (loaded.rows, loaded.rejects) == ([["NaN", "[NaN, 10]"], ["1.5", None]], [(3, "invalid_json")])
+
+
+@both
+def test_a_number_too_large_for_python_stays_as_it_is(save):
+    numbers = ["9" * 5000, "1e" + "9" * 30]
+    assert load(save(*(f'{{"a": {one}}}' for one in numbers)), "text").rows == [[one] for one in numbers]
+
+
+@pytest.mark.parametrize(("room", "reads"), [(10_000, 0), (10, 2)])
+def test_a_file_is_parsed_again_only_if_there_is_no_room_to_keep_it(monkeypatch, room, reads):
+    monkeypatch.setattr(spool, "MAX_KEPT_BYTES", room)
+    file, opened = source_file("a.jsonl", '{"a": 1}\n{"b": 2.5}'), []
+    counted = replace(file, open=lambda: opened.append(1) or file.open())
+
+    with open_files([counted], FileOptions(), Monitor(), connection="inbox") as reader:
+        opened.clear()
+        reader.select(dict.fromkeys(reader.names))
+        rows = [row for batch in reader.batches() for row in batch.data.to_pylist()]
+
+    assert (rows, len(opened)) == ([{"a": "1", "b": None}, {"a": None, "b": "2.5"}], reads)
