@@ -105,6 +105,7 @@ def make_plan(
     fed = {names[name]: source for name, source in reader.copied.items() if name in names}
     if fed_before is not None:
         new += [name for name in fed if name not in (*fed_before, *new, *key)]
+    are_added = set(added)
     for source, column in zip(sources, targets, strict=True):
         # The ledger may not go back to the table's creation. The column then shows whether it may be a guess.
         may_be_guess = (
@@ -112,7 +113,7 @@ def make_plan(
         )
         # MySQL keeps times with a zone as UTC, in a type that has none.
         is_utc = source.kind is Kind.TIMESTAMPTZ and column.kind is Kind.TIMESTAMP
-        is_guess = (source in added or may_be_guess) and reader.is_guessed(source.name) and not is_utc
+        is_guess = (source in are_added or may_be_guess) and reader.is_guessed(source.name) and not is_utc
         if is_guess and can_change(column):
             history.guessed[column.name] = column.native_type
     return Plan(

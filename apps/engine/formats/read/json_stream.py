@@ -18,6 +18,7 @@ from apps.engine.values.json_text import MAX_NESTING, TOO_DEEP, decode, find_inv
 
 # A run is looked for in a window that starts small, since most arrays are, and then grows.
 FIRST_WINDOW_BYTES = 4_096
+WALKED_VALUES = 10
 # Keys, values and brackets. Each takes far more time and memory than its few characters.
 MAX_RECORD_TOKENS = 1_500_000
 _SPACING = re.compile(rb"[ \t\n]*")
@@ -62,14 +63,19 @@ class JsonStream:
             for _ in self.enter_object():
                 self.skip()
         elif first == b"[":
-            for _ in self.enter_array():
-                self.skip_run()
+            self.skip_array()
         else:
             self._take_scalar()
 
-    def skip_run(self) -> None:
-        if not self._take_whole(self._look(self._window)):
-            self.skip()
+    def skip_array(self) -> bytes:
+        """Return the byte with which the first value starts, or nothing if the array is empty."""
+        first = b""
+        for number, _ in enumerate(self.enter_array()):
+            first = first or self.peek()
+            # Looking for a run costs more than walking through a short array.
+            if number < WALKED_VALUES or not self._take_whole(self._look(self._window)):
+                self.skip()
+        return first
 
     def take_run(self) -> Run:
         """Take one or more values of an array, or of the top level."""
@@ -94,7 +100,7 @@ class JsonStream:
             raise self._refuse_depth(0)
         self._advance(1)
         self._depth += 1
-        self._window = FIRST_WINDOW_BYTES
+        outer_window, self._window = self._window, FIRST_WINDOW_BYTES
         if self.peek() != closing:
             yield
             while self.peek() == b",":
@@ -102,6 +108,7 @@ class JsonStream:
                 yield
         self._expect(closing)
         self._depth -= 1
+        self._window = outer_window
 
     def _expect(self, mark: bytes) -> None:
         if self.peek() != mark:

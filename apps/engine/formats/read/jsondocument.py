@@ -60,13 +60,7 @@ def _find_records(document: JsonStream, path: str) -> str:
         if document.peek() != b"[":
             others = True
             document.skip()
-            continue
-        holds_records = True
-        for number, _ in enumerate(document.enter_array()):
-            if not number:
-                holds_records = document.peek() == b"{"
-            document.skip_run()
-        if holds_records:
+        elif document.skip_array() in (b"{", b""):
             arrays = [*arrays[:MAX_CHOICES], ".".join(keys)]
     if document.peek() or (others and not arrays):
         return TOP

@@ -49,17 +49,20 @@ def _read(file: SourceFile, options: FileOptions) -> Generator[Records, None, No
 
 
 def _parse(lines: list[bytes], path: str, first_number: int) -> Records:
+    numbers = np.arange(len(lines)) + first_number
+    if not all(lines):
+        numbers, lines = numbers[np.fromiter(map(bool, lines), np.bool_)], list(filter(None, lines))
     is_kept = np.ones(len(lines), np.bool_)
     rejects = []
 
     def reject(index: int, code: str) -> None:
         if line := lines[index].decode().strip(_PADDING):
-            rejects.append(Reject(code, _REASONS[code], "", line, path, first_number + index))
+            rejects.append(Reject(code, _REASONS[code], "", line, path, int(numbers[index])))
         is_kept[index], lines[index] = False, b""
 
     for index in find_invalid(lines):
         line = lines[index].decode().strip(_PADDING)
-        if is_python_json(line):
+        if line and is_python_json(line):
             lines[index] = line.encode()
         else:
             reject(index, "too_deep" if is_too_deep(lines[index]) else "invalid_json")
@@ -67,4 +70,4 @@ def _parse(lines: list[bytes], path: str, first_number: int) -> Records:
     for index in np.flatnonzero(mark_too_deep(texts)).tolist():
         reject(index, "too_deep")
     kept = texts if is_kept.all() else texts.filter(pa.array(is_kept))
-    return split_records(kept, np.flatnonzero(is_kept) + first_number, path, rejects)
+    return split_records(kept, numbers[is_kept], path, rejects)
