@@ -89,7 +89,7 @@ def find_characters(values: pa.StringArray, characters: str) -> str:
 def _read_offsets(values: pa.StringArray) -> np.ndarray:
     """Return where each value starts in `read_bytes`, and where the last ends."""
     offsets = np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, 4 * values.offset)
-    return offsets - offsets[0]
+    return offsets - int(offsets[0])
 
 
 def _make_texts(offsets: np.ndarray, data: bytes | memoryview) -> pa.StringArray:

@@ -187,7 +187,7 @@ def test_a_damaged_sheet_is_refused_exactly_where_an_xml_parser_refuses_it():
     for _ in range(60):
         at, slip = chance.choice(places), chance.choice([b"<", b"&", b"\x02", b"</v>", b"<v>", b"<!--", b" "])
         damaged = sheet[:at] + slip + sheet[at + chance.choice([0, 0, 4]) :]
-        changed = rewrite(files, rb"(?s).*<worksheet .*", lambda _, damaged=damaged: damaged)
+        changed = rewrite(files, rb"(?s)^.*<worksheet .*", lambda _, damaged=damaged: damaged)
         try:
             ElementTree.fromstring(damaged)
         except ElementTree.ParseError:

@@ -267,7 +267,7 @@ def _count_on(places: Indexes) -> Indexes:
         return places
     indexes = np.arange(len(places))
     stated = np.maximum.accumulate(np.where(is_unplaced, 0, indexes))
-    return places[stated] + indexes - stated
+    return np.asarray(places[stated] + indexes - stated)
 
 
 def _refuse_uncalculated(where: str, path: str) -> StepError:

@@ -27,7 +27,7 @@ TAG_BYTES = 80
 # A sheet has 1,048,576 rows.
 ROW_DIGITS = 7
 
-_TAG = re.compile(rb"""<(?:[^>"']++|"[^"]*+"|'[^']*+')*+>""")
+_TAG = re.compile(rb"""<(?:[^<>"']++|"[^<"]*+"|'[^<']*+')*+>""")
 # A comment, an instruction, a CDATA section, or the start of one of them whose end has yet to be read.
 _MARKUP = re.compile(rb"<!--(?:[^-]++|-(?!-))*+-->|<\?.*?\?>|<!\[CDATA\[(.*?)]]>|(<[!?].*)", re.DOTALL)
 _DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)""")

@@ -98,7 +98,7 @@ def _count_milliseconds(serials: NDArray[np.float64]) -> NDArray[np.int64]:
         rounded[index] = (2 * Fraction(fractions[index]) * DAY_MILLISECONDS + 1) // 2
     is_vast = np.abs(days).max(initial=0) > MAX_DAYS
     whole = np.array([*map(int, days)], object) if is_vast else days.astype(np.int64)
-    return whole * DAY_MILLISECONDS + rounded.astype(np.int64)
+    return np.asarray(whole * DAY_MILLISECONDS + rounded.astype(np.int64))
 
 
 def format_iso(values: pa.StringArray) -> tuple[pa.StringArray, NDArray[np.intp]]:
