@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from itertools import chain, islice, pairwise, takewhile
 
 import numpy as np
@@ -85,14 +84,13 @@ def _choose_sheet(book: Book, wanted: str | None, path: str) -> Worksheet:
             return min(found, key=lambda sheet: sheet.name != wanted)
         message = f"{path} has no sheet named {wanted} that holds cells."
         raise StepError("missing_sheet", f"{message} {_advise_sheet(book.worksheets)}")
-    is_filled = cache(book.is_filled)
     shown = [sheet for sheet in book.worksheets if sheet.is_visible]
-    if len(filled := [sheet for sheet in shown if is_filled(sheet.part)]) > 1:
+    if len(filled := [sheet for sheet in shown if book.is_filled(sheet.part)]) > 1:
         message = f"Several sheets of {path} could be meant."
         raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(filled)}")
     if filled:
         return filled[0]
-    if hidden := [sheet for sheet in book.worksheets if is_filled(sheet.part)]:
+    if hidden := [sheet for sheet in book.worksheets if book.is_filled(sheet.part)]:
         message = f"Only hidden sheets of {path} hold cells."
         raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(hidden)}")
     raise StepError("empty_file", f"{path} is empty. Check that it was written in full.")

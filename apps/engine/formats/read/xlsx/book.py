@@ -62,7 +62,10 @@ class Book:
         if "workbook.xml" not in self._archive:
             message = f"{file.path} is a zip archive but no xlsx workbook. It may be .xlsb or .ods."
             raise StepError("unsupported_file", f"{message} Save it as .xlsx or CSV.")
-        self._read_index()
+        if "workbook index" not in file.scans:
+            self._read_index()
+            file.scans["workbook index"] = self.worksheets, self._from_1904, self._awaits_calculation
+        self.worksheets, self._from_1904, self._awaits_calculation = file.scans["workbook index"]
 
     def _read_index(self) -> None:
         links = {}
@@ -89,10 +92,12 @@ class Book:
             raise StepError("file_too_large", f"{message} Save the one to load as a workbook of its own.")
 
     def is_filled(self, part: str) -> bool:
-        return any(
-            np.isin(elements.parents, elements.find_children(rows, "c")[0]).any()
-            for elements, rows in self._read_rows(part)
-        )
+        if (key := ("is filled", part)) not in self._file.scans:
+            self._file.scans[key] = any(
+                np.isin(elements.parents, elements.find_children(rows, "c")[0]).any()
+                for elements, rows in self._read_rows(part)
+            )
+        return bool(self._file.scans[key])
 
     def find_merges(self, part: str, line: int) -> Iterator[range]:
         """Yield the columns of each merged cell in one row. A sheet lists its merges after all its rows."""

@@ -30,6 +30,7 @@ ROW_DIGITS = 7
 _TAG = re.compile(rb"""<(?:[^<>"']++|"[^<"]*+"|'[^<']*+')*+>""")
 # A comment, an instruction, a CDATA section, or the start of one of them whose end has yet to be read.
 _MARKUP = re.compile(rb"<!--(?:[^-]++|-(?!-))*+-->|<\?.*?\?>|<!\[CDATA\[(.*?)]]>|(<[!?].*)", re.DOTALL)
+_IS_SPACE = np.isin(np.arange(256), list(b"\t\r\n"))
 _DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)""")
 
 
@@ -141,7 +142,7 @@ def _check_form(
     is_needed[np.flatnonzero(is_whole)[np.unique(shapes[is_whole], return_index=True)[1]]] = True
     view = np.frombuffer(data, np.uint8, ends[-1])
     odd = np.flatnonzero((view < ord(" ")) | (view == ord("&")))
-    is_needed[np.searchsorted(ends, odd[~np.isin(view[odd], list(b"\t\r\n"))], "right")] = True
+    is_needed[np.searchsorted(ends, odd[~_IS_SPACE[view[odd]]], "right")] = True
     parts = _make_binaries(np.append(0, ends).astype(np.int32), data).filter(is_needed)
     expat.ParserCreate("utf-8").Parse(read_bytes(parts))
 
