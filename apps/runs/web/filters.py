@@ -29,7 +29,7 @@ from apps.runs.models import PROBLEM_FIELDS, SEARCH_FIELDS, ExecutionType, Run, 
 from apps.runs.status import ACTIVE, DISPLAY_CHOICES
 from apps.tenants.models import Tenant
 from apps.ui import filters
-from apps.ui.pagination import MAX_GATHERED_ROWS, Total, among, count_rows
+from apps.ui.pagination import COUNT_LIMIT, MAX_GATHERED_ROWS, Total, among, count_rows
 from apps.workflows.models import DEFAULT_AGENT, Agent, Version, Workflow
 
 LISTED_SCOPES = (Scope.WORKFLOW, Scope.VERIFY, Scope.REPAIR)
@@ -227,12 +227,12 @@ class RunFilterSet(filters.FilterSet):
             return runs
         return runs.filter(scope__in=LISTED_SCOPES)
 
-    def count_other_scopes(self) -> Total:
+    def count_other_scopes(self, limit: int = COUNT_LIMIT) -> Total:
         """Count the runs that `all_scopes` adds to those that the other filters find."""
         _ = self.qs
         others = [scope for scope in Scope.values if scope not in LISTED_SCOPES]
         # SQLite uses the index of these runs only if the query repeats its condition.
-        return count_rows(self._in_any_scope.filter(scope__in=others).exclude(scope=Scope.WORKFLOW))
+        return count_rows(self._in_any_scope.filter(scope__in=others).exclude(scope=Scope.WORKFLOW), limit)
 
     def count_routine(self) -> Total:
         """Count the runs that `routine` adds to those that the other filters find."""
