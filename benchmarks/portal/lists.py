@@ -16,7 +16,12 @@ from tests.support.processes import Towpath
 AIM_MS = 200
 FOR_ADMINS = re.compile(r"(api/)?(audit|channels|alert-[cdr]|allowances|members|invitations|roles)")
 COMMANDS = (
-    *("tenant list", "runs --tenant {}", "runs orders-05 --tenant {}", "runs --status failed --tenant {}"),
+    *(
+        "tenant list",
+        "runs --tenant {}",
+        "runs --workflow orders-05 --tenant {}",
+        "runs --status failed --tenant {}",
+    ),
     *("runs --status waiting --tenant {}", "status --tenant {}", "status", "cause list", "search timed out"),
 )
 
