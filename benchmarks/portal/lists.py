@@ -78,7 +78,8 @@ def measure_lists(server: Any, repeats: int, only: str) -> list[tuple[str, list[
         client, url = apis[user] if in_tenant else site_api, case.path.removeprefix("api/")
         if case.skip_to:  # A cursor belongs to a list and its order, whatever the filters.
             later = client.get(f"{url}&{case.skip_to}&limit=1").json()["next"]
-            url += f"&cursor={httpx.URL(later).params['cursor']}"
+            if later:  # A small site may have no such row.
+                url += f"&cursor={httpx.URL(later).params['cursor']}"
         return time_page(client, url, repeats)
 
     results = []

@@ -27,8 +27,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from apps.ops.startup import set_up_django
-from benchmarks import fleet
 from benchmarks.harness import LASTING, STACKS, print_table, read_stat, stop_on_signals
+from benchmarks.portal import fleet
 from tests.support.open_page import OpenPage
 from tests.support.processes import Towpath
 from tests.support.servers import Postgres, Redis

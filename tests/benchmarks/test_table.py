@@ -1,11 +1,14 @@
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+import benchmarks
 from apps.engine.definition.copy import CopySpec
 from benchmarks.loads.cases import COMPARISONS, EXTRAS, SURVEY, Load
 from benchmarks.loads.data import Rows
@@ -14,6 +17,15 @@ from benchmarks.loads.loaders import LOADERS
 from benchmarks.loads.parts import MEASURES
 from benchmarks.report import Report, Result
 from tests.support.waiting import wait_for
+
+
+def test_every_benchmark_can_be_imported():
+    names = [module.name for module in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.")]
+
+    assert "benchmarks.portal.viewers" in names
+    for name in names:
+        if name != "benchmarks.peers.dlt_load":  # It runs in dlt's own environment.
+            import_module(name)
 
 
 def test_every_load_is_a_valid_copy_whose_file_can_be_made(tmp_path):
