@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from apps.engine.columns import Column, Kind
 from apps.engine.connectors.sql.row_batches import gather
-from apps.engine.connectors.sqlite.values import format_value
+from apps.engine.connectors.sqlite.values import find_types, format_value
 from apps.engine.values.arrays import map_distinct, patch
 from apps.engine.values.typed import from_arrow
 
@@ -34,7 +34,7 @@ def read(
 
 
 def _format(values: Sequence[Any], column: Column) -> pa.StringArray:
-    stored = set(map(type, values)) - {type(None)}
+    stored = find_types(values)
     if len(stored) < 2:
         return _format_alike(values, next(iter(stored), str), column)
     parts = (
