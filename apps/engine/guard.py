@@ -169,11 +169,6 @@ def _refuse(endpoint: Endpoint, cause: str) -> StepError:
     return StepError(code, f"{subject} {cause}.")
 
 
-def _follow(path: Path) -> Path:
-    # Path.resolve() raises on a loop of links. Left as it is, such a path merely fails to open.
-    return Path(os.path.realpath(path))
-
-
 class _PathGuard:
     """Judges an endpoint's paths. It holds them as text, since pathlib takes many times as long."""
 
@@ -209,16 +204,31 @@ class _PathGuard:
     def _follow(self, path: str) -> str:
         folder, slash, name = path.rpartition("/")
         if name in ("", ".", ".."):
-            return os.path.realpath(path)
-        if (real := self._real_folders.get(folder + slash)) is None:
-            real = self._real_folders[folder + slash] = _end_with_slash(os.path.realpath(folder + slash))
-        return os.path.realpath(real + name) if os.path.islink(real + name) else real + name  # noqa: PTH114
+            return self._follow_all(path)
+        if (real := self._real_folders.get(folder := folder or slash)) is None:
+            real = self._real_folders[folder] = _end_with_slash(self._follow_all(folder))
+        return self._follow_all(real + name) if os.path.islink(real + name) else real + name  # noqa: PTH114
+
+    def _follow_all(self, path: str) -> str:
+        real = os.path.realpath(path)
+        # After a loop of links, realpath() follows no others: loop/../out comes back as the link out.
+        # A path that still holds the loop merely fails to open.
+        if real != path and os.path.realpath(real) != real:
+            raise _refuse(self._endpoint, "leads through a loop of links. Remove the link that forms it")
+        return real
+
+    def _is_scratch(self, path: str) -> bool:
+        """Whether a path is in a scratch folder, other than one given to the step, such as a webhook's."""
+        if SCRATCH_PREFIX not in path or not is_in_scratch(Path(path)):
+            return False
+        access = self._endpoint.access
+        given = map(self._follow, map(str, [self._endpoint.path] if access.trusted else access.folders))
+        return not any(is_in_scratch(Path(folder)) and _is_within(path, folder) for folder in given)
 
     def _check_not_private(self, path: str) -> None:
         endpoint, listed = self._endpoint, self._listed
         is_own = _end_with_slash(path).startswith(self._private) or path in self._journals
-        is_scratch = SCRATCH_PREFIX in path and _is_scratch(endpoint, Path(path))
-        if is_own or is_scratch or _is_hard_link(path, self._own):
+        if is_own or self._is_scratch(path) or _is_hard_link(path, self._own):
             raise _refuse(endpoint, "leads to Towpath's own files. Keep your data in another folder")
         # What is left in a scratch folder here was given to the step.
         if listed and not (listed.allows_path(Path(path)) or is_in_scratch(Path(path))):
@@ -238,14 +248,6 @@ def _is_within(path: str, folder: str) -> bool:
 
 def is_in_scratch(path: Path) -> bool:
     return any(part.startswith(SCRATCH_PREFIX) for part in path.parts)
-
-
-def _is_scratch(endpoint: Endpoint, path: Path) -> bool:
-    """Return whether a path is in a scratch folder, other than one given to the step, such as a webhook's."""
-    if not is_in_scratch(path):
-        return False
-    given = [Path(endpoint.path)] if endpoint.access.trusted else endpoint.access.folders
-    return not any(is_in_scratch(folder) and path.is_relative_to(folder) for folder in map(_follow, given))
 
 
 @cache

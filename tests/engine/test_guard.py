@@ -101,6 +101,20 @@ def test_a_tenants_paths_stay_in_its_folders(tmp_path):
             guard.resolve_path(endpoint(url, folders=(inbox,)))
 
 
+@pytest.mark.parametrize("relative", ["loop/../out/a.db", "folder/a.db", "file.db"])
+def test_a_loop_of_links_does_not_hide_a_link_that_leads_outside(tmp_path, relative):
+    inbox = tmp_path / "acme"
+    inbox.mkdir()
+    links = {"out": tmp_path, "loop": "loop", "folder": "loop/../out", "file.db": "loop/../out/a.db"}
+    for name, target in links.items():
+        (inbox / name).symlink_to(target)
+
+    with pytest.raises(StepError, match=r"loop of links|outside"):
+        guard.resolve_path(endpoint(f"sqlite:///{inbox}/{relative}", folders=(inbox,)))
+    with pytest.raises(StepError, match=r"loop of links|outside"):
+        guard.resolve_inside(endpoint(f"file://{inbox}", folders=(inbox,)), relative)
+
+
 @pytest.mark.parametrize("relative", ["portal.db", "portal.db-wal", "keys/secret"])
 def test_the_portals_files_are_refused_inside_a_trusted_folder(tmp_path, relative):
     private = (tmp_path / "portal.db", tmp_path / "keys")
