@@ -58,8 +58,8 @@ class Spool:
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
-        # For each file that was read to its end: its sheet, its batches' numbers, and what it logged.
-        self._saved: dict[str, tuple[ParsedFile, list[int], list[str]]] = {}
+        # For each file that was recorded to its end, its sheet and what it logged.
+        self._saved: dict[str, tuple[ParsedFile, list[str]]] = {}
         self._kept: dict[str, list[int]] = {}
         self._is_full = False
 
@@ -88,20 +88,18 @@ class Spool:
             self._kept[path] = numbers
 
     def record(self, path: str, parsed: ParsedFile, messages: list[str]) -> ParsedFile:
-        """Return the same parsed file, but save its batches as they are read."""
+        """Return the same parsed file, but keep its batches as they are read, if there is room."""
 
         def save() -> Iterator[Batch]:
-            numbers = []
-            for batch in parsed.batches:
-                numbers.append(self._batches.put(batch))
-                yield batch
-            self._saved[path] = parsed, numbers, messages
+            yield from self.keep(path, lambda: parsed.batches)
+            if path in self._kept:
+                self._saved[path] = parsed, messages
 
         return replace(parsed, batches=save())
 
     @contextmanager
     def replay(self, path: str, log: Log) -> Iterator[ParsedFile]:
-        parsed, numbers, messages = self._saved[path]
+        parsed, messages = self._saved[path]
         for message in messages:
             log(message)
-        yield replace(parsed, batches=map(self._batches.get, numbers))
+        yield replace(parsed, batches=map(self._batches.get, self._kept[path]))

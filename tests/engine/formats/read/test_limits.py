@@ -1,5 +1,6 @@
 """A small file that expands enormously is refused before its rows are decoded."""
 
+import errno
 import gzip
 import io
 import random
@@ -12,7 +13,7 @@ import pytest
 from apps.engine.columns import Column
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
-from apps.engine.formats.read import open_files, parquet_decoder, source, text
+from apps.engine.formats.read import open_files, parquet_decoder, source, spool, text
 from apps.engine.monitor import Monitor
 from tests.engine.formats.read.loader import load, refusal, source_file
 from tests.engine.formats.read.workbooks import rewrite, save
@@ -172,3 +173,12 @@ def test_small_files_are_fetched_once_as_far_as_there_is_room(monkeypatch):
 
     assert {file.open().read() for file in source.keep_small(files) * 2} == {b"n\n1\n"}
     assert opened == list("abcc")
+
+
+def test_a_file_is_parsed_again_if_the_disk_has_no_room_for_its_rows(monkeypatch):
+    def put(self, batch):
+        raise spool.explain_spool_failure(OSError(errno.ENOSPC, "No space left on device"))
+
+    monkeypatch.setattr(spool.BatchFile, "put", put)
+
+    assert load("n,x\n1,2.5\n").rows == [["1", "2.5"]]
