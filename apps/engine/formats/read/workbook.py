@@ -85,6 +85,8 @@ def _choose_sheet(book: Book, wanted: str | None, path: str) -> Worksheet:
         message = f"{path} has no sheet named {wanted} that holds cells."
         raise StepError("missing_sheet", f"{message} {_advise_sheet(book.worksheets)}")
     shown = [sheet for sheet in book.worksheets if sheet.is_visible]
+    if len(shown) == len(book.worksheets) == 1:
+        return shown[0]
     if len(filled := [sheet for sheet in shown if book.is_filled(sheet.part)]) > 1:
         message = f"Several sheets of {path} could be meant."
         raise StepError("ambiguous_sheet", f"{message} {_advise_sheet(filled)}")

@@ -180,6 +180,14 @@ def test_any_spelling_of_the_xml_gives_the_same_rows(pattern, replacement, chunk
     assert loaded.lines == list(range(2, 26))
 
 
+def test_a_style_that_is_written_in_two_forms_counts_once():
+    forms = rb"<mc:Choice>\g<0></mc:Choice><mc:Fallback>\g<0></mc:Fallback>"
+    wrapped = rb'<mc:AlternateContent xmlns:mc="mc">' + forms + rb"</mc:AlternateContent>"
+    files = rewrite(save([["n", "day"], [7, date(2024, 1, 31)]]), rb"<xf [^>]*/>", wrapped)
+
+    assert load(files).rows == [["7", "2024-01-31"]]
+
+
 def test_a_damaged_sheet_is_refused_exactly_where_an_xml_parser_refuses_it():
     files, chance = save(MIXED), random.Random(1)
     sheet = ZipFile(io.BytesIO(files["a.xlsx"])).read("xl/worksheets/sheet1.xml")

@@ -1,12 +1,12 @@
 """A workbook's sheets, and their rows as text."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from string import ascii_letters, digits
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +37,8 @@ from apps.engine.formats.read.xlsx.values import (
     unescape,
 )
 
+T = TypeVar("T")
+
 MAX_SHEETS = 10_000
 MAX_FORMAT_CHARACTERS = 1_000
 # Marks a row or a cell that does not state its place, and so follows the one before it.
@@ -56,19 +58,15 @@ class Book:
         self._archive = Archive(stream, file)
         self._texts = pa.array([], pa.large_string())
         self._text_sizes = np.empty(0, np.intp)
-        self._from_1904 = self._awaits_calculation = False
-        self._has_results = cache(self._find_results)
-        self.worksheets: list[Worksheet] = []  # without chart sheets, which have no cells
         if "workbook.xml" not in self._archive:
             message = f"{file.path} is a zip archive but no xlsx workbook. It may be .xlsb or .ods."
             raise StepError("unsupported_file", f"{message} Save it as .xlsx or CSV.")
-        if "workbook index" not in file.scans:
-            self._read_index()
-            file.scans["workbook index"] = self.worksheets, self._from_1904, self._awaits_calculation
-        self.worksheets, self._from_1904, self._awaits_calculation = file.scans["workbook index"]
+        self.worksheets, self._from_1904, self._awaits_calculation = self._scan(self._read_index)
 
-    def _read_index(self) -> None:
-        links = {}
+    def _read_index(self) -> tuple[list[Worksheet], bool, bool]:
+        """Return the sheets that can hold cells, whether days count from 1904, and whether to recalculate."""
+        links, worksheets = {}, []
+        from_1904 = awaits_calculation = False
         count = 0
         for elements in self._archive.read_elements("workbook.xml.rels", depth=1):
             for link in elements.list_children("Relationships", "Relationship"):
@@ -78,26 +76,34 @@ class Book:
         count = 0
         for elements in self._archive.read_elements("workbook.xml", depth=2):
             for tag in elements.tags:
-                self._from_1904 |= tag.name == "workbookPr" and tag.attributes.get("date1904") in TRUE
-                self._awaits_calculation |= tag.attributes.get("fullCalcOnLoad") in TRUE
+                from_1904 |= tag.name == "workbookPr" and tag.attributes.get("date1904") in TRUE
+                awaits_calculation |= tag.attributes.get("fullCalcOnLoad") in TRUE
             for sheet in elements.list_children("sheets", "sheet"):
                 self._check_sheet_count(count := count + 1)
                 if part := links.pop(next((sheet[key] for key in sheet if key.endswith(":id")), ""), ""):
                     is_visible = sheet.get("state", "visible") == "visible"
-                    self.worksheets.append(Worksheet(unescape(sheet.get("name", "")), part, is_visible))
+                    worksheets.append(Worksheet(unescape(sheet.get("name", "")), part, is_visible))
+        return worksheets, from_1904, awaits_calculation
 
     def _check_sheet_count(self, count: int) -> None:
         if count > MAX_SHEETS:
             message = f"{self._file.path} has more than the limit of {MAX_SHEETS:,} sheets."
             raise StepError("file_too_large", f"{message} Save the one to load as a workbook of its own.")
 
+    def _scan(self, read: Callable[..., T], *parts: str) -> T:
+        """Call a method once for all passes over the file."""
+        if (key := (read.__name__, *parts)) not in self._file.scans:
+            self._file.scans[key] = read(*parts)
+        return cast(T, self._file.scans[key])
+
     def is_filled(self, part: str) -> bool:
-        if (key := ("is filled", part)) not in self._file.scans:
-            self._file.scans[key] = any(
-                np.isin(elements.parents, elements.find_children(rows, "c")[0]).any()
-                for elements, rows in self._read_rows(part)
-            )
-        return bool(self._file.scans[key])
+        return self._scan(self._has_cells, part)
+
+    def _has_cells(self, part: str) -> bool:
+        return any(
+            np.isin(elements.parents, elements.find_children(rows, "c")[0]).any()
+            for elements, rows in self._read_rows(part)
+        )
 
     def find_merges(self, part: str, line: int) -> Iterator[range]:
         """Yield the columns of each merged cell in one row. A sheet lists its merges after all its rows."""
@@ -165,7 +171,7 @@ class Book:
             letters = elements.tags[elements.codes[cells[cell]]].attributes.get("r", "").rstrip(digits)
             raise _refuse_uncalculated(f"cell {letters}{line}" if letters else f"row {line}", self._file.path)
         zeros = formulas[to_mask(pc.equal(_pick(values, sources[formulas]), "0"))]
-        if len(zeros) and not self._has_results(part):
+        if len(zeros) and not self._scan(self._has_results, part):
             kinds[zeros] = Stored.UNCALCULATED
         kinds[sources < 0] = 0
 
@@ -191,9 +197,9 @@ class Book:
     def _read_kind(self, cell: Tag) -> int:
         if (stored := cell.attributes.get("t", "n")) != "n":
             return STORED.get(stored, Stored.TEXT)
-        return self._styles.get(int(cell.attributes.get("s") or 0), FormatKind.NUMBER)
+        return self._scan(self._read_styles).get(int(cell.attributes.get("s") or 0), FormatKind.NUMBER)
 
-    def _find_results(self, part: str) -> bool:
+    def _has_results(self, part: str) -> bool:
         """Whether formulas have real results. Some libraries save 0 for each, and ask for a recalculation."""
         if not self._awaits_calculation:
             return True
@@ -204,9 +210,8 @@ class Book:
                 return True
         return False
 
-    @cached_property
-    def _styles(self) -> dict[int, FormatKind]:
-        """The styles that show a date or a time."""
+    def _read_styles(self) -> dict[int, FormatKind]:
+        """Return the styles that show a date or a time."""
         if "styles.xml" not in self._archive:
             return {}
         formats = {str(number): shown for number, shown in BUILT_IN_FORMATS.items()}

@@ -7,6 +7,7 @@ import codecs
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import fromstring
 from xml.parsers import expat
@@ -39,7 +40,7 @@ class ElementTooLong(Exception):
 
 
 class Tag(NamedTuple):
-    name: str  # without its prefix
+    name: str  # without its prefix, and empty for an end tag
     attributes: Mapping[str, str]
     step: int  # 1 for a start tag, -1 for an end tag and 0 for an empty element
 
@@ -63,8 +64,12 @@ class Elements:
         results[used] = [read(self.tags[code]) for code in used.tolist()]
         return results[codes]
 
+    @cached_property
+    def _names(self) -> NDArray[np.object_]:
+        return np.array([tag.name for tag in self.tags], object)
+
     def find(self, name: str) -> Indexes:
-        is_named = np.array([tag.name == name and tag.step >= 0 for tag in self.tags])
+        is_named = self._names == name
         return np.flatnonzero(is_named[self.codes]) if is_named.any() else np.empty(0, np.intp)
 
     def find_children(self, parents: Indexes, name: str) -> tuple[Indexes, Indexes]:
@@ -78,7 +83,10 @@ class Elements:
 
     def list_children(self, parent: str, name: str) -> list[Mapping[str, str]]:
         """Return the attributes of each element of that name in a parent of that name."""
-        children, _ = self.find_children(self.find(parent), name)
+        parents = self.find(parent)
+        # Hancom Office writes some children in two forms, of which the fallback is the standard one.
+        fallbacks, _ = self.find_children(self.find_children(parents, "AlternateContent")[0], "Fallback")
+        children, _ = self.find_children(np.append(parents, fallbacks), name)
         return [self.tags[code].attributes for code in self.codes[children].tolist()]
 
     def read_texts(self, elements: Indexes) -> pa.StringArray:
@@ -107,7 +115,8 @@ def split_elements(chunks: Iterable[bytes], depth: int) -> Iterator[Elements]:
         if len(starts):
             blanked, references = _blank_references(data, starts, ends)
             distinct, codes = _number_tags(_cut(blanked, starts, ends))
-            known = {text: known.get(text) or _parse_tag(text) for text in distinct}
+            known |= _parse_tags([text for text in distinct if text not in known])
+            known = {text: known[text] for text in distinct}
             tags = list(known.values())
             steps = np.array([tag.step for tag in tags])[codes]
             levels = np.cumsum(steps)  # how many elements are open after each tag
@@ -237,15 +246,16 @@ def _number_tags(pieces: pa.BinaryArray) -> tuple[list[bytes], Indexes]:
     return encoded.dictionary.to_pylist(), codes[::2].astype(np.intp)
 
 
-def _parse_tag(text: bytes) -> Tag:
-    if text.startswith(b"</"):
-        return Tag("", {}, -1)
+def _parse_tags(texts: list[bytes]) -> dict[bytes, Tag]:
+    starts = [text for text in texts if not text.startswith(b"</")]
     found = []
     parser = expat.ParserCreate("utf-8")
-    parser.StartElementHandler = lambda name, attributes: found.append((name, attributes))
-    parser.Parse(text[:-1].removesuffix(b"/") + b"/>", True)
-    [(name, attributes)] = found
-    return Tag(name.rpartition(":")[2], attributes, int(not text.endswith(b"/>")))
+    parser.StartElementHandler = lambda name, attributes: found.append((name.rpartition(":")[2], attributes))
+    parser.Parse(b"<all>%b</all>" % b"".join([text[:-1].removesuffix(b"/") + b"/>" for text in starts]), True)
+    return dict.fromkeys(texts, Tag("", {}, -1)) | {
+        text: Tag(name, attributes, int(not text.endswith(b"/>")))
+        for text, (name, attributes) in zip(starts, found[1:], strict=True)
+    }
 
 
 def _find_parents(steps: Indexes, levels: Indexes, depth: int) -> Indexes:
