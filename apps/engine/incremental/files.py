@@ -7,6 +7,7 @@ from typing import Any
 
 from apps.engine.columns import find_name
 from apps.engine.connectors.base import Connector
+from apps.engine.connectors.files.delta import check_not_rewritten
 from apps.engine.connectors.reader import Reader
 from apps.engine.connectors.store import FileStore
 from apps.engine.definition.copy import CopySpec, SourceSpec
@@ -83,6 +84,9 @@ class NewFiles(Selection):
             self.monitor.file_events.append(
                 FileEvent("skipped", self.store.endpoint.name, file.path, file.size)
             )
+        if self.chosen and not self.merges:
+            unlisted = loaded.keys() - {file.path for file in self.files}
+            check_not_rewritten(self.store, [file.path for file in self.chosen], unlisted)
         if self.chosen and self.on_change == "new_rows":
             for file in self.chosen:
                 self.rows["hashes"].setdefault(file.path, [])

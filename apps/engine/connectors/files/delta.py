@@ -14,6 +14,7 @@ from apps.engine.columns import Column, Kind
 from apps.engine.definition.files import FileOptions
 from apps.engine.errors import StepError
 from apps.engine.formats.read import open_files
+from apps.engine.formats.read.partitions import read_partition
 
 if TYPE_CHECKING:
     from apps.engine.connectors.store import FileStore
@@ -28,13 +29,39 @@ Action = tuple[str, dict[str, Any]]  # add, remove or sidecar, and its fields
 
 
 def check_not_replaced(store: "FileStore", paths: Iterable[str]) -> None:
+    for root, folders in _group_folders(paths):
+        with store.calling(root or "its folder"):
+            if log := _list_log(store, root):
+                _check_folders(store, sorted(folders), _read_current(store, log))
+
+
+def check_not_rewritten(store: "FileStore", new: Iterable[str], unlisted: Iterable[str]) -> None:
+    """Refuse to append a table's new files if they may hold the rows of loaded files that have gone."""
+    loaded = sorted(filter(_is_data_file, unlisted))
+    for root, folders in _group_folders(new) if loaded else ():
+        layouts = {tuple(read_partition(f"{folder}/")) for folder in folders}
+        with store.calling(root or "its folder"):
+            for path in loaded if _list_log(store, root) else ():
+                # Rows stay in their partition, unless the table is partitioned by other columns.
+                is_apart = posixpath.dirname(path) not in folders and layouts == {tuple(read_partition(path))}
+                if _split_table(path)[0] == root and not is_apart and not store.stat(store.locate(path)):
+                    raise StepError(
+                        "delta_table",
+                        f"{path} was loaded, and its Delta table has dropped it since, so the new files may "
+                        "hold its rows again. Use `mode: merge`, or Truncate and Reset.",
+                    )
+
+
+def _list_log(store: "FileStore", root: str) -> list[str]:
+    return list(store.glob(posixpath.join(escape(root), "_delta_log/*")))
+
+
+def _group_folders(paths: Iterable[str]) -> list[tuple[str, set[str]]]:
+    """Return each table's folder, with the folders in it that hold these files."""
     tables = defaultdict(set)
     for path in filter(_is_data_file, paths):
         tables[_split_table(path)[0]].add(posixpath.dirname(path))
-    for root, folders in sorted(tables.items()):
-        with store.calling(root or "its folder"):
-            if log := list(store.glob(posixpath.join(escape(root), "_delta_log/*"))):
-                _check_folders(store, sorted(folders), _read_current(store, log))
+    return sorted(tables.items())
 
 
 def _check_folders(store: "FileStore", folders: Sequence[str], current: dict[str, bool]) -> None:

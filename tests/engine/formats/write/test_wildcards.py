@@ -127,6 +127,33 @@ def test_a_delta_table_is_read_only_if_its_files_are_its_current_version(tmp_pat
             assert store.read(source, {}).names == ["id", "r"]
 
 
+@pytest.mark.parametrize(
+    ("mode", "folder", "is_refused"),
+    [("append", "r=a", True), ("append", "s=a", True), ("append", "r=b", False), ("merge", "r=a", False)],
+)
+def test_a_delta_table_that_was_compacted_and_vacuumed_is_not_appended_again(
+    follow, steps, sqlite, mode, folder, is_refused
+):
+    def commit(number, folder, *actions):
+        for name in (folder, "_delta_log"):
+            (steps.inbox / name).mkdir(exist_ok=True)
+        pq.write_table(pa.table({"id": range(number + 1)}), steps.inbox / folder / f"part-{number}.parquet")
+        actions = [*actions, {"add": {"path": f"{folder}/part-{number}.parquet"}}]
+        (steps.inbox / f"_delta_log/{number}.json").write_text("\n".join(map(json.dumps, actions)))
+
+    feed = follow("inbox", sqlite, mode, reading={"path": "**/*.parquet"}, files=True)
+    commit(0, "r=a")
+    feed.run()
+    commit(1, folder, {"remove": {"path": "r=a/part-0.parquet"}})
+    (steps.inbox / "r=a/part-0.parquet").unlink()
+
+    if is_refused:
+        with pytest.raises(StepError, match="may hold its rows again"):
+            feed.run()
+    else:
+        assert feed.run().received == 2
+
+
 def test_a_folder_that_may_not_be_listed_is_not_left_out_unnoticed():
     user = os.geteuid()
     with tempfile.TemporaryDirectory() as name, connect(trust("in", f"file://{name}")) as store:
