@@ -221,8 +221,8 @@ class Differences:
         doubtful = {self.plan.names[place] for place in self._doubtful}
         trip = RoundTrip(self.database, plan, [at for at, name in enumerate(plan.names) if name in doubtful])
         row_format = RowFormat(plan, is_target=False)
-        for rows in keys.read(self.read_rejects()):
-            stored = row_format.normalize(trip.convert(rows)[0])
+        for batch in keys.read(self.read_rejects()):
+            stored = row_format.normalize(trip.convert(batch.data)[0])
             found.append(row_format.hash(stored)[:, KEY].copy())
         trip.drop()
         self._rejected_keys, self.unknown_keys = np.concatenate(found), keys.unknown

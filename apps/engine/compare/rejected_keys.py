@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from apps.engine.columns import Batch, Column, Reject
-from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import Database
 from apps.engine.load.cast_rows import cast_batches
 from apps.engine.load.plan import Plan
@@ -38,7 +37,7 @@ class RejectedKeys:
         # whose key does not fit the target cannot be in the target.
         self.unknown = 0
 
-    def read(self, rejects: Iterable[Sequence[Reject]]) -> Iterator[pa.RecordBatch]:
+    def read(self, rejects: Iterable[Sequence[Reject]]) -> Iterator[Batch]:
         """Yield the keys that can be worked out, in the columns of `plan`."""
         spec = self.reader.spec.model_copy(update={"where": None})
         keys = TransformedReader(_RejectReader(self.reader, rejects), spec, self.reader.job)
@@ -47,7 +46,7 @@ class RejectedKeys:
         for batch in cast_batches(keys.batches(), self.plan, self.target):
             self.unknown += len(batch.rejects) if batch.file else 0
             if len(batch.data):
-                yield batch.data
+                yield batch
 
 
 class _RejectReader:
@@ -83,4 +82,5 @@ class _RejectReader:
                 errors.note(column.name, dict.fromkeys(changed, UNREADABLE))
             arrays.append(result.values)
         data = pa.record_batch(arrays, [column.name for column in self.chosen])
-        return replace(errors.remove(Batch(data, number_rows(1, len(data)), file)), original=None)
+        lines = pa.array([reject.line or 0 for reject in rejects], pa.int64())
+        return replace(errors.remove(Batch(data, lines, file)), original=None)

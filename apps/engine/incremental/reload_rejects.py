@@ -12,24 +12,21 @@ from apps.engine.definition.copy import CopySpec
 from apps.engine.errors import StepError
 from apps.engine.job import Reload
 from apps.engine.ledger import Record
+from apps.engine.load.rejects import refuse_reload
 from apps.engine.transform.reader import WITHHELD
 
 # Rows that a reader rejects with these codes are not data, or are still in their file's own formats.
 UNPARSED = {"ragged_row", "repeated_header", "totals_row", "cell_error", "repeated_key", "stray_bytes"}
 
 
-def refuse(why: str) -> StepError:
-    return StepError("reload_refused", f"The rejected rows cannot be loaded again. {why}")
-
-
 def check_history(history: Sequence[Record], spec: CopySpec, reload: Reload) -> None:
     if spec.target.mode == "replace":
-        raise refuse("A replace would keep only them. Run the step again.")
+        raise refuse_reload("A replace would keep only them. Run the step again.")
     if not history:
-        raise refuse("Their attempt committed nothing to this target. Run the step again.")
+        raise refuse_reload("Their attempt committed nothing to this target. Run the step again.")
     undone = {record.summary["undid"] for record in history if "undid" in record.summary}
     if history[0].summary.get("kept_for") in undone:
-        raise refuse("Their run has been undone, so the source will bring them again.")
+        raise refuse_reload("Their run has been undone, so the source will bring them again.")
     # A load and its undo together changed nothing.
     later = [
         record.summary
@@ -37,17 +34,19 @@ def check_history(history: Sequence[Record], spec: CopySpec, reload: Reload) -> 
         if "undid" not in record.summary and record.summary.get("kept_for") not in undone
     ]
     if any(summary.get("reloaded") == str(reload.claim) for summary in later):
-        raise refuse("That has been done once already.")
+        raise refuse_reload("That has been done once already.")
     if any(summary.get("write") in ("reset", "watermark") for summary in later):
-        raise refuse("The watermark has been reset or set since, so the source will bring them again.")
+        raise refuse_reload("The watermark has been reset or set since, so the source will bring them again.")
     for summary in later:
         changed = summary["counts"]["received"] or summary["counts"]["deleted"]
         if changed and spec.target.mode == "merge":
-            raise refuse("A later load may have brought newer versions. Use Set Range or Reset to read them.")
+            raise refuse_reload(
+                "A later load may have brought newer versions. Use Set Range or Reset to read them."
+            )
         if changed and summary.get("write") != "reload" and not summary.get("only_new"):
-            raise refuse("A later load read the same part of the source, and may have brought them.")
+            raise refuse_reload("A later load read the same part of the source, and may have brought them.")
     if history[0].summary.get("write") == "range" and spec.target.mode == "append" and later:
-        raise refuse("They came from a range, which a later load may have covered.")
+        raise refuse_reload("They came from a range, which a later load may have covered.")
 
 
 class RejectedRows:
@@ -70,9 +69,9 @@ class RejectedRows:
                 self.names = list(reject.row)
                 self.withheld = {name for name, value in reject.row.items() if value == WITHHELD}
         if not count or count != expected:
-            raise refuse(f"That attempt rejected {expected:,}, and {count:,} are kept.")
+            raise refuse_reload(f"That attempt rejected {expected:,}, and {count:,} are kept.")
         if not self.names:
-            raise refuse("They could not be read into columns. Fix the source.")
+            raise refuse_reload("They could not be read into columns. Fix the source.")
         self.chosen = list(self.names)
         self.source: Reader | None = None
 
@@ -114,7 +113,7 @@ class RejectedRows:
 
     def _refuse_lookup(self, why: str) -> StepError:
         needed = ", ".join(name for name in self.chosen if name in self.withheld)
-        return refuse(
+        return refuse_reload(
             f"The step needs {needed}, which is not kept with them, and {why}. "
             "Load them from the source with Set Range or Reset."
         )

@@ -26,6 +26,10 @@ WRONG_TYPE = ("invalid_number", "invalid_boolean", "invalid_date", "invalid_time
 CONSTRAINTS = ("unique_violation", "check_violation", "foreign_key_violation")
 
 
+def refuse_reload(why: str) -> StepError:
+    return StepError("reload_refused", f"The rejected rows cannot be loaded again. {why}")
+
+
 def describe_refusal(refusal: RowRefused, batch: Batch, index: int) -> Reject:
     [row] = batch.source_rows.slice(index, 1).to_pylist()
     [shaped] = batch.data.slice(index, 1).to_pylist()
@@ -53,6 +57,7 @@ class Rejects:
         self.unread = 0  # good rows that the load has no need to read, which count in the percentage
         # Is given each row that the database refuses, redacted.
         self.on_refusal: Callable[[Reject], None] = lambda reject: None
+        self.on_batch: Callable[[Batch], None] = lambda batch: None
 
     @property
     def too_many(self) -> bool:
@@ -80,6 +85,7 @@ class Rejects:
             # The batch with the first bad row still goes on: the database may refuse an earlier row in it.
             will_fail = self.too_many
             self.add(batch.rejects)
+            self.on_batch(batch)
             if len(batch.data) and not will_fail:
                 yield batch
         self.all_received = True

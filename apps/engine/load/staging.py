@@ -13,7 +13,7 @@ from apps.engine.columns import Batch, Column, Kind
 from apps.engine.connectors.base import number_rows
 from apps.engine.connectors.database import RowRefused
 from apps.engine.connectors.sql.temp_tables import TempTable
-from apps.engine.connectors.tables import TableName, quote, quote_all
+from apps.engine.connectors.tables import ALL_ROWS, TableName, quote, quote_all
 from apps.engine.errors import StepError
 from apps.engine.formats.read.spool import BatchFile
 from apps.engine.load.bisect import Bisector, RowByRow
@@ -24,7 +24,7 @@ from apps.engine.load.marks import find_mark_column
 from apps.engine.load.ownership import OwnershipGuard
 from apps.engine.load.parent_rows import ParentRows
 from apps.engine.load.plan import Plan
-from apps.engine.load.rejects import Rejects
+from apps.engine.load.rejects import Rejects, refuse_reload
 from apps.engine.values.casts import cast
 from apps.engine.values.guessed import NUMBERS
 
@@ -118,6 +118,20 @@ class Stage(Inserter):
             is_same = f"NOT ({self.database.render_difference([f't.{name}'], [f's.{name}'])})"
         self.parents.conclude(self._read_current(is_same))
         self.temp_table.drop()
+
+    def check_order(self, stage: TempTable) -> None:
+        """Refuse reloaded rows that would replace a row or each other, unless a cursor orders them."""
+        groups = [quote_all(self.plan.key), *([self._render_cursor("s")] if self.cursor else [])]
+        repeats = f"SELECT 1 FROM {stage.name.sql} s GROUP BY {', '.join(groups)} HAVING count(*) > 1 LIMIT 1"
+        replaces = self._render_changed()
+        if replaces and self.kept_cursor:
+            old, new = self._render_cursor("t"), self._render_cursor("s")
+            replaces = f"({replaces}) AND ({old} IS NULL OR {new} IS NULL OR {new} = {old})"
+        if replaces and (self.database.query(repeats) or stage.meets(ALL_ROWS, replaces)):
+            raise refuse_reload(
+                f"Their load may have had a later row with the same {', '.join(self.plan.key)} as one of "
+                "them, which would be overwritten. Run the step again, after a Reset if it is incremental."
+            )
 
     def _number(self, batches: Iterable[Batch], spooled: BatchFile) -> Iterator[Batch]:
         for batch in batches:

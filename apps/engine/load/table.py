@@ -1,7 +1,7 @@
 """Loads an open source into a table, inside the caller's transaction."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,6 +26,7 @@ from apps.engine.load.parent_rows import ParentRows
 from apps.engine.load.plan import Plan, make_plan
 from apps.engine.load.predecessors import check_table_is_clear
 from apps.engine.load.prefetch import read_ahead, spool
+from apps.engine.load.reject_order import RejectOrder
 from apps.engine.load.rejects import Rejects
 from apps.engine.load.scope import match_scope
 from apps.engine.load.staging import Stage
@@ -55,6 +56,8 @@ class TableLoad:
     referrers: Referrers | None = None
     parents: ParentRows | None = None  # is told what becomes of each row, if the copy has child tables
     unread: int = 0  # the source's rows that are known to be equal, which count for `max_error_percent`
+    # Whether a rejected row may be older than another with its key. A load sets it, and a reload is told.
+    may_be_superseded: bool = False
 
     def run(
         self, reader: Reader, deletions: Reader | None = None, reread: Reread | None = None
@@ -92,23 +95,24 @@ class TableLoad:
             self.record.is_whole = self.record.rereads_refused = False
             rejects.unread = subset.table_rows
         self.record.begin(plan, transformed)
-        if has_rows:
-            options = spec.model_copy(update={"deletes": "remove"}) if mode == "replace" else spec
-            load_differences(
-                guard,
-                plan,
-                options,
-                transformed,
-                rejects,
-                self.record,
-                has_marks=self._has_marks,
-                subset=subset,
-                referrers=self.referrers,
-                parents=self.parents,
-            )
-        else:
-            self._write(guard, plan, transformed, rejects, deletions, reread)
-        rejects.conclude()
+        with self._watch_order(transformed, plan, rejects):
+            if has_rows:
+                options = spec.model_copy(update={"deletes": "remove"}) if mode == "replace" else spec
+                load_differences(
+                    guard,
+                    plan,
+                    options,
+                    transformed,
+                    rejects,
+                    self.record,
+                    has_marks=self._has_marks,
+                    subset=subset,
+                    referrers=self.referrers,
+                    parents=self.parents,
+                )
+            else:
+                self._write(guard, plan, transformed, rejects, deletions, reread)
+            rejects.conclude()
 
         may_be_empty = mode == "replace" and counts.deleted and not counts.loaded and not spec.allow_empty
         if may_be_empty and not (compares and target.has_rows(plan.table.name, scope)):
@@ -117,6 +121,19 @@ class TableLoad:
             guard.note_load()
         target.finish_load(plan.table, plan.names)
         return plan
+
+    @contextmanager
+    def _watch_order(self, transformed: TransformedReader, plan: Plan, rejects: Rejects) -> Iterator[None]:
+        """Set `may_be_superseded` after a merge whose source can have several rows with one key."""
+        if self.spec.target.mode != "merge" or not plan.key or plan.keeps_source_key or self.job.reload:
+            yield
+            return
+        with closing(RejectOrder(transformed, plan, self.target)) as order:
+            rejects.on_batch = order.add
+            yield
+            # Rows that the target or a child table refuses are stored out of order, and may share these keys.
+            is_mixed = bool(order.count and (self.record.refused or self.parents))
+            self.may_be_superseded = is_mixed or order.may_be_superseded()
 
     def _write(
         self,
@@ -163,9 +180,8 @@ class TableLoad:
                         unmarks=self._has_marks,
                         parents=self.parents,
                     )
-                    stage.load(
-                        rejects.sift(ready), partial(check_staged_keys, plan) if self._compares else None
-                    )
+                    check = partial(check_staged_keys, plan) if self._compares else None
+                    stage.load(rejects.sift(ready), stage.check_order if self.may_be_superseded else check)
         if self.remove_extra and must_delete_last(plan) and not rejects.too_many:
             self.remove_extra(guard, plan)
         if refill and not rejects.too_many:

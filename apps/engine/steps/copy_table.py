@@ -46,6 +46,9 @@ from apps.engine.replicate.presence import TablePresence
 from apps.engine.undo.journal import Journal
 from apps.engine.undo.recorder import Recorder
 
+# A note on a merge that rejected a row which may be older than another with its key.
+SUPERSEDED = "may_be_superseded"
+
 
 def load_table(
     spec: CopySpec,
@@ -290,6 +293,7 @@ class _Copy:
         check_history(history, self.spec, reload)
         self.stream.check_table()
         expected = history[0].summary["counts"]["failed"]
+        self.entry.notes[SUPERSEDED] = history[0].summary.get(SUPERSEDED, False)
         self._load(RejectedRows(reload, expected, self.spec, self._read_source))
         self.stream.hold(self.entry, self.record.conclude())
         self.entry.notes |= {"write": "reload", "reloaded": str(reload.claim)}
@@ -333,6 +337,7 @@ class _Copy:
             self.source, target, spec, job, stream.history, stream.fed, stream.was_reset, self.record
         )
         load.compares, load.fingerprint, load.parents = compares, self.fingerprint, parents
+        load.may_be_superseded = self.entry.notes.get(SUPERSEDED, False)
         if self.changed:
             load.narrow, load.referrers = self.changed.narrow, self.changed.referrers
         load.overwrites |= bool(spec.replica or compares or job.is_repair)
@@ -345,6 +350,8 @@ class _Copy:
             )
             if plan := load.run(reader, deletions, reread):
                 self.plan, stream.fed = plan, dict(plan.fed)
+        if load.may_be_superseded and not self.changed:
+            self.entry.notes[SUPERSEDED] = True
 
     def _is_first_with_deletes(self) -> bool:
         """Return whether an incremental merge that follows deletions has no watermark, and reads all rows."""
