@@ -85,8 +85,8 @@ class NewRows(Selection):
                     "later. Reset the workflow, so that all rows are merged again.",
                 )
             self.cursors["deletions"] = self._open_cursor(deletions, state.get("deletions"))
-            origin = self._digest(deletions)
-            self.cursors["deletions"].resume("deletions", parts, key=(), repeatable=False, origin=origin)
+            key, origin = self._name_deleted_key(), self._digest(deletions)
+            self.cursors["deletions"].resume("deletions", parts, key=key, repeatable=False, origin=origin)
 
     @property
     def names(self) -> Sequence[str]:
@@ -102,7 +102,7 @@ class NewRows(Selection):
         # Only a run can record that a costly scan was done, and so save the next start from it.
         if self.scans_late or any(look.is_due and not look.is_cheap for look in scans):
             return True
-        self._scan_for_late_rows()
+        self._scan_for_late_rows(loads=False)
         return any(
             cursor.sift(rows).true_count for cursor in self.cursors.values() for rows in cursor.reader.scan()
         )
@@ -120,7 +120,7 @@ class NewRows(Selection):
                 cursor.hold_back_for_writers(self.job.claim)
             for cursor in self.cursors.values():
                 cursor.read_source_time()
-            self._scan_for_late_rows()
+            self._scan_for_late_rows(loads=True)
         sift = self._sift_by_run() if self.incremental.runs else self.cursor.sift
         self.reader.sift = sift
         if "deletions" in self.cursors:
@@ -149,13 +149,13 @@ class NewRows(Selection):
         states = {name: asdict(cursor.conclude(monitor)) for name, cursor in self.cursors.items()}
         return {**states, "watermark": states["rows"]["watermark"]}
 
-    def _scan_for_late_rows(self) -> None:
+    def _scan_for_late_rows(self, *, loads: bool) -> None:
         self.cursor.recognize_altered_rows(self.altered_at)
         for name, cursor in self.cursors.items():
             assert cursor.late_scan
-            # A late deletion must not wait, or it could remove a row that has come back and been loaded.
+            # A late deletion must not wait past a load, or it could remove a row that has come back in it.
             is_due = (
-                name == "deletions"
+                (loads and name == "deletions")
                 or cursor.late_scan.is_cheap
                 or cursor.late_scan.is_due
                 or cursor.is_row_version

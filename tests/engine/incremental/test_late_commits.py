@@ -151,7 +151,7 @@ def test_an_append_that_follows_the_primary_key_takes_each_row_once(follow, sour
     assert feed.run().received == 0
 
 
-def test_a_late_deletion_is_applied_at_once(follow, shop, sqlite, many):
+def test_a_late_deletion_in_a_long_list_is_applied_by_the_next_load(follow, shop, sqlite, many):
     shop.run("CREATE TABLE d (id int, at timestamp)")
     feed = follow(shop, sqlite, "merge", column="at", deletions={"table": "d", "column": "at"})
     feed.add((1, stamp(0)), (2, stamp(20)))
@@ -159,9 +159,23 @@ def test_a_late_deletion_is_applied_at_once(follow, shop, sqlite, many):
     feed.run()
 
     shop.run(f"DELETE FROM s WHERE id = 1; INSERT INTO d VALUES (1, '{stamp(2)}')")
+    assert not feed.has_work()
     feed.run()
 
     assert feed.ids == [2]
+
+
+def test_an_edited_entry_does_not_delete_a_row_that_came_back(follow, shop, sqlite):
+    shop.run("CREATE TABLE d (code int, at timestamp, is_sent int)")
+    shop.run(f"INSERT INTO d VALUES (1, '{stamp(1)}', 0), (8, '{stamp(1)}', 0), (9, '{stamp(9)}', 0)")
+    feed = follow(shop, sqlite, "merge", column="at", deletions={"table": "d", "column": "at", "key": "code"})
+    feed.add((1, stamp(2)), (2, stamp(9)))
+    feed.run()
+
+    shop.run("UPDATE d SET is_sent = 1 WHERE code = 1; DELETE FROM d WHERE code = 8")
+    feed.run()
+
+    assert feed.ids == [1, 2]
 
 
 def test_a_busy_table_is_read_again_twice_a_day_until_nothing_more_can_come(
