@@ -19,29 +19,30 @@ from apps.engine.transform.reader import TransformedReader
 
 
 class RejectOrder:
-    """Keeps the keys from the first rejected row on. A row that the target refuses is its key's last."""
+    """Keeps the keys of a load's rows, to compare with those that are rejected as they are read or cast."""
 
     def __init__(self, reader: TransformedReader, plan: Plan, target: Database) -> None:
         self.keys, self.plan = RejectedKeys(reader, plan, target), narrow_to_key(plan)
         self.count = 0  # of the rejected rows that could be loaded again under a key
-        self._batches: BatchFile | None = None
+        self._batches = BatchFile()
         self._files: dict[str, int] = {}
 
     def close(self) -> None:
-        if self._batches:
-            self._batches.close()
+        self._batches.close()
 
     def add(self, batch: Batch) -> None:
         """Take the next rows, once they are cast."""
         rejects = tuple(one for one in batch.rejects if one.column and one.code != "null_key")
         self.count += len(rejects)
-        if self.count:
-            self._batches = self._batches or BatchFile()
-            keys = batch.data.select([column.name for column in self.plan.sources])
-            self._batches.put(replace(batch, data=keys, rejects=rejects, original=None))
+        keys = batch.data.select([column.name for column in self.plan.sources])
+        self._batches.put(replace(batch, data=keys, rejects=rejects, original=None))
 
-    def may_be_superseded(self) -> bool:
-        """Return whether a rejected row has the key of a later row, or a key that cannot be worked out."""
+    def may_be_superseded(self, *, has_refusals: bool) -> bool:
+        """Return whether a rejected row has the key of a later row, or a key that cannot be worked out.
+
+        `has_refusals` says that the target or a child table may have refused rows too. Such a row was the
+        last good one with its key, but is loaded again after all others. So an earlier row counts too.
+        """
         if not self.count:
             return False
         found = list(map(self._describe, self.keys.read(one.rejects for one in self._read() if one.rejects)))
@@ -56,12 +57,11 @@ class RejectOrder:
                 own_keys, own_places = self._describe(batch)
                 at = np.searchsorted(keys, own_keys).clip(max=len(keys) - 1)
                 # Several records of a JSON file can be on one line.
-                if np.any((keys[at] == own_keys) & (own_places >= places[order[at]])):
+                if np.any((keys[at] == own_keys) & (has_refusals | (own_places >= places[order[at]]))):
                     return True
         return False
 
     def _read(self) -> Iterator[Batch]:
-        assert self._batches
         for batch in map(self._batches.get, range(len(self._batches.offsets))):
             self.keys.target.monitor.check()
             self._files.setdefault(batch.file, len(self._files))

@@ -131,9 +131,8 @@ class TableLoad:
         with closing(RejectOrder(transformed, plan, self.target)) as order:
             rejects.on_batch = order.add
             yield
-            # Rows that the target or a child table refuses are stored out of order, and may share these keys.
-            is_mixed = bool(order.count and (self.record.refused or self.parents))
-            self.may_be_superseded = is_mixed or order.may_be_superseded()
+            has_refusals = bool(self.record.refused or self.parents)
+            self.may_be_superseded = order.may_be_superseded(has_refusals=has_refusals)
 
     def _write(
         self,

@@ -39,7 +39,7 @@ def merge(steps):
         ("1,1,1 ,9,1 1,#2,1", {}, {1: 2}),
         ("1,#1,1 2,2,1", {"deletes": "remove"}, {1: 1, 2: 2}),
         ("1,#1,1 1,2,2 2,#3,2 2,4,1", CURSOR, {1: 2, 2: 3}),
-        ("1,1,1 2,#1,1 3,300,1", {}, {1: 1, 2: 1}),
+        ("1,#1,1 2,2,1 3,300,1", {}, {1: 1, 2: 2}),
     ],
 )
 def test_a_rejected_row_loads_again_where_it_is_the_newest(merge, sqlite, rows, options, expected):
@@ -53,6 +53,7 @@ def test_a_rejected_row_loads_again_where_it_is_the_newest(merge, sqlite, rows, 
         ("1,#1,1 1,2,1", {"deletes": "remove"}),
         ("1,#1,1 1,2,1", CURSOR),
         ("2,#1,1 2,#2,1", {}),
+        ("2,300,1 2,#2,1", {}),
     ],
 )
 def test_a_rejected_row_does_not_overwrite_a_later_row_of_its_load(merge, sqlite, rows, options):
