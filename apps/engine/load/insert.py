@@ -133,7 +133,8 @@ class Appender(Inserter):
 
     def relay(self, shaped: TransformedReader, fingerprint: Fingerprint | None) -> bool:
         """Stream all rows to the target undecoded, or none: a refused row must be decoded to be rejected."""
-        if (names := shaped.list_unchanged()) is None:
+        # A file without rows adds no column, so it may have more than are loaded.
+        if (names := shaped.list_unchanged()) is None or len(names) != len(self.columns):
             return False
         ignored = fingerprint.list_ignored(shaped) if fingerprint else set()
         is_hashed = [column.name not in ignored for column in shaped.selected]
