@@ -125,7 +125,7 @@ def test_a_deleted_record_is_kept_marked_or_removed(tap):
 
 
 def test_any_order_of_changes_and_deletions_leaves_the_last_of_each(tap, postgres, monkeypatch):
-    monkeypatch.setattr("apps.engine.connectors.singer.records.BATCH_CELLS", 20)
+    monkeypatch.setattr("apps.engine.connectors.singer.records.BATCH_ROWS", 5)
     tap.target, chance, expected = postgres, random.Random(7), {}
     options = {"deletes": "remove", "rename": {"id": "number"}, "to": {"scope": {"shop": "acme"}}}
     for turn in range(4):
