@@ -21,6 +21,10 @@ class JsonObject(list[tuple[str, Any]]):
     """A JSON object. A dict would silently drop one of two members with the same key."""
 
 
+class Verbatim(str):
+    """JSON that `dump` leaves as it is."""
+
+
 decode = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=JsonObject).decode
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 # It checks all the syntax, and builds no value.
@@ -36,6 +40,8 @@ def dump(value: Any) -> str:
         return "{" + ", ".join(f"{_quote(key)}: {dump(item)}" for key, item in value) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(dump, value)) + "]"
+    if isinstance(value, Verbatim):
+        return value
     if isinstance(value, Decimal):
         return format(value, "f") if value.is_finite() and abs(value.adjusted()) < 40 else str(value)
     return _quote(value)

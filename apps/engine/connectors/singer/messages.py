@@ -16,7 +16,7 @@ from apps.engine.connectors.singer.types import Fields, add_fields
 from apps.engine.errors import StepError
 from apps.engine.programs.transcript import Transcript
 from apps.engine.values.json_marks import is_too_deep
-from apps.engine.values.json_text import TOO_DEEP, JsonObject, decode, dump, is_python_json
+from apps.engine.values.json_text import TOO_DEEP, JsonObject, Verbatim, decode, dump, is_python_json
 
 MAX_LINE_BYTES = 32_000_000
 MAX_STATE_CHARACTERS = 4_000_000
@@ -35,6 +35,8 @@ class _Message(TypedDict, total=False):
 
 
 _decode_message = msgspec.json.Decoder(_Message, float_hook=Decimal).decode
+# A field's type depends on how its numbers are written: 1e2 is not an integer.
+_decode_python = json.JSONDecoder(parse_float=Verbatim, object_pairs_hook=JsonObject).decode
 
 
 def _parse(line: bytes) -> _Message | None:
@@ -42,10 +44,10 @@ def _parse(line: bytes) -> _Message | None:
         return _decode_message(line)
     except (msgspec.DecodeError, ArithmeticError):
         # msgspec refuses NaN, which a tap in Python may write.
-        if not is_python_json(text := line.decode()) or not isinstance(members := decode(text), JsonObject):
+        if not line.startswith(b"{") or not is_python_json(text := line.decode()):
             return None
-    get = dict(members).get
-    record = msgspec.Raw(dump(get("record")))
+    get = dict(decode(text)).get
+    record = msgspec.Raw(dump(dict(_decode_python(text)).get("record")))
     return _Message(type=get("type"), stream=get("stream"), version=get("version"), record=record)
 
 

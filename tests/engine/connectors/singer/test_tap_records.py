@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import closing
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
@@ -153,6 +154,18 @@ def test_a_new_field_is_filled_in_the_rows_that_were_loaded_before(tap):
     tap.load(schema(), record(1), state(1))
     tap.load(schema(FIELDS | {"age": {"type": "integer"}}), record(1, age=7), to={"new_columns": "add"})
     assert ("state" in tap.calls[-2], "state" in tap.calls[-1], tap.rows("age")) == (True, False, [(7,)])
+
+
+@pytest.mark.parametrize("other", ["0.5", "NaN"])
+def test_a_number_with_an_exponent_is_not_taken_for_an_integer(other):
+    with closing(RecordSpool("users")) as records:
+        line = f'{{"type": "RECORD", "stream": "users", "record": {{"a": 1e2, "b": 7, "c": {other}}}}}\n'
+        Messages("tap-crm", {"users"}, records, Transcript(Monitor(), str)).add(line.encode())
+        records.flush()
+        [batch] = records.read([*map(Column, "abc")])
+
+    assert records.types == {"a": {"number"}, "b": {"integer"}, "c": {"number"}}
+    assert batch.data.to_pylist() == [{"a": "100", "b": "7", "c": other}]
 
 
 def read(*lines, size=10**9):
