@@ -71,6 +71,13 @@ def test_children_follow_their_parents_in_every_mode(load, warehouse):
     assert list_items(warehouse) == [("b", 1, "t")]
 
 
+def test_no_element_is_lost_under_a_nested_key_that_comes_twice(load, sqlite):
+    inner = '{"items": [{"sku": "x"}], "items": [{"sku": "y"}]}'
+    line = f'{{"id": "a", "cart": {{"open": {inner}, "open": {{"items": [{{"sku": "z"}}]}}}}}}'
+    load(sqlite, line, children=[{"array": "cart.open.items", "table": "items"}])
+    assert list_items(sqlite) == [("a", 1, "x"), ("a", 2, "y"), ("a", 3, "z")]
+
+
 def test_a_load_is_a_repeat_only_if_the_children_are_the_same(load, steps, sqlite):
     seen = []
     for sku in "xxy":
