@@ -3,21 +3,22 @@
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from typing import BinaryIO
 
 import numpy as np
-import pyarrow as pa
 
 from apps.engine.errors import StepError
 from apps.engine.formats.read.json_records import BATCH_ROWS, BLOCK_BYTES
 from apps.engine.formats.read.source import MAX_ROW_CHARACTERS, SourceFile
 from apps.engine.formats.read.text import refuse_encoding, refuse_long_row
-from apps.engine.values.json_marks import COMMA, Indexes, Marks, find_marks, pack_texts, read_texts
+from apps.engine.values.json_marks import COMMA, Marks, find_marks
 from apps.engine.values.json_text import MAX_NESTING, TOO_DEEP, decode, find_invalid, find_syntax_error
 
 # A run is looked for in a window that starts small, since most arrays are, and then grows.
 FIRST_WINDOW_BYTES = 4_096
+# Looking for a run costs more than taking so many values one by one.
 WALKED_VALUES = 10
 # Keys, values and brackets. Each takes far more time and memory than its few characters.
 MAX_RECORD_TOKENS = 1_500_000
@@ -25,7 +26,7 @@ _SPACING = re.compile(rb"[ \t\n]*")
 _SCALAR = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?|[^ \t\n,:{}\[\]"]*', re.DOTALL)
 
 # The JSON of some values, and the line on which each starts.
-Run = tuple[pa.StringArray, Indexes]
+Run = tuple[list[bytes], list[int]]
 
 
 class JsonStream:
@@ -59,6 +60,8 @@ class JsonStream:
         return self._enter(b"]")
 
     def skip(self) -> None:
+        if self._take_short():
+            return
         if (first := self.peek()) == b"{":
             for _ in self.enter_object():
                 self.skip()
@@ -72,15 +75,18 @@ class JsonStream:
         first = b""
         for number, _ in enumerate(self.enter_array()):
             first = first or self.peek()
-            # Looking for a run costs more than walking through a short array.
             if number < WALKED_VALUES or not self._take_whole(self._look(self._window)):
                 self.skip()
         return first
 
+    def take_array(self) -> Iterator[Run]:
+        for number, _ in enumerate(self.enter_array()):
+            yield (number < WALKED_VALUES and self._take_short()) or self.take_run()
+
     def take_run(self) -> Run:
         """Take one or more values of an array, or of the top level."""
         if self.peek() not in b"{[" and not self._depth:
-            return pa.array([self._take_scalar()], pa.string()), np.array([self.line])
+            return [self._take_scalar()], [self.line]
         size = self._window
         while not (run := self._take_whole(window := self._look(size))):
             self._check_unfinished(window, is_last=len(window) < size)
@@ -125,6 +131,20 @@ class JsonStream:
         self._advance(size)
         return text
 
+    def _take_short(self) -> Run | None:
+        """Take the next value, if it is a valid object or array that is short and has few brackets."""
+        if self.peek() not in (b"{", b"["):
+            return None
+        window, line = self._look(FIRST_WINDOW_BYTES), self.line
+        with suppress(RecursionError):
+            # To the checker, whatever follows a value is an error.
+            text = window[: (find_syntax_error(window) or 0) - 1]
+            is_shallow = self._depth + text.count(b"{") + text.count(b"[") <= MAX_NESTING
+            if is_shallow and find_syntax_error(text) is None:
+                self._advance(len(text))
+                return [text], [line]
+        return None
+
     def _take_whole(self, window: bytes) -> Run | None:
         """Take the values that end within the window, up to the first that is not valid."""
         data = np.frombuffer(window, np.uint8)
@@ -137,11 +157,10 @@ class JsonStream:
             raise self.refuse_syntax(min(find_syntax_error(window[: ends[0]] + b" " * 12) or 0, ends[0]))
         if not (texts := texts[:bad]):
             return None
-        run = pack_texts(texts)
-        starts = np.array(ends[: len(run)]) - np.diff(read_texts(run)[1])
+        starts = np.array(ends[: len(texts)]) - np.fromiter(map(len, texts), np.intp, len(texts))
         lines = self.line + np.flatnonzero(data == ord("\n")).searchsorted(starts)
         self._advance(ends[len(texts) - 1])
-        return run, lines
+        return texts, lines.tolist()
 
     def _find_ends(self, marks: Marks) -> list[int]:
         """Return where each value ends, as far as the array goes and its values are not nested too deeply."""

@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterator
 
 import numpy as np
-import pyarrow as pa
 
 from apps.engine.columns import fold_name
 from apps.engine.definition.files import FileOptions
@@ -13,6 +12,7 @@ from apps.engine.formats.read.json_stream import JsonStream, Run
 from apps.engine.formats.read.records import parse_records
 from apps.engine.formats.read.source import ParsedFile, SourceFile, open_bytes
 from apps.engine.formats.read.spool import Spool
+from apps.engine.values.json_marks import pack_texts
 
 # As the value of `records`, this means that each top-level value is a record.
 TOP = "."
@@ -29,25 +29,26 @@ def open_json(file: SourceFile, options: FileOptions, spool: Spool) -> ParsedFil
     def read() -> Generator[Records, None, None]:
         with open_bytes(file) as stream:
             document = JsonStream(stream, file, options.encoding)
-            for runs in _group(_read(document, file.scans[variant, "key"], file.path)):
-                texts, lines = zip(*runs, strict=True)
-                yield split_records(pa.concat_arrays(texts), np.concatenate(lines), file.path)
+            for texts, lines in _join(_read(document, file.scans[variant, "key"], file.path)):
+                yield split_records(pack_texts(texts), np.array(lines), file.path)
 
     return parse_records(file, options, spool, variant, read)
 
 
-def _group(runs: Iterator[Run]) -> Iterator[list[Run]]:
+def _join(runs: Iterator[Run]) -> Iterator[Run]:
     """Put short runs together, until they fill at least half a batch."""
-    held: list[Run] = []
-    rows = size = 0
-    for texts, lines in runs:
-        held.append((texts, lines))
-        rows, size = rows + len(texts), size + texts.nbytes
-        if 2 * rows >= BATCH_ROWS or 2 * size >= BLOCK_BYTES:
-            yield held
-            held, rows, size = [], 0, 0
-    if held:
-        yield held
+    texts: list[bytes] = []
+    lines: list[int] = []
+    size = 0
+    for more_texts, more_lines in runs:
+        texts += more_texts
+        lines += more_lines
+        size += sum(map(len, more_texts))
+        if 2 * len(texts) >= BATCH_ROWS or 2 * size >= BLOCK_BYTES:
+            yield texts, lines
+            texts, lines, size = [], [], 0
+    if texts:
+        yield texts, lines
 
 
 def _find_records(document: JsonStream, path: str) -> str:
@@ -88,18 +89,20 @@ def _read(document: JsonStream, key: str, path: str) -> Iterator[Run]:
         raise document.refuse_syntax()
     wanted, found = fold_name(key), key == TOP
 
-    def search(outer: tuple[str, ...]) -> Iterator[Run]:
+    def search(keys: tuple[str, ...]) -> Iterator[Run]:
         nonlocal found
-        for keys in _walk_objects(document, outer):
-            name = fold_name(".".join(keys))
-            if document.peek() == b"[" and name == wanted:
-                found = True
-                yield from (document.take_run() for _ in document.enter_array())
-            elif document.peek() == b"[" and wanted.startswith(fold_name(".".join((*keys, "[]")))):
-                for _ in document.enter_array():
-                    yield from search((*keys, "[]"))
-            else:
-                document.skip()
+        first, name = document.peek(), fold_name(".".join(keys))
+        if first == b"[" and name == wanted:
+            found = True
+            yield from document.take_array()
+        elif first == b"[" and wanted.startswith(fold_name(".".join((*keys, "[]")))):
+            for _ in document.enter_array():
+                yield from search((*keys, "[]"))
+        elif first == b"{" and wanted.startswith(name):
+            for inner in document.enter_object():
+                yield from search((*keys, inner))
+        else:
+            document.skip()
 
     while first := document.peek():
         if key == TOP:
