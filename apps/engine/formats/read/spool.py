@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from os import SEEK_END
-from tempfile import TemporaryFile
+from shutil import disk_usage
+from tempfile import TemporaryFile, gettempdir
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
@@ -17,7 +18,7 @@ from apps.engine.formats.read.source import Log, ParsedFile
 
 T = TypeVar("T", default=Batch)
 
-# Past this, `Spool.keep` has a file parsed again instead.
+# Past this, or half of the free space, `Spool.keep` has a file parsed again instead.
 MAX_KEPT_BYTES = 1_000_000_000
 
 
@@ -47,6 +48,10 @@ class BatchFile(Generic[T]):
         self.file.seek(self.offsets[number])
         batch: T = pickle.load(self.file)  # safe, since the file has no name and only we write it
         return batch
+
+    def has_room(self) -> bool:
+        """Whether the file is within the limit, and smaller than the space that is left beside it."""
+        return self.file.tell() <= min(MAX_KEPT_BYTES, disk_usage(gettempdir()).free)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -80,9 +85,13 @@ class Spool:
             if not self._is_full:
                 try:
                     numbers.append(self._batches.put(block))
-                    self._is_full = self._batches.file.tell() > MAX_KEPT_BYTES
+                    self._is_full = not self._batches.has_room()
                 except (StepError, OSError):
-                    self._is_full = True
+                    # After a failed write, the file cannot even be read.
+                    self._is_full, self._kept, self._saved = True, {}, {}
+                if self._is_full and not self._kept:
+                    with suppress(OSError):
+                        self._batches.close()  # Other rows may need the space.
             yield block
         if not self._is_full:
             self._kept[path] = numbers

@@ -1,7 +1,10 @@
+import errno
 import gzip
+import io
 import json
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -208,9 +211,41 @@ def test_a_number_too_large_for_python_stays_as_it_is(save):
     assert load(save(*(f'{{"a": {one}}}' for one in numbers)), "text").rows == [[one] for one in numbers]
 
 
-@pytest.mark.parametrize(("room", "reads"), [(10_000, 0), (10, 2)])
-def test_a_file_is_parsed_again_only_if_there_is_no_room_to_keep_it(monkeypatch, room, reads):
+def test_short_arrays_under_a_key_keep_their_lines_and_are_checked():
+    rows = ",\n".join(f'{{"a": {n}, "b": "]}}"}} ' for n in range(2, 15))
+    text = '{"x": {"y": [{}]}, "p": [{"r": [{"a": 1}]},\n{"r": [%s]}, {"r": []}]}' % rows  # noqa: UP031
+    loaded = load({"a.json": text}, records="p.[].r")
+    assert [int(a) for a, _ in loaded.rows] == loaded.lines == list(range(1, 15))
+    assert "not valid JSON at line 1" in refusal({"a.json": text.replace("[{}]", "[{},]")}, records="p.[].r")
+    deep = text.replace("[{}]", "[" * 99 + "]" * 99)
+    assert "nested deeper" in refusal({"a.json": deep}, records="p.[].r")
+
+
+class SmallDisk(io.BytesIO):
+    def write(self, data):
+        if self.tell() + len(data) > 5_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return super().write(data)
+
+
+@pytest.mark.parametrize(("extension", "text"), [("jsonl", '{"a": %d}'), ("csv", "a\n%d\n")])
+def test_files_are_read_whole_when_the_temporary_folder_fills_up(monkeypatch, extension, text):
+    disk = SmallDisk()
+    monkeypatch.setattr(spool, "TemporaryFile", lambda: io.BufferedRandom(disk))
+    files = [source_file(f"{n}.{extension}", text % n) for n in range(20)]
+
+    with open_files(files, FileOptions(), Monitor(), connection="inbox") as reader:
+        reader.select({"a": None})
+        values = [value for batch in reader.batches() for value in batch.data["a"].to_pylist()]
+        assert disk.closed
+
+    assert values == [str(n) for n in range(20)]
+
+
+@pytest.mark.parametrize(("room", "free", "reads"), [(10_000, 10_000, 0), (10, 10_000, 2), (10_000, 10, 2)])
+def test_a_file_is_parsed_again_only_if_there_is_no_room_to_keep_it(monkeypatch, room, free, reads):
     monkeypatch.setattr(spool, "MAX_KEPT_BYTES", room)
+    monkeypatch.setattr(spool, "disk_usage", lambda _: SimpleNamespace(free=free))
     file, opened = source_file("a.jsonl", '{"a": 1}\n{"b": 2.5}'), []
     counted = replace(file, open=lambda: opened.append(1) or file.open())
 
