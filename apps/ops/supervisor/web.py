@@ -1,6 +1,7 @@
 """gunicorn, serving the site on a socket that the supervisor has opened."""
 
 import gc
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +29,8 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         super().notify()
         is_idle = self._used_at and time.monotonic() - self._used_at > settings.TOWPATH_IDLE_SECONDS
         if is_idle and not self.nr_conns:
-            self.alive = False
+            # Clearing `alive` would let it accept one more request, and cut that off after 30 seconds.
+            sys.exit(0)
 
 
 class WebServer(BaseApplication):  # type: ignore[misc]
