@@ -6,8 +6,10 @@ import httpx
 import psycopg
 
 from benchmarks.soak.site import provision
+from tests.support.cast import apply
 from tests.support.depot import GATE
 from tests.support.processes import Towpath
+from tests.support.running import start, wait_until_ended
 from tests.support.stack import embedded_only
 from tests.support.waiting import wait_for
 
@@ -62,3 +64,13 @@ def test_the_site_says_that_it_is_full_and_goes_on_once_there_is_room(disk, post
         assert site.members().keys() >= lasting
         assert "disk is full" in site.output
         assert "Traceback" not in site.output
+
+
+@embedded_only
+def test_an_idle_worker_takes_work_while_the_temporary_folder_is_full(disk, acme, warehouse, portal_command):
+    workflow = apply(acme, "name: tidy\nsteps: [{id: a, sql: {connection: warehouse, run: SELECT 1}}]")
+    site = portal_command.up(TMPDIR=disk.path)
+    disk.fill()
+
+    assert wait_until_ended(start(workflow)).status == "success"
+    assert "Traceback" not in site.output
