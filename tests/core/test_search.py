@@ -5,6 +5,7 @@ import unicodedata
 
 import pytest
 from django.db import connection
+from django.db.models.functions import Collate
 
 from apps.core.db.search import match_text, split_words
 from apps.runs.models import Run
@@ -59,6 +60,16 @@ def test_other_ways_to_write_the_same_letters(prices, stored, typed, is_found):
 def test_a_windows_path_is_found_in_json(prices):
     run = add_run(prices, parameters={"folder": r"C:\drop\Zürich"})
     assert find("parameters", r"c:\drop") == find("parameters", r"drop\zÜrich") == {run.pk}
+
+
+def test_two_letters_are_found_before_an_i_in_a_turkish_locale(prices):
+    if connection.vendor != "postgresql":
+        pytest.skip("SQLite has no locales.")
+    run = add_run(prices, note="mobil")
+
+    runs = Run.objects.annotate(turkish=Collate("note", "tr-x-icu"))
+
+    assert list(runs.filter(match_text(["turkish"], "ob"))) == [run]
 
 
 def test_words_lose_only_the_punctuation_around_them():

@@ -15,6 +15,7 @@ MAX_SEARCH_LENGTH = 200
 MAX_WORDS = 12
 NOTHING = Q(pk__in=[])
 ASCII = r"\x01-\x7f"
+UPPER_OF_ASCII = rf"[{ASCII}\u0130]"  # In a Turkish locale, the capital of i has a dot.
 
 Label = tuple[Q, str]  # a condition, and the text that rows show where it holds
 
@@ -84,7 +85,7 @@ class Holds(Lookup):  # type: ignore[type-arg]
         if re.fullmatch("[A-Za-z0-9]{2}", self.rhs):  # With what comes after it, it is a trigram.
             in_ascii = f"UPPER({text}) ~ (UPPER(%s) || %s) OR UPPER({text}) LIKE UPPER(%s)"
             sql += f" AND ({in_ascii} OR {render_non_ascii(text)})"
-            values += [*params, self.rhs, f"[{ASCII}]", *params, f"%{self.rhs}", *params * 2]
+            values += [*params, self.rhs, UPPER_OF_ASCII, *params, f"%{self.rhs}", *params * 2]
         elif any(map(_is_beyond_ascii, self.rhs)):  # In the C locale, only ASCII has trigrams.
             sql += f" AND {render_non_ascii(text)}"
             values += params * 2
