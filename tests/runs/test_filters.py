@@ -97,6 +97,25 @@ def test_other_scopes_are_counted_on_a_page_and_listed_in_the_api(orders, viewer
     assert len(make_client(viewer).get("/api/v1/runs/").json()["results"]) == 4
 
 
+def test_other_scopes_are_counted_less_far_only_beside_a_long_filtered_list(
+    orders, viewer, client, monkeypatch
+):
+    monkeypatch.setattr(pagination, "COUNT_LIMIT", 3)
+    monkeypatch.setattr("apps.runs.web.filters.FILTERED_COUNT_LIMIT", 1)
+    for scope in ["workflow"] * 30 + ["test"] * 2:
+        add_run(orders, scope=scope)
+    client.force_login(viewer.user)
+
+    for query, count in {
+        "size=10": "2",
+        "size=10&sort=started&all_scopes=1": "2",
+        "size=10&status=success": "more than 1",
+        "size=10&scope=test": "2",
+    }.items():
+        page = client.get(f"/t/acme/runs/?{query}")
+        assert f'Other scopes <span class="tp-count">{count}</span>' in page.text, query
+
+
 def test_value_lists_come_from_the_rows_with_the_chosen_on_top(acme, orders, viewer):
     add_workflow(acme, "never-run")
     add_run(orders, "failed", started_by="ann")

@@ -33,6 +33,7 @@ from apps.ui.pagination import COUNT_LIMIT, MAX_GATHERED_ROWS, Total, among, cou
 from apps.workflows.models import DEFAULT_AGENT, Agent, Version, Workflow
 
 LISTED_SCOPES = (Scope.WORKFLOW, Scope.VERIFY, Scope.REPAIR)
+FILTERED_COUNT_LIMIT = 100
 STATUS_LABELS = [(match_display_status([value]), str(label)) for value, label in DISPLAY_CHOICES]
 LABELS = [
     *STATUS_LABELS,
@@ -227,9 +228,12 @@ class RunFilterSet(filters.FilterSet):
             return runs
         return runs.filter(scope__in=LISTED_SCOPES)
 
-    def count_other_scopes(self, limit: int = COUNT_LIMIT) -> Total:
+    def count_other_scopes(self, *, is_list_long: bool = False) -> Total:
         """Count the runs that `all_scopes` adds to those that the other filters find."""
         _ = self.qs
+        # Finding a thousand that pass a broad filter takes longer than finding the page.
+        is_filtered = set(self.form.changed_data) - {"sort", "all_scopes", "routine"}
+        limit = FILTERED_COUNT_LIMIT if is_list_long and is_filtered else COUNT_LIMIT
         others = [scope for scope in Scope.values if scope not in LISTED_SCOPES]
         # SQLite uses the index of these runs only if the query repeats its condition.
         return count_rows(self._in_any_scope.filter(scope__in=others).exclude(scope=Scope.WORKFLOW), limit)

@@ -23,7 +23,7 @@ from apps.ui.bulk_actions import SelectionAction
 from apps.ui.filters import MAX_TEXT_LENGTH
 from apps.ui.grid import Grid
 from apps.ui.live.watches import Watch
-from apps.ui.pagination import COUNT_LIMIT, count_rows, get_page
+from apps.ui.pagination import count_rows, get_page
 from apps.ui.panels import BUSY_REFRESH_SECONDS, IDLE_REFRESH_SECONDS, Panel
 from apps.ui.requests import TenantRequest
 
@@ -84,8 +84,7 @@ class RunGrid(Grid):
 
     def get_context(self) -> dict[str, Any]:
         context, filters = super().get_context(), self.filterset
-        # Beside a list that is too long to count, finding a thousand of these would take most of the time.
-        others = filters.count_other_scopes(COUNT_LIMIT if context["page"].total.is_exact else 100)
+        others = filters.count_other_scopes(is_list_long=not context["page"].total.is_exact)
         return {**context, "other_scopes": others, "routine": filters.count_routine()}
 
     def get_export_query(self) -> QueryDict:
