@@ -4,8 +4,9 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import duckdb
@@ -61,6 +62,11 @@ class DuckDB(EmbeddedDatabase):
     _file: sandbox.OpenFile
     _in_transaction = False
     _aborted = False
+
+    @cached_property
+    def held(self) -> ExitStack:
+        """What the session must give up when it closes."""
+        return ExitStack()
 
     def _wait_for(self, attempt: Callable[[], T], seconds: float) -> T:
         deadline = time.monotonic() + seconds

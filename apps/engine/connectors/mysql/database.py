@@ -15,6 +15,7 @@ from apps.engine.connectors.mysql.connect import STRICT
 from apps.engine.connectors.mysql.dialect import MYSQL, keep_order
 from apps.engine.connectors.mysql.errors import translate
 from apps.engine.connectors.mysql.ledger import MySQLLedger, drop_unused
+from apps.engine.connectors.mysql.precheck import IndexPrecheck
 from apps.engine.connectors.mysql.reader import RowReader
 from apps.engine.connectors.mysql.session import FAILURES, Session
 from apps.engine.connectors.mysql.temp_tables import MySQLTempTable
@@ -176,6 +177,9 @@ class MySQL(Database):
 
     def list_unique_keys(self, name: TableName) -> list[list[str]]:
         return list(catalog.list_unique(self.session, name).values())
+
+    def open_precheck(self, table: TableName, columns: Sequence[Column]) -> IndexPrecheck:
+        return IndexPrecheck(self, table, columns)
 
     def list_referenced(self, name: TableName) -> list[TableName]:
         found = self.query(catalog.LIST_REFERENCED, schema=name.schema, name=name.name)

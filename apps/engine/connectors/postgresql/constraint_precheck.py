@@ -1,7 +1,9 @@
 """Adds a table's checks and foreign keys to the prediction of the rows that it will refuse."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from apps.engine.columns import Column
+from apps.engine.connectors.postgresql.targets import Target
 from apps.engine.connectors.sql.precheck import Breaches, Precheck
 from apps.engine.connectors.sql.temp_tables import TempTable
 from apps.engine.connectors.tables import quote
@@ -18,6 +20,13 @@ LIST_RULES = """
 
 
 class CatalogPrecheck(Precheck):
+    def __init__(self, target: Target, columns: Sequence[Column]) -> None:
+        super().__init__(target.database, target.name, columns)
+        self.target = target
+
+    def has_triggers(self) -> bool:
+        return self.target.may_route
+
     def list_rules(self) -> Breaches:
         breaches: Breaches = {}
         for check, parent, names, keys in self.database.query(LIST_RULES, name=self.table.sql):

@@ -312,7 +312,7 @@ class PostgreSQL(Session):
         return None
 
     def open_precheck(self, table: TableName, columns: Sequence[Column]) -> CatalogPrecheck:
-        return CatalogPrecheck(self, table, columns)
+        return CatalogPrecheck(self._find_target(table), columns)
 
     def roll_back_savepoint(self) -> None:
         self.execute("ROLLBACK TO SAVEPOINT towpath; RELEASE SAVEPOINT towpath")

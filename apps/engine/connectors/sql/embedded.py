@@ -1,6 +1,5 @@
 """The base class of databases that are one file, opened inside the worker's process."""
 
-from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from uuid import UUID
@@ -19,11 +18,6 @@ class EmbeddedDatabase(Database):
     @cached_property
     def path(self) -> Path:
         return guard.resolve_path(self.endpoint)
-
-    @cached_property
-    def held(self) -> ExitStack:
-        """What the session must give up when it closes."""
-        return ExitStack()
 
     def set_read_only(self) -> None:
         self._read_only = True

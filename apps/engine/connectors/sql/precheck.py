@@ -28,6 +28,8 @@ NEARBY_KEYS = 2_000
 
 # Each condition under which a row `s` breaks a constraint, with the columns that it reads.
 Breaches = dict[str, Sequence[str]]
+# The columns of a unique index, each with the COLLATE clause, if any, that a search needs to use that index.
+Key = dict[str, str]
 
 
 class Precheck:
@@ -36,6 +38,13 @@ class Precheck:
     def __init__(self, database: "Database", table: TableName, columns: Sequence[Column]) -> None:
         self.database, self.table = database, table
         self.columns = {column.name: column for column in columns}
+
+    def has_triggers(self) -> bool:
+        """A trigger may let a doubtful row in. It would then be out of its order, so nothing is predicted."""
+        return False
+
+    def list_keys(self) -> list[Key]:
+        return [dict.fromkeys(names, "") for names in self.database.list_unique_keys(self.table)]
 
     def list_rules(self) -> Breaches:
         """Return the constraints other than unique keys."""
@@ -63,17 +72,18 @@ class Precheck:
         return list((np.flatnonzero(is_repeat) + 1).tolist())
 
     @cached_property
-    def keys(self) -> list[list[str]]:
-        return [key for key in self.database.list_unique_keys(self.table) if set(key) <= set(self.columns)]
+    def keys(self) -> list[Key]:
+        found = [] if self.has_triggers() else self.list_keys()
+        return [key for key in found if set(key) <= set(self.columns)]
 
     @cached_property
     def rules(self) -> Breaches:
-        found = self.list_rules()
+        found = {} if self.has_triggers() else self.list_rules()
         return {sql: names for sql, names in found.items() if names and set(names) <= set(self.columns)}
 
-    def render_taken(self, key: Sequence[str], condition: str = "1 = 1") -> str:
+    def render_taken(self, key: Key, condition: str = "1 = 1") -> str:
         """Return the condition that a row `t` of the table, for which `condition` holds, has the key."""
-        same = " AND ".join(f"t.{quote(name)} = s.{quote(name)}" for name in key)
+        same = " AND ".join(f"t.{quote(name)} = s.{quote(name)} {collate}" for name, collate in key.items())
         return f"EXISTS (SELECT 1 FROM {self.table.sql} t WHERE {same} AND {condition})"
 
     def select(self, table: TableName, row: str, breaches: Sequence[str]) -> list[int]:
@@ -97,8 +107,8 @@ class Precheck:
     def _search(self, rows: pa.RecordBatch) -> list[int]:
         found, breaches = [], dict(self.rules)
         for key in self.keys:
-            if (taken := self._match_nearby(rows, key)) is None:
-                breaches[self.render_taken(key)] = key
+            if (taken := self._match_nearby(rows, list(key))) is None:
+                breaches[self.render_taken(key)] = list(key)
             else:
                 found += taken
         return sorted({*found, *(self._probe(rows, breaches) if breaches else ())})

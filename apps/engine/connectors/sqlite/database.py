@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import date
 from datetime import time as time_of_day
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 from uuid import UUID
 
@@ -24,6 +25,8 @@ from apps.engine.connectors.sql.embedded import EmbeddedDatabase
 from apps.engine.connectors.sql.statements import Statement, bind, find_dates
 from apps.engine.connectors.sqlite import alter_column, stored_rows, types
 from apps.engine.connectors.sqlite.errors import is_busy, translate
+from apps.engine.connectors.sqlite.first_pass import FirstPass
+from apps.engine.connectors.sqlite.precheck import IndexPrecheck
 from apps.engine.connectors.sqlite.reader import RowReader
 from apps.engine.connectors.sqlite.sandbox import open_file
 from apps.engine.connectors.sqlite.values import format_value
@@ -78,8 +81,13 @@ class SQLite(EmbeddedDatabase):
         if self._connection is not None:
             self._connection.interrupt()
 
+    @cached_property
+    def first_passes(self) -> list[FirstPass]:
+        return []
+
     def close(self) -> None:
-        self.held.close()
+        for kept in self.first_passes:
+            kept.discard()
         if self._connection is not None:
             # Closing alone leaves the locks held for as long as a traceback keeps a cursor alive.
             with suppress(sqlite3.Error):
@@ -243,6 +251,9 @@ class SQLite(EmbeddedDatabase):
             for (index,) in self.query(sql, name=name.name)
         )
         return [key for key in keys if None not in key]
+
+    def open_precheck(self, table: TableName, columns: Sequence[Column]) -> IndexPrecheck:
+        return IndexPrecheck(self, table, columns)
 
     def list_referenced(self, name: TableName) -> list[TableName]:
         found = self.query('SELECT "table" FROM pragma_foreign_key_list(:name)', name=name.name)

@@ -1,7 +1,7 @@
 """Keeps the rows that were read to find their types, since reading them again takes far longer."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -15,17 +15,29 @@ from apps.engine.formats.read.spool import BatchFile
 
 # A source that needs more than this of the temporary folder, or more than is free there, is read twice.
 MAX_BYTES = 2**30
+# So many sources of one session may await their replay: a copy's rows and its deletions. A plan replays none.
+MAX_WAITING = 2
 
 
 class FirstPass:
     def __init__(
-        self, stack: ExitStack, condition: str, finders: Iterable[TypeFinder], *, is_sifted: bool
+        self, waiting: list["FirstPass"], condition: str, finders: Iterable[TypeFinder], *, is_sifted: bool
     ) -> None:
         """With `is_sifted`, the rows are also kept as a filter needs them: as `scan` formats them."""
         self.condition, self.is_sifted = condition, is_sifted
         self.finders = {found.declared.name: found for found in finders}
-        self.file: BatchFile | None = stack.enter_context(closing(BatchFile()))
+        self.file: BatchFile | None = None
+        with suppress(OSError):
+            self.file = BatchFile()
         self.size = 0
+        waiting.append(self)
+        if len(waiting) > MAX_WAITING:
+            waiting.pop(0).discard()
+
+    def discard(self) -> None:
+        if self.file:
+            self.file.close()
+        self.file = None
 
     def add(self, columns: Sequence[Sequence[Any]]) -> None:
         """Show each column's values to its finder, and keep them."""
@@ -42,8 +54,7 @@ class FirstPass:
             with suppress(StepError):
                 self.file.put(batch)
                 return
-        self.file.close()
-        self.file = None
+        self.discard()
 
     def has(self, columns: Sequence[Column], condition: str, sifted: Sequence[str]) -> bool:
         """Return whether these columns can be replayed, and those that a filter reads."""
@@ -65,8 +76,8 @@ class FirstPass:
         self, columns: Sequence[Column], sifted: Sequence[str], sift: RowFilter | None
     ) -> Iterator[Batch]:
         assert self.file
-        position = 1
-        with closing(self.file) as file:
+        file, self.file, position = self.file, None, 1
+        with closing(file):
             for batch in map(file.get, range(len(file.offsets))):
                 rows = batch.filter(sift(batch.source_rows.select(sifted))) if sift else batch
                 if count := len(rows.data):

@@ -66,7 +66,9 @@ class RowReader(CursorReader):
         """Read the columns' values to find their types, unless an earlier `select` has done so."""
         if new := [name for name in names if (name, self.condition) not in self._finders]:
             finders = {(name, self.condition): TypeFinder(self.declared[name][1]) for name in new}
-            kept = FirstPass(self.database.held, self.condition, finders.values(), is_sifted=bool(self.sift))
+            kept = FirstPass(
+                self.database.first_passes, self.condition, finders.values(), is_sifted=bool(self.sift)
+            )
             for columns in self._fetch(new):
                 kept.add(columns)
             self._finders |= finders
