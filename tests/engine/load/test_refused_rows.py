@@ -1,10 +1,18 @@
 """Rows that the target is predicted to refuse, over several batches."""
 
 import random
+from uuid import uuid4
 
 import pytest
 
 from apps.engine.connectors.sql import precheck, row_batches
+
+DEFERRED = "UNIQUE DEFERRABLE INITIALLY DEFERRED"
+SUPERSEDE = """
+    CREATE FUNCTION supersede() RETURNS trigger LANGUAGE plpgsql AS
+        $$BEGIN DELETE FROM t WHERE id = NEW.id AND v = 'old'; RETURN NULL; END$$;
+    CREATE TRIGGER supersede AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION supersede()
+"""
 
 
 @pytest.fixture(params=["postgresql", "sqlite", "mysql", "duckdb"])
@@ -45,13 +53,8 @@ def test_each_row_is_judged_as_if_all_came_one_by_one(steps, sqlite, keyed, monk
 
 
 def test_a_row_that_was_wrongly_predicted_arrives_exact(steps, postgres):
-    postgres.run("""
-        CREATE TABLE t (id int UNIQUE DEFERRABLE INITIALLY DEFERRED, v text CHECK (v <> 'bad'), raw bytea);
-        INSERT INTO t VALUES (1, 'old');
-        CREATE FUNCTION supersede() RETURNS trigger LANGUAGE plpgsql AS
-            $$BEGIN DELETE FROM t WHERE id = NEW.id AND v = 'old'; RETURN NULL; END$$;
-        CREATE TRIGGER supersede AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION supersede()
-    """)
+    postgres.run(f"CREATE TABLE t (id int {DEFERRED}, v text CHECK (v <> 'bad'), raw bytea)")
+    postgres.run(f"INSERT INTO t VALUES (1, 'old'); {SUPERSEDE}")
 
     counts = steps.load("id,v,raw\n1,it's \\n %s :é,\\x005c\n2,bad,\n", postgres, tolerate=50)
 
@@ -76,3 +79,48 @@ def test_a_role_that_may_only_insert_still_sets_taken_keys_aside(steps, postgres
     steps.load("id\n1\n1\n2\n", guest, tolerate=50)
 
     assert postgres.rows("SELECT id FROM t") == [(1,), (2,)]
+
+
+def test_a_doubtful_row_that_the_server_cannot_encode_takes_no_other_with_it(steps, postgres, make_store):
+    name = f"latin_{uuid4().hex}"
+    postgres.run(f"CREATE DATABASE {name} ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0")
+    latin = make_store("latin", url=f"{postgres.url.rpartition('/')[0]}/{name}")
+    latin.run(f"CREATE TABLE t (id int {DEFERRED}, v text); INSERT INTO t VALUES (1, 'old'); {SUPERSEDE}")
+
+    counts = steps.load("id,v\n1,é\n1,日本\n", latin, tolerate=50)
+
+    assert (counts.inserted, counts.failed) == (1, 1)
+    assert latin.rows("SELECT * FROM t") == [(1, "é")]
+
+
+RENUMBER = {
+    "postgresql": "CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN NEW.id = NEW.id + 10; "
+    "RETURN NEW; END$$; CREATE TRIGGER f BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION f()",
+    "mysql": "CREATE TRIGGER f BEFORE INSERT ON t FOR EACH ROW SET NEW.id = NEW.id + 10",
+    "sqlite": "CREATE TRIGGER f BEFORE INSERT ON t BEGIN UPDATE t SET id = id + 10 WHERE id = NEW.id; END",
+}
+
+
+@pytest.mark.parametrize("system", RENUMBER)
+def test_a_row_that_a_trigger_lets_in_keeps_its_turn(steps, make_store, system):
+    store = make_store("dw", system)
+    store.run("CREATE TABLE t (id int PRIMARY KEY, v varchar(9) UNIQUE); INSERT INTO t VALUES (1, 'old')")
+    store.run(RENUMBER[system])
+
+    steps.load("id,v\n2,a\n1,a\n", store, tolerate=50)
+
+    assert [reject.line for reject in steps.rejects] == [3]
+
+
+def test_a_search_for_taken_keys_never_reads_the_table_for_each_row(steps, sqlite, maria, monkeypatch):
+    searches = []
+    monkeypatch.setattr(precheck.Precheck, "select", lambda *given: searches.extend(given[-1]) or [])
+    sqlite.run("CREATE TABLE t (v text); CREATE UNIQUE INDEX u ON t (v COLLATE NOCASE)")
+    maria.run("CREATE TABLE t (v text UNIQUE)")
+
+    for store in (sqlite, maria):
+        assert steps.load("v\na\na\n", store, tolerate=50).failed == 1
+
+    [search] = searches
+    plan = sqlite.rows(f"EXPLAIN QUERY PLAN SELECT 1 FROM (SELECT 'a' AS v) s WHERE {search}")
+    assert "INDEX u (v=?)" in str(plan)

@@ -22,7 +22,8 @@ ESCAPES = {"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"}
 UNQUOTED = csv.WriteOptions(include_header=False, batch_size=8192, delimiter="\t", quoting_style="none")
 # So many rows are sent ahead, for the server to work on while the rest of the first batch is formatted.
 HEAD_ROWS = 4_000
-RELEASE = "RELEASE SAVEPOINT towpath; "
+# Recovers from the last row, if that was refused, and keeps this one.
+OFFER = "ROLLBACK TO SAVEPOINT towpath; {}; RELEASE SAVEPOINT towpath; SAVEPOINT towpath"
 
 _LINE = re.compile(r"^COPY .*?, line (\d+)", re.MULTILINE)
 _KEY = re.compile(r'Key \("?(.*?)"?\)=\((.*)\) ', re.DOTALL)
@@ -60,20 +61,17 @@ def insert_each(
     insert = f"INSERT INTO {table.sql} ({names}) {database.insert_override} VALUES"
     literals = [_render_literals(values) for values in rows.columns]
     outcomes: list[int | RowRefused] = []
-    ending = ""  # of the last row's savepoint
+    # The savepoint is there before a row is sent. The server runs no part of a text that it cannot encode.
+    database.execute("SAVEPOINT towpath")
     for row in pc.binary_join_element_wise(*literals, ", ").to_pylist():
         try:
             with database.calling() as connection:
-                cursor = connection.execute(f"{ending}SAVEPOINT towpath; {insert} ({row})".encode())
-                while cursor.nextset():
-                    pass
+                cursor = connection.execute(OFFER.format(f"{insert} ({row})").encode())
+                cursor.nextset()
                 outcomes.append(cursor.rowcount)
-            ending = RELEASE
         except RowRefused as refusal:
             outcomes.append(refusal)
-            ending = f"ROLLBACK TO SAVEPOINT towpath; {RELEASE}"
-    if ending:
-        database.execute(ending)
+    database.roll_back_savepoint()
     return outcomes
 
 
