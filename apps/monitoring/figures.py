@@ -110,7 +110,7 @@ class Dashboard(ABC):
     @abstractmethod
     def find_tenants(self) -> dict[int, Tenant]: ...
 
-    def read(self, model: Any) -> QuerySet[Any]:
+    def read(self, model: Any) -> Any:
         rows = self.find_visible(model)
         if self.source and model in (Feed, Rollup, Share):
             rows = rows.filter(source=self.source)
@@ -210,7 +210,7 @@ class Dashboard(ABC):
     def _find_former_names(self, tenants: Iterable[int]) -> dict[int, str]:
         """Return names, by id, for workflows that moved to a hidden type. Their earlier runs still count."""
         hidden = Workflow.objects.filter(tenant__in=tenants).exclude(pk__in=self.read(Workflow).values("pk"))
-        runs = self.read(Run).filter(workflow=OuterRef("pk")).order_by("-id")
+        runs = self.read(Run).of_outer_workflow()
         names = hidden.values_list("pk", Subquery(runs.values("workflow_name")[:1]))
         return {pk: name or "A former workflow" for pk, name in names}
 

@@ -163,7 +163,7 @@ def _find_old(tenant: Tenant, days: float) -> QuerySet[Run]:
 
 def _list_latest(tenant: Tenant) -> list[int]:
     """Return the ids of each workflow's last run and last full verification, and those in Data Transforms."""
-    own = Run.objects.history().filter(workflow=OuterRef("pk")).order_by("-id")
+    own = Run.objects.history().of_outer_workflow()
     shown = (
         own,
         own.regular(),

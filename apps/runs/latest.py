@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import Case, Exists, Max, OuterRef, Q, QuerySet, Subquery, TextField, When
+from django.db.models import Case, Exists, Max, OuterRef, Q, Subquery, TextField, When
 from django.db.models.functions import Coalesce, Greatest
 
 from apps.permissions.models import Member
@@ -26,7 +26,7 @@ def find_health_runs(member: Member) -> RunQuerySet:
 
     A test or a range that went well, or a slot that was skipped for it, must not hide a load that failed.
     """
-    runs = Run.objects.restrict(member, "view").history().filter(workflow=OuterRef("pk")).order_by("-id")
+    runs = Run.objects.restrict(member, "view").history().of_outer_workflow()
     return runs.filter(REGULAR | Q(status__in=ACTIVE)).exclude(error_code=STILL_ACTIVE)
 
 
@@ -68,8 +68,8 @@ class _Ids(Subquery):
         return self.as_sql(compiler, connection, template=template)  # type: ignore[call-arg]
 
 
-def find_recent_ids(runs: QuerySet[Run], workflow_ids: Iterable[int], count: int) -> list[int]:
+def find_recent_ids(runs: RunQuerySet, workflow_ids: Iterable[int], count: int) -> list[int]:
     """Return the ids of each workflow's `count` newest runs, in one query that reads no older runs."""
-    newest = runs.filter(workflow=OuterRef("pk")).order_by("-id").values("id")[:count]
+    newest = runs.of_outer_workflow().values("id")[:count]
     lists = Workflow.objects.filter(pk__in=workflow_ids).order_by().values_list(_Ids(newest), flat=True)
     return [int(pk) for ids in lists if ids for pk in ids.split(",")]

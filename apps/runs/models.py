@@ -4,7 +4,7 @@ from datetime import date, datetime
 from typing import TYPE_CHECKING, Any, Self
 
 from django.conf import settings
-from django.db import models
+from django.db import connection, models
 from django.utils import timezone
 
 from apps.core.db.indexes import NonAsciiIndex, TrigramIndex
@@ -140,6 +140,13 @@ WHOLE = models.Q(scope=Scope.WORKFLOW, window__isnull=True)
 REGULAR = WHOLE & models.Q(backfill__isnull=True)
 
 
+class _IsOnly(models.Func):
+    """An equality that still uses an index, but that PostgreSQL does not take to fix the column's value."""
+
+    template, arg_joiner = "%(expressions)s])", " = ANY(ARRAY["
+    output_field = models.BooleanField()
+
+
 class RunQuerySet(RestrictedQuerySet["Run"]):
     def active(self) -> Self:
         return self.filter(status__in=ACTIVE)
@@ -150,6 +157,13 @@ class RunQuerySet(RestrictedQuerySet["Run"]):
         Those are kept briefly, only so that their starter can see the outcome.
         """
         return self.exclude(status=Status.NO_WORK).exclude(is_routine=True, status__in=ACTIVE)
+
+    def of_outer_workflow(self) -> Self:
+        """Return a subquery of the runs of the outer query's workflow, newest first."""
+        if connection.vendor != "postgresql":
+            return self.filter(workflow=models.OuterRef("pk")).order_by("-id")
+        # With `=`, PostgreSQL may go by the primary key, and read the whole history for a quiet workflow.
+        return self.filter(_IsOnly("workflow", models.OuterRef("pk"))).order_by("workflow_id", "-id")
 
     def whole(self) -> Self:
         return self.filter(WHOLE)

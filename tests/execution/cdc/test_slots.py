@@ -16,6 +16,7 @@ from apps.cdc.register import register_log
 from apps.connections.encryption import decrypt
 from apps.connections.models import Connection
 from apps.core import broker
+from apps.core.formats import format_elapsed
 from apps.execution.actions.reset import reset_workflow
 from apps.execution.restores.strays import adopt_strays
 from apps.monitoring.prometheus import render_metrics
@@ -68,12 +69,13 @@ def test_a_slot_alerts_at_half_its_limit_and_is_dropped_past_it_without_losing_a
     assert (list_made(shop), before.max_retained, list_open()) == ([before.slot] * 2, 10**10, {})
 
     # The lag grows while nothing runs, and a run without work brings it back.
-    Subscription.objects.update(synced_at=timezone.now() - timedelta(hours=2), retained=6 * 10**9)
+    synced_at = (timezone.now() - timedelta(hours=2)).replace(microsecond=0)
+    Subscription.objects.update(synced_at=synced_at, retained=6 * 10**9)
     sweep_alerts()
     assert "retains 6 GB of WAL. Past 10 GB" in list_open()["retained_wal"]
     for url in ("/t/acme/workflows/mirror/", "/t/acme/tasks/"):
         page = client_for(viewer).get(url).text
-        assert ("2 h 00 min" in page, "6 GB of 10 GB" in page) == (True, True)
+        assert (format_elapsed(synced_at) in page, "6 GB of 10 GB" in page) == (True, True)
     assert "mirror" not in client_for(outsider).get("/t/globex/tasks/").text
     found = make_client(viewer).get("/api/v1/workflows/mirror/").json()
     assert (found["lag_seconds"] // 3600, found["logs"][0]["retained_bytes"]) == (2, 6 * 10**9)
