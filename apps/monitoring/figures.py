@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet, Subquery
 
@@ -17,7 +17,7 @@ from apps.monitoring.models import NO_SOURCE, Feed, Rollup, Share, to_quarter
 from apps.monitoring.periods import Period
 from apps.monitoring.rollups import SUMS
 from apps.permissions.models import Member
-from apps.runs.models import Run
+from apps.runs.models import Run, RunQuerySet
 from apps.tenants.models import Tenant
 from apps.workflows.models import Workflow
 from apps.workflows.streams import read_bindings
@@ -110,7 +110,7 @@ class Dashboard(ABC):
     @abstractmethod
     def find_tenants(self) -> dict[int, Tenant]: ...
 
-    def read(self, model: Any) -> Any:
+    def read(self, model: Any) -> QuerySet[Any]:
         rows = self.find_visible(model)
         if self.source and model in (Feed, Rollup, Share):
             rows = rows.filter(source=self.source)
@@ -210,7 +210,7 @@ class Dashboard(ABC):
     def _find_former_names(self, tenants: Iterable[int]) -> dict[int, str]:
         """Return names, by id, for workflows that moved to a hidden type. Their earlier runs still count."""
         hidden = Workflow.objects.filter(tenant__in=tenants).exclude(pk__in=self.read(Workflow).values("pk"))
-        runs = self.read(Run).of_outer_workflow()
+        runs = cast(RunQuerySet, self.read(Run)).of_outer_workflow()
         names = hidden.values_list("pk", Subquery(runs.values("workflow_name")[:1]))
         return {pk: name or "A former workflow" for pk, name in names}
 

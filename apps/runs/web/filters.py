@@ -25,7 +25,7 @@ from apps.runs.figures import (
     TIMED_FROM,
     match_display_status,
 )
-from apps.runs.models import PROBLEM_FIELDS, SEARCH_FIELDS, ExecutionType, Run, RunQuerySet, Scope, Trigger
+from apps.runs.models import PROBLEM_FIELDS, SEARCH_FIELDS, ExecutionType, Run, Scope, Trigger
 from apps.runs.status import ACTIVE, DISPLAY_CHOICES
 from apps.tenants.models import Tenant
 from apps.ui import filters
@@ -155,7 +155,7 @@ class RestartedFilter(filters.ValueListFilter):
         return reduce(or_, (Q(restarts__gt=0) if one == "yes" else Q(restarts=0) for one in value), Q())
 
 
-def _find_workflows(runs: RunQuerySet) -> QuerySet[Any]:
+def _find_workflows(runs: Any) -> QuerySet[Any]:
     newest = runs.of_outer_workflow().values("workflow_name")[:1]
     having = Workflow.objects.annotate(shown=Subquery(newest)).filter(shown__isnull=False)
     return having.order_by("shown").values_list("shown", "shown").distinct()
