@@ -57,5 +57,6 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         handler = WSGIHandler()
         # Otherwise every few large pages would pause while the collector walks all that was imported.
         gc.freeze()
-        gc.set_threshold(100_000)  # By default it also walks a large page's rows several times.
+        # By default it also walks a large page's rows several times. At 100,000, a pause takes up to 90 ms.
+        gc.set_threshold(15_000)
         return handler
