@@ -451,21 +451,25 @@ def test_rendering_keeps_to_its_share_which_tenants_split(monkeypatch):
     assert all(0.09 < seconds / clock[0] < 0.13 for seconds in used.values())
 
 
-def test_rendering_gives_way_to_other_requests(monkeypatch):
-    clock, pace = [0.0], pacing.Pace()
-    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+def test_rendering_pauses_between_queries_for_other_requests_but_only_so_long(db, monkeypatch):
+    pace, waits = pacing.Pace(), []
+    clock = SimpleNamespace(monotonic=lambda: sum(waits))
+    monkeypatch.setattr(pacing, "time", clock)
+    monkeypatch.setattr(pacing, "RENDERING_SHARE", 0.001)
+    monkeypatch.setattr(
+        pace._lock, "wait_for", lambda is_over, most: is_over() or waits.append(min(most, 0.75))
+    )
 
-    def count_turns_in_ten_seconds():
-        turns = 0
-        for _ in range(100):
-            clock[0] += 0.1
-            with pace.take_turn(1) as may_render:
-                turns += may_render
-        return turns
+    with pace.take_turn(1) as may_render:
+        Run.objects.count()
+        assert (may_render, waits) == (True, [])
+        with pace.give_way():
+            for _ in range(3):
+                Run.objects.count()
 
-    with pace.give_way():
-        assert 10 <= count_turns_in_ten_seconds() <= 12
-    assert count_turns_in_ten_seconds() == 100
+    assert waits == [0.75, pacing.PAUSED_SECONDS - 0.75, 0]
+    with pace.take_turn(1) as may_render:
+        assert may_render  # The pauses were not taken from its share.
 
 
 def test_only_so_many_polls_wait_for_another_request_and_only_so_long(monkeypatch):
