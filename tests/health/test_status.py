@@ -61,7 +61,7 @@ def test_the_command_and_the_api_give_the_same_facts(fleet, tenant_admin):
 def test_the_command_filters_and_sets_its_exit_code(fleet):
     table = status("--tenant acme --unhealthy", 1)
     assert [line.split()[1:4] for line in table.splitlines()[1:]] == [
-        ["secret", "failing", "no"],
+        ["secret", "failing", "-"],
         ["prices", "stale", "3"],
     ]
     assert "\x1b" not in table
