@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import Enum
-from functools import cached_property
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from django.db.models import Count, Min, Q
+from django.utils.functional import cached_property
 
 from apps.core.db.locks import database_now
 from apps.core.formats import spell_time

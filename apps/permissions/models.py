@@ -1,12 +1,12 @@
 from collections.abc import Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn, Self
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
 from django.db import models
 from django.utils import timezone
+from django.utils.functional import cached_property
 
 from apps.core.db.indexes import TrigramIndex
 from apps.core.db.prepared import prepared

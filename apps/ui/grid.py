@@ -1,13 +1,13 @@
 """The grid that renders every list. A list declares a table, a filter set and a restricted queryset."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import django_tables2
 from django.db.models import QuerySet
 from django.http import Http404
 from django.template.loader import render_to_string
+from django.utils.functional import cached_property
 from django.utils.safestring import SafeString
 
 from apps.ui import pagination

@@ -4,7 +4,6 @@ import pickle
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from hashlib import blake2b
 from typing import Any, TypeVar, cast
 
@@ -12,6 +11,7 @@ from django.core.cache.backends.locmem import LocMemCache
 from django.http import HttpRequest, QueryDict
 from django.middleware.csrf import get_token
 from django.template.loader import render_to_string
+from django.utils.functional import cached_property
 from django.utils.safestring import SafeString
 from django.utils.timezone import get_current_timezone_name
 

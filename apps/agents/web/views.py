@@ -1,6 +1,5 @@
 """The console's pages for a remote agent's tokens."""
 
-from functools import cached_property
 from typing import Any
 
 from django import forms
@@ -8,6 +7,7 @@ from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
+from django.utils.functional import cached_property
 
 from apps.agents.tokens import create_token, revoke_tokens
 from apps.execution.agents import write_start_command

@@ -1,6 +1,5 @@
-from functools import cached_property
-
 from django.db.models import Q
+from django.utils.functional import cached_property
 
 from apps.alerts.causes import KINDS_WITH_CAUSES
 from apps.alerts.models import Delivery, Kind

@@ -1,12 +1,12 @@
 """The alerts' pages. Those of channels and rules serve both a tenant's site and the console."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
+from django.utils.functional import cached_property
 from django.views import View
 
 from apps.alerts import services

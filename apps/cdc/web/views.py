@@ -1,10 +1,10 @@
-from functools import cached_property
 from typing import Any
 
 from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
+from django.utils.functional import cached_property
 
 from apps.cdc.models import Subscription
 from apps.cdc.services import forget_leftover

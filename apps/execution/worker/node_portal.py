@@ -5,11 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime
-from functools import cached_property, partial, wraps
+from functools import partial, wraps
 from typing import Any, BinaryIO, TypeVar, cast
 from uuid import UUID
 
 from django.core.files.storage import default_storage
+from django.utils.functional import cached_property
 
 from apps.cdc.register import explain_release, register_log
 from apps.cdc.services import release_for_reset

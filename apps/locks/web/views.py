@@ -1,10 +1,10 @@
-from functools import cached_property
 from typing import Any
 
 from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
+from django.utils.functional import cached_property
 
 from apps.execution.actions.force_release import explain_no_release, fingerprint_lock, force_release
 from apps.execution.worker import rpc

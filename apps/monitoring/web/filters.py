@@ -1,6 +1,5 @@
-from functools import cached_property
-
 from django.db.models import Q
+from django.utils.functional import cached_property
 
 from apps.core.db.search import find_labelled, match_text
 from apps.permissions.models import Member

@@ -1,13 +1,13 @@
 """A table's page."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
+from django.utils.functional import cached_property
 
 from apps.execution.actions.verify import explain_no_table_verify, find_last_copy, verify_table
 from apps.execution.triggers.after.links import Links

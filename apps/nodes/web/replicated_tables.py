@@ -1,12 +1,12 @@
 """The Tables tab of a run's page, which lists the tables of its replicate steps."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import django_tables2
 from django.db.models import QuerySet
 from django.urls import reverse
+from django.utils.functional import cached_property
 from django.utils.html import format_html
 
 from apps.core.db.search import label_values

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db.models import Case, Q, QuerySet, When
 from django.db.models.functions import Length
+from django.utils.functional import cached_property
 from django.utils.text import Truncator
 
 from apps.connections.models import Connection

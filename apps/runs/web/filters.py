@@ -1,7 +1,7 @@
 """The filters and sort keys of a list of runs, shared by pages, the API and exports."""
 
 from datetime import timedelta
-from functools import cached_property, reduce
+from functools import reduce
 from operator import or_
 from typing import Any
 
@@ -10,6 +10,7 @@ from django.db import connection
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 from django.db.models.lookups import GreaterThanOrEqual, LessThanOrEqual
 from django.utils import timezone
+from django.utils.functional import cached_property
 
 from apps.core.db.id_lists import IdTable
 from apps.core.db.search import NOTHING, find_labelled, label_values, match_text

@@ -1,4 +1,3 @@
-from functools import cached_property
 from typing import Any
 
 from django import forms
@@ -6,6 +5,7 @@ from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
+from django.utils.functional import cached_property
 from django.views.decorators.http import require_GET, require_POST
 
 from apps.core.errors import Refused

@@ -2,8 +2,9 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
+
+from django.utils.functional import cached_property
 
 from apps.engine.definition.workflow import Definition
 from apps.workflows.after.inputs import list_input_names

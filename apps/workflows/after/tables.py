@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+
+from django.utils.functional import cached_property
 
 from apps.connections.models import Connection
 from apps.engine.definition.dbt import DbtSpec

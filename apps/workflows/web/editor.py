@@ -1,6 +1,5 @@
 """The editor, and a workflow's versions."""
 
-from functools import cached_property
 from typing import Any
 
 from django.contrib import messages
@@ -9,6 +8,7 @@ from django.core.paginator import Paginator
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.template.loader import render_to_string
+from django.utils.functional import cached_property
 from django.views import View
 from django.views.decorators.http import require_GET, require_POST
 

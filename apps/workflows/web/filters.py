@@ -1,6 +1,5 @@
-from functools import cached_property
-
 from django.db.models import Q, Subquery
+from django.utils.functional import cached_property
 
 from apps.core.db.search import find_labelled, match_labels
 from apps.core.formats import format_watermark

@@ -1,9 +1,9 @@
 """What a workflow waits for and what it starts, on its page and in its diagram."""
 
-from functools import cached_property
 from typing import Any
 
 from django.urls import reverse
+from django.utils.functional import cached_property
 
 from apps.execution.agents import is_scheduler_running
 from apps.execution.triggers.after.links import InputState, InputStatus, Link, Links

@@ -1,10 +1,10 @@
 """A workflow's page."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from django.urls import reverse
+from django.utils.functional import cached_property
 
 from apps.cdc.web.parts import WorkflowLog
 from apps.execution.agents import is_scheduler_running

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from difflib import get_close_matches
-from functools import cached_property
 
 from django.db import models
+from django.utils.functional import cached_property
 
 from apps.execution.actions.start import WRITING_SCOPES, find_active_run, name_run
 from apps.execution.triggers.after.holds import find_hold

@@ -1,13 +1,13 @@
 """The dialogs that start, stop and retry a back-fill, and its page."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from django import forms
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
+from django.utils.functional import cached_property
 
 from apps.engine.definition.parameters import Parameter
 from apps.execution.backfills import service
