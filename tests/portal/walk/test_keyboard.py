@@ -65,7 +65,8 @@ class Keyboard:
         return target
 
     def follow(self, role, name, within=None):
-        with self.page.expect_navigation():
+        # A change of the address within the page, as by the skip link, would count as a navigation too.
+        with self.page.expect_event("load"):
             self.use(role, name, within=within)
 
     def skip_menu(self):
@@ -106,7 +107,7 @@ def test_from_signing_in_to_a_rejected_row_and_retry(page, keys, live_server, fu
     expect(page.get_by_role("navigation", name="Main")).to_be_hidden()
     expect(menu).to_be_focused()
 
-    with page.expect_navigation():
+    with page.expect_event("load"):
         keys.reach(page.locator(f"#main a[href*='/runs/{failed.pk}/']").first)
         keys.press("Enter")
     keys.skip_menu()
@@ -153,7 +154,7 @@ def test_finding_editing_running_and_stopping_a_workflow(page, keys, live_server
         keys.press(key)
         expect(text).not_to_be_focused()
         keys.reach(text)
-    with page.expect_navigation():
+    with page.expect_event("load"):
         keys.press("Control+s")
     keys.hear("prices is saved")
     assert reload(prices).description == "Prices of rope"
