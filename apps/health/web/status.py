@@ -64,21 +64,26 @@ class HealthLine(Panel):
         for one in found:
             groups[one.health].append(one)
         first = [one for group in groups.values() for one in group[:MAX_EXPLAINED]]
-        _found_by_line[self.request] = {one.workflow_id: one for one in explain_to(member, first, now)}
+        explained = {one.workflow_id: one for one in explain_to(member, first, now)}
+        _found_by_line[self.request] = explained
         dated = [(one.data_as_of, one.workflow_name) for one in found if one.data_as_of]
         as_of, oldest = min(dated, default=(None, ""))
         return {
-            "groups": [self._describe(health, groups[health]) for health in Health if health in groups],
+            "groups": [
+                self._describe(health, groups[health], explained) for health in Health if health in groups
+            ],
             "oldest": oldest,
             "age": render_age(as_of),
             "refresh_seconds": IDLE_REFRESH_SECONDS,
         }
 
-    def _describe(self, health: Health, found: list[Assessment]) -> dict[str, Any]:
+    def _describe(
+        self, health: Health, found: list[Assessment], explained: dict[int, Assessment]
+    ) -> dict[str, Any]:
         url = reverse("tenant:workflows", query={"health": health})
         label = health.label if health == Health.OK else health.label.lower()
         first = found[:MAX_NAMED] if health not in (Health.OK, Health.NEVER_RUN) else []
-        named = [_found_by_line[self.request][one.workflow_id] for one in first]
+        named = [explained[one.workflow_id] for one in first]
         return {
             "badge": render_health(health, url, text=f"{len(found):,} {label}"),
             "named": [(one, one.find_url(self.request.tenant.slug)) for one in named],
